@@ -1,0 +1,1 @@
+"""The views, one file each. `stored` holds what they are made from."""

@@ -1,0 +1,27 @@
+-- One suite's episodes with their arrays, which are still lists here.
+-- The join comes before any unnest, so that a filter on the index skips whole shards.
+SELECT
+    indexed.*,
+    CASE
+        WHEN {repaired} AND obs_columns IS NOT NULL THEN list_select(
+            shard.x_obs,
+            [cell - cell % n_vars + obs_columns[cell % n_vars + 1] + 1
+                FOR cell IN range(length * n_vars)]
+        )
+        ELSE shard.x_obs
+    END AS x_obs,
+    shard.x_int,
+    shard.obs_times,
+    shard.obs_mask
+FROM (
+    SELECT
+        file_index::BIGINT AS shard,
+        file_row_number AS shard_row,
+        x_obs,
+        x_int,
+        {obs_times}::DOUBLE[] AS obs_times,
+        {obs_mask}::BOOLEAN[] AS obs_mask
+    -- Claiming many rows makes DuckDB hash the index, and stream the trajectories past it.
+    FROM read_parquet({shards}, hive_partitioning = false, explicit_cardinality = 1000000000000)
+) AS shard
+JOIN ({stored_index}) AS indexed USING (shard, shard_row)

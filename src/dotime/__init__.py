@@ -1,0 +1,107 @@
+"""SQL, Polars and NumPy over the DoTime and Interfere causal time-series benchmarks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dotime.errors import (
+    DataError,
+    DotimeError,
+    DownloadError,
+    ModelError,
+    NotFoundError,
+    UsageError,
+)
+from dotime.version import VERSION
+
+if TYPE_CHECKING:
+    from dotime import benchmarks, interfere
+    from dotime.model.episode import Episode
+    from dotime.model.intervention import InterventionSpec, InterventionType
+    from dotime.model.scenario import Scenario
+    from dotime.plotting import plot
+    from dotime.release.registry import SuiteMetadata, available_suites
+    from dotime.scoring.comparison import compare
+    from dotime.scoring.evaluation import evaluate
+    from dotime.scoring.predictions import score
+    from dotime.scoring.problem import Problem
+    from dotime.scoring.results import Results
+    from dotime.suite.batches import collate
+    from dotime.suite.benchmark_suite import BenchmarkSuite
+    from dotime.suite.checking import validate
+    from dotime.suite.converting import convert, from_frame
+    from dotime.suite.exporting import export
+    from dotime.suite.opening import load_benchmark, open_suite
+    from dotime.suite.sql import connect, query
+
+__version__ = VERSION
+
+# Each name is imported when first used, so that `import dotime` loads no engine.
+_HOMES = {
+    "BenchmarkSuite": "suite.benchmark_suite",
+    "Episode": "model.episode",
+    "InterventionSpec": "model.intervention",
+    "InterventionType": "model.intervention",
+    "Problem": "scoring.problem",
+    "Results": "scoring.results",
+    "Scenario": "model.scenario",
+    "SuiteMetadata": "release.registry",
+    "available_suites": "release.registry",
+    "collate": "suite.batches",
+    "compare": "scoring.comparison",
+    "connect": "suite.sql",
+    "convert": "suite.converting",
+    "evaluate": "scoring.evaluation",
+    "export": "suite.exporting",
+    "from_frame": "suite.converting",
+    "load_benchmark": "suite.opening",
+    "open_suite": "suite.opening",
+    "plot": "plotting",
+    "query": "suite.sql",
+    "score": "scoring.predictions",
+    "validate": "suite.checking",
+}
+
+__all__ = [
+    "BenchmarkSuite",
+    "DataError",
+    "DotimeError",
+    "DownloadError",
+    "Episode",
+    "InterventionSpec",
+    "InterventionType",
+    "ModelError",
+    "NotFoundError",
+    "Problem",
+    "Results",
+    "Scenario",
+    "SuiteMetadata",
+    "UsageError",
+    "available_suites",
+    "benchmarks",
+    "collate",
+    "compare",
+    "connect",
+    "convert",
+    "evaluate",
+    "export",
+    "from_frame",
+    "interfere",
+    "load_benchmark",
+    "open_suite",
+    "plot",
+    "query",
+    "score",
+    "validate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("benchmarks", "interfere"):
+        return import_module(f"dotime.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dotime' has no attribute {name!r}")
+    return getattr(import_module(f"dotime.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dotime.cli import main
+
+main(prog_name="dotime")

@@ -1,0 +1,17 @@
+"""The reference loader's consumer API, under the same names and signatures."""
+
+from dotime.model.episode import Episode
+from dotime.model.intervention import InterventionSpec, InterventionType
+from dotime.release.registry import SuiteMetadata, available_suites
+from dotime.suite.benchmark_suite import BenchmarkSuite
+from dotime.suite.opening import load_benchmark
+
+__all__ = [
+    "BenchmarkSuite",
+    "Episode",
+    "InterventionSpec",
+    "InterventionType",
+    "SuiteMetadata",
+    "available_suites",
+    "load_benchmark",
+]

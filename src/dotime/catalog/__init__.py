@@ -1,0 +1,1 @@
+"""The tidy views, in DuckDB and in Polars."""

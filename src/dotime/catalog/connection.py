@@ -1,0 +1,98 @@
+"""A DuckDB connection with the views registered."""
+
+import glob
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import duckdb
+
+from dotime.catalog.source import VIEWS, Source
+from dotime.store.cache import scratch
+
+
+def open_connection(
+    sources: Sequence[Source], views: Iterable[str] = VIEWS
+) -> duckdb.DuckDBPyConnection:
+    sources = [replace(source, stored=source.stored.current()) for source in sources]
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "temp_directory": str(scratch() / f"spill-{os.urandom(8).hex()}"),
+            # Otherwise every shard that a scan passes stays in memory.
+            "enable_external_file_cache": False,
+        }
+    )
+    # Parquet statistics skip NaN, which would hide rows from filters on users' own files.
+    connection.execute("SET GLOBAL parquet_can_have_nan = true; CREATE SCHEMA stored")
+    definitions = {view: _sql(view) for view in views}
+    indexes = [_index(connection, number, source) for number, source in enumerate(sources)]
+    parts = {
+        "stored.index": indexes,
+        "stored.runs": map(_runs, sources, indexes),
+        "stored.suites": map(_description, sources),
+    }
+    for name, selects in parts.items():
+        if any(name in definition for definition in definitions.values()):
+            connection.execute(f"CREATE VIEW {name} AS {' UNION ALL '.join(selects)}")
+    for view, definition in definitions.items():
+        connection.execute(f"CREATE VIEW {view} AS {definition}")
+    return connection
+
+
+def _index(connection: duckdb.DuckDBPyConnection, number: int, source: Source) -> str:
+    selected = "episode BETWEEN {} AND {}".format(*source.bounds)
+    if source.has_gaps:
+        # As one text: DuckDB binds a list of numbers element by element, a hundred times slower.
+        table = f"stored.selection_{number}"
+        create = f"CREATE TABLE {table} AS SELECT unnest(?::BIGINT[]) AS episode"
+        connection.execute(create, [str(list(source.episodes))])
+        selected += f" AND episode IN (FROM {table})"
+    return _sql("stored_index").format(
+        suite=literal(source.label), index=_file(source.stored.index), selected=selected
+    )
+
+
+def _runs(source: Source, index: str) -> str:
+    stored = source.stored
+    if not stored.starts[-1]:  # no shard to read, but the columns must still have their types
+        arrays = "levels AS x_obs, levels AS x_int, levels AS obs_times, [true] AS obs_mask"
+        return f"SELECT *, {arrays} FROM ({index})"
+    return _sql("stored_runs").format(
+        stored_index=index,
+        shards=f"[{', '.join(map(_file, stored.shards))}]",
+        repaired=literal(stored.repaired),
+        obs_times="obs_times" if stored.extended else "NULL",
+        obs_mask="obs_mask" if stored.extended else "NULL",
+    )
+
+
+def _description(source: Source) -> str:
+    return "SELECT " + ", ".join(f'{literal(v)} AS "{k}"' for k, v in source.describe().items())
+
+
+def literal(value: object) -> str:
+    """A value as SQL. Views cannot take parameters, so their few constants are quoted here."""
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    return "NULL" if value is None else str(value)
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _file(path: Path) -> str:
+    """DuckDB reads `[`, `*` and `?` in any path as a pattern."""
+    return literal(glob.escape(str(path)))
+
+
+@cache
+def _sql(name: str) -> str:
+    return files("dotime.sql").joinpath(f"{name}.sql").read_text(encoding="utf-8")

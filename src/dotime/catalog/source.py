@@ -1,0 +1,76 @@
+"""A suite, or part of one, as the views see it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from dotime.errors import UsageError, first_few
+from dotime.store.admission import Admitted
+
+if TYPE_CHECKING:
+    import polars as pl
+
+VIEWS = (
+    "observations",
+    "episodes",
+    "queries",
+    "effects",
+    "interventions",
+    "variables",
+    "edges",
+    "suites",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str  # the `suite` column
+    stored: Admitted
+    episodes: Sequence[int]  # distinct, in any order
+
+    @classmethod
+    def whole(cls, stored: Admitted) -> Self:
+        return cls(stored.manifest.name, stored, range(stored.starts[-1]))
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The lowest and the highest episode."""
+        episodes = self.episodes
+        if not episodes:
+            return 0, -1
+        ends = (episodes[0], episodes[-1]) if isinstance(episodes, range) else episodes
+        return min(ends), max(ends)
+
+    @property
+    def has_gaps(self) -> bool:
+        lowest, highest = self.bounds
+        return highest - lowest + 1 > len(self.episodes)
+
+    def own_rows(self, frame: "pl.LazyFrame") -> "pl.LazyFrame":
+        """This suite's rows of a frame, if it has a `suite` column: episode keys repeat across suites."""
+        import polars as pl
+
+        if "suite" not in frame.collect_schema():
+            return frame
+        label = pl.col("suite").cast(pl.String)
+        present = frame.select(label.unique().sort()).collect().to_series().to_list()
+        names = [self.label, f"{self.label}@{self.stored.manifest.version}"]
+        if present and not set(present) & set(names):
+            raise UsageError(f"the rows belong to the suite {first_few(present)}, not {self.label}")
+        return frame.filter(label.is_in(names))
+
+    def describe(self) -> dict[str, Any]:
+        """The row of the `suites` view."""
+        stored, manifest = self.stored, self.stored.manifest
+        return {
+            "suite": self.label,
+            "name": manifest.name,
+            "version": manifest.version,
+            "n_episodes": len(self.episodes),
+            "license": manifest.document.get("license") or None,
+            "doi": stored.meta.doi or None,
+            "fingerprint": stored.fingerprint,
+            "official": stored.official,
+            "caveats": stored.caveats,
+            "path": str(stored.folder),
+        }

@@ -1,0 +1,81 @@
+"""Checking every stored value, and every row of every view, a bounded piece at a time."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import polars as pl
+from polars import col
+
+from dotime.catalog.connection import open_connection
+from dotime.catalog.scans import scan_index
+from dotime.catalog.source import VIEWS, Source
+from dotime.progress import progress
+from dotime.release.contracts import VIEW_CONTRACTS, ReleaseRows, Schema1Rows
+from dotime.release.manifest import Manifest, read_manifest
+from dotime.release.report import Report
+from dotime.release.shards import read_batches, verify_md5
+from dotime.store.admission import admit
+from dotime.store.decode import EpisodeError
+from dotime.store.index import count_episodes
+
+VIEW_BATCH_ROWS = 1 << 20
+EPISODE_VIEWS = [view for view in VIEWS if view != "suites"]
+
+
+def validate_folder(
+    folder: Path, root: Path, *, repair: bool = True, episodes: Sequence[int] | None = None
+) -> Report:
+    """Rule failures are reported. A file that cannot be read at all raises DataError."""
+    manifest = read_manifest(folder)
+    starts = [0, *accumulate(count_episodes(folder, manifest)[0])]
+    shards = [folder / shard.file for shard in manifest.shards]
+    for path, shard in zip(shards, manifest.shards, strict=True):
+        verify_md5(path, shard.md5)  # again: stamps do not show a disk's own errors
+    report = Report(f"{manifest.name}@{manifest.version}", shards, starts)
+    episodes = range(starts[-1]) if episodes is None else episodes
+    with progress("Validating", starts[-1] + len(EPISODE_VIEWS) * len(episodes), "episodes") as advance:
+        try:
+            source = Source(manifest.name, admit(folder, root, repair=repair), episodes)
+        except EpisodeError as error:
+            # Admission stops at the first bad row. The contract finds the others of its kind.
+            _check_rows(report, manifest, None, advance)
+            report.add("release", f"decodes ({error.cause})", pl.Series([error.episode]))
+        else:
+            _check_rows(report, manifest, source, advance)
+            _check_views(report, source, advance)
+    return report
+
+
+def _check_rows(
+    report: Report, manifest: Manifest, source: Source | None, advance: Callable[[int], object]
+) -> None:
+    contract = Schema1Rows if manifest.schema_version == "1" else ReleaseRows
+    steps = None if source is None else scan_index(source).select("episode", "query_step").collect()
+    for path, start in zip(report.shards, report.starts, strict=False):
+        for batch in read_batches(path):
+            rows = pl.DataFrame(batch).with_columns(episode=pl.int_range(pl.len()) + start)
+            start += len(rows)
+            if steps is not None:
+                nearby = steps.filter(col("episode").is_between(start - len(rows), start))
+                rows = rows.join(nearby, on="episode")
+                report.add("release", "y_true_is_the_value_in_x_int", _wrong_answers(rows))
+            report.check("release", contract, rows)
+            advance(len(batch))
+
+
+def _wrong_answers(rows: pl.DataFrame) -> pl.Series:
+    cells = col("query_step") * col("n_vars") + col("query_target")
+    answers = rows.select("episode", "y_true", stored=col("x_int").list.gather(cells))
+    agree = (col("y_true") == col("stored")) | col("y_true").is_close("stored", rel_tol=1e-6)
+    return answers.explode("y_true", "stored").filter(~agree)["episode"].unique()
+
+
+def _check_views(report: Report, source: Source, advance: Callable[[int], object]) -> None:
+    with open_connection([source]) as connection:
+        connection.execute("SET preserve_insertion_order = false")
+        VIEW_CONTRACTS["suites"].validate(pl.DataFrame(connection.sql("FROM suites")))
+        for view in EPISODE_VIEWS:
+            for batch in connection.sql(f"FROM {view}").to_arrow_reader(VIEW_BATCH_ROWS):
+                report.check(view, VIEW_CONTRACTS[view], pl.DataFrame(batch))
+            advance(len(source.episodes))

@@ -1,0 +1,51 @@
+"""The errors that dotime raises, and the phrases they share."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class DotimeError(Exception):
+    """Base of every error that dotime raises on purpose."""
+
+
+class DataError(DotimeError, ValueError):
+    """A file or table is damaged, or breaks its format."""
+
+
+class UsageError(DotimeError, ValueError):
+    """The call itself is wrong: an argument, an option or the SQL."""
+
+
+class NotFoundError(UsageError, KeyError):
+    """No suite, view or episode goes by that name."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class DownloadError(DotimeError, OSError):
+    """A published suite could not be fetched."""
+
+
+class ModelError(DotimeError):
+    """A model raised, or returned something that cannot be scored."""
+
+
+def first_few(items: Sequence[object], limit: int = 5) -> str:
+    """List the start of `items` and count the rest."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> NotFoundError:
+    """An error that offers the nearest names, or else the valid ones."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    wanted = str(name).casefold()
+    near = [folded for folded in by_folded if wanted and wanted in folded]
+    near = near or get_close_matches(wanted, by_folded)
+    if near:
+        advice = f"did you mean {first_few([by_folded[folded] for folded in near])}?"
+    elif by_folded:
+        advice = f"choose from {first_few(list(by_folded.values()), 12)}"
+    else:
+        advice = "there are none"
+    return NotFoundError(f"unknown {kind} {name!r}; {advice}")

@@ -1,0 +1,1 @@
+"""The stored format: manifests, shards, their contracts, and facts about published suites."""

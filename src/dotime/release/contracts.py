@@ -1,0 +1,219 @@
+"""The pandera contracts of a shard's rows and of each view.
+
+A check returns one boolean a row, and its name is the rule that a report shows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandera.polars as pa
+import polars as pl
+from polars import col
+
+Field = pa.Field
+
+
+def rule(holds: pl.Expr) -> Any:
+    """A check across columns. A row for which `holds` is null passes."""
+
+    def check(_: type, data: pa.PolarsData) -> pl.LazyFrame:
+        return data.lazyframe.select(holds.fill_null(True))
+
+    decorate: Callable[..., Any] = pa.dataframe_check
+    return decorate(check)
+
+
+def _all(column: str, holds: pl.Expr) -> pl.Expr:
+    return col(column).list.eval(holds).list.all()
+
+
+def _finite(*columns: str) -> pl.Expr:
+    return pl.all_horizontal(col(*columns).is_finite().fill_null(True))
+
+
+def _fills_shape(column: str) -> pl.Expr:
+    return col(column).list.len() == col("length") * col("n_vars")
+
+
+_is_number = pl.element().is_finite().fill_null(False)
+
+
+class ReleaseRows(pa.DataFrameModel):
+    """A shard's row: one episode."""
+
+    scm_id: int = Field(ge=-1)
+    structure: str = Field(nullable=True)
+    tier: int = Field(nullable=True)
+    n_vars: int = Field(ge=1)
+    length: int = Field(ge=1)
+    x_obs: list[float]
+    x_int: list[float]
+    intervention_json: str
+    query_target: list[int]
+    query_time: list[float]
+    y_true: list[float]
+    metadata_json: str = Field(nullable=True)
+    obs_times: list[float] = Field(nullable=True)
+    obs_mask: list[bool] = Field(nullable=True)
+
+    x_obs_fills_its_shape = rule(_fills_shape("x_obs"))
+    x_int_fills_its_shape = rule(_fills_shape("x_int"))
+    obs_mask_fills_its_shape = rule(_fills_shape("obs_mask"))
+    obs_mask_marks_the_nan_cells = rule(
+        col("x_obs").list.eval(pl.element().is_not_nan().fill_null(False)) == col("obs_mask")
+    )
+    obs_times_has_one_time_a_row = rule(col("obs_times").list.len() == col("length"))
+    obs_times_increase = rule(_all("obs_times", _is_number & (pl.element().diff().fill_null(1) > 0)))
+    query_lists_agree_in_length = rule(
+        (col("query_time").list.len() == col("query_target").list.len())
+        & (col("y_true").list.len() == col("query_target").list.len())
+    )
+    query_target_is_a_variable = rule(
+        (col("query_target").list.min() >= 0) & (col("query_target").list.max() < col("n_vars"))
+    )
+
+
+class Schema1Rows(ReleaseRows):
+    """A shard's row in schema 1, which has no missing cells."""
+
+    x_obs_is_finite = rule(_all("x_obs", _is_number))
+    x_int_is_finite = rule(_all("x_int", _is_number))
+    y_true_is_finite = rule(_all("y_true", _is_number))
+
+
+class _OfEpisode(pa.DataFrameModel):
+    suite: str
+    episode: int = Field(ge=0)
+
+
+class Observations(_OfEpisode):
+    """One value."""
+
+    time: float
+    var: int = Field(ge=0)
+    value: float = Field(nullable=True)
+    regime: str = Field(isin=["obs", "int"])
+    step: int = Field(ge=0)
+    phase: str = Field(isin=["initial", "train", "forecast"])
+
+    numbers_are_finite = rule(_finite("time", "value"))
+
+
+class Episodes(_OfEpisode):
+    """An episode."""
+
+    name: str = Field(nullable=True)
+    structure: str = Field(nullable=True)
+    variant: str = Field(nullable=True)
+    unit: str
+    scm_id: int = Field(ge=0, nullable=True)
+    tier: int = Field(nullable=True)
+    n_vars: int = Field(ge=1)
+    length: int = Field(ge=1)
+    onset_step: int = Field(ge=0, nullable=True)
+    last_step: int = Field(ge=0, nullable=True)
+    intervention_type: str = Field(isin=["hard", "soft", "time_varying"])
+    treated: list[int]
+    n_queries: int = Field(ge=0)
+    effect: float = Field(nullable=True)
+    diverged: bool
+    shared_noise: bool = Field(nullable=True)
+    self_query: bool
+    metadata: str
+
+    window_is_inside_the_trajectory = rule(
+        col("last_step").is_between(col("onset_step"), col("length") - 1)
+    )
+    treated_are_variables = rule(
+        (col("treated").list.min() >= 0) & (col("treated").list.max() < col("n_vars"))
+    )
+    effect_is_finite = rule(_finite("effect"))
+    diverged_has_no_effect = rule(~col("diverged") | col("effect").is_null())
+
+
+class Queries(_OfEpisode):
+    """A query."""
+
+    query: int = Field(ge=0)
+    var: int = Field(ge=0)
+    step: int = Field(ge=0)
+    time: float
+    y_true: float = Field(nullable=True)
+    y_obs: float = Field(nullable=True)
+    effect: float = Field(nullable=True)
+    self_query: bool
+
+    numbers_are_finite = rule(_finite("time", "y_true", "y_obs", "effect"))
+    effect_is_the_difference = rule(col("effect") == col("y_true") - col("y_obs"))
+
+
+class Effects(_OfEpisode):
+    """A cell from the onset on."""
+
+    var: int = Field(ge=0)
+    step: int = Field(ge=0)
+    time: float
+    obs: float = Field(nullable=True)
+    int_: float = Field(nullable=True, alias="int")
+    effect: float = Field(nullable=True)
+    steps_since_onset: int = Field(ge=0)
+    steps_since_end: int
+    in_window: bool
+    exact: bool = Field(nullable=True)
+
+    numbers_are_finite = rule(_finite("time", "obs", "int", "effect"))
+    effect_is_the_difference = rule(col("effect") == col("int") - col("obs"))
+
+
+class Interventions(_OfEpisode):
+    """A driven cell."""
+
+    var: int = Field(ge=0)
+    step: int = Field(ge=0)
+    time: float
+    type: str = Field(isin=["hard", "soft", "time_varying"])
+    value: float = Field(nullable=True)
+
+    numbers_are_finite = rule(_finite("time", "value"))
+
+
+class Variables(_OfEpisode):
+    """A column."""
+
+    var: int = Field(ge=0)
+    name: str = Field(nullable=True)
+    role: str = Field(isin=["treatment", "driver", "hidden", "observed"])
+    is_queried: bool
+
+
+class Edges(_OfEpisode):
+    """A causal edge, where known."""
+
+    src: int = Field(ge=0, nullable=True)
+    dst: int = Field(ge=0, nullable=True)
+    src_name: str = Field(nullable=True)
+    dst_name: str = Field(nullable=True)
+    lag: int = Field(ge=0)
+
+    no_instant_self_edge = rule((col("src") != col("dst")) | (col("lag") > 0))
+
+
+class Suites(pa.DataFrameModel):
+    """A suite."""
+
+    suite: str = Field(unique=True)
+    name: str
+    version: str
+    n_episodes: int = Field(ge=0)
+    license: str = Field(nullable=True)
+    doi: str = Field(nullable=True)
+    fingerprint: str
+    official: bool
+    caveats: list[str]
+    path: str
+
+
+VIEW_CONTRACTS: dict[str, type[pa.DataFrameModel]] = {
+    model.__name__.lower(): model
+    for model in (Observations, Episodes, Queries, Effects, Interventions, Variables, Edges, Suites)
+}

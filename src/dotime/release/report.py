@@ -1,0 +1,88 @@
+"""Running a contract, and saying what failed."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dotime.errors import first_few
+
+if TYPE_CHECKING:
+    import pandera.polars as pa
+    import polars as pl
+
+FIRST_EPISODES = 5
+_pandera_lock = threading.Lock()  # pandera fills its registries on first use, unguarded
+
+
+@dataclass
+class Failure:
+    table: str  # a view, or "release" for the stored rows
+    rule: str
+    count: int  # of rows in that table
+    episodes: list[int]  # the first few
+    file: str  # where the first one is
+
+    def __str__(self) -> str:
+        return (
+            f"{self.file}: {self.table} rule {self.rule} fails for {self.count:,} "
+            f"row{'s' * (self.count != 1)}, first in episode {first_few(self.episodes)}"
+        )
+
+
+@dataclass(repr=False)
+class Report:
+    """True if every rule held."""
+
+    suite: str
+    shards: Sequence[Path]
+    starts: Sequence[int]  # the first episode of each
+    rows_checked: dict[str, int] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        if self.ok:
+            return f"{self.suite}: valid ({sum(self.rows_checked.values()):,} rows checked)"
+        return "\n".join([f"{self.suite}: not valid", *map(str, self.failures)])
+
+    def add(self, table: str, rule: str, episodes: "pl.Series") -> None:
+        """Count one failure for each entry of `episodes`."""
+        if episodes.is_empty():
+            return
+        failure = next((f for f in self.failures if (f.table, f.rule) == (table, rule)), None)
+        if failure is None:
+            self.failures.append(failure := Failure(table, rule, 0, [], ""))
+        failure.count += len(episodes)
+        first = episodes.unique().sort().head(FIRST_EPISODES)
+        failure.episodes = sorted({*failure.episodes, *first})[:FIRST_EPISODES]
+        failure.file = str(self.shards[bisect_right(self.starts, failure.episodes[0]) - 1])
+
+    def check(
+        self, table: str, contract: "type[pa.DataFrameModel]", rows: "pl.DataFrame"
+    ) -> None:
+        """`rows` is eager because pandera checks only the dtypes of a LazyFrame."""
+        from pandera.errors import SchemaErrors
+
+        self.rows_checked[table] = self.rows_checked.get(table, 0) + len(rows)
+        try:
+            with _pandera_lock:
+                contract.validate(rows, lazy=True)
+        except SchemaErrors as errors:
+            for error in errors.schema_errors:
+                rule = getattr(error.check, "error", None) or getattr(error.check, "name", None)
+                rule = str(rule or error.check)
+                if error.schema.name != contract.__name__:
+                    rule = f"{error.schema.name} {rule}"
+                episodes = rows["episode"]
+                if error.check_output is not None:
+                    episodes = episodes.filter(~error.check_output.lazy().collect().to_series())
+                self.add(table, rule, episodes)

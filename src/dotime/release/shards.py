@@ -1,0 +1,127 @@
+"""Reading shards, a bounded number of bytes at a time."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from dotime.errors import DataError
+
+_floats = pa.list_(pa.float64())
+SCHEMA = pa.schema(
+    {
+        "scm_id": pa.int64(),
+        "structure": pa.string(),
+        "tier": pa.int64(),
+        "n_vars": pa.int64(),
+        "length": pa.int64(),
+        "x_obs": _floats,
+        "x_int": _floats,
+        "intervention_json": pa.string(),
+        "query_target": pa.list_(pa.int64()),
+        "query_time": _floats,
+        "y_true": _floats,
+        "metadata_json": pa.string(),
+        "obs_times": _floats,
+        "obs_mask": pa.list_(pa.bool_()),
+    }
+)
+SCHEMA_2_COLUMNS = ("obs_times", "obs_mask")
+BATCH_BYTES = 8 << 20
+READ_AHEAD = 3
+
+
+@contextmanager
+def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
+    if not path.is_file():
+        raise DataError(f"{path}: the manifest lists this shard, but it is missing")
+    try:
+        # With no buffer, pyarrow would hold a whole one-row-group shard in memory.
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as shard:
+            yield shard
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise  # the system's failure, not the file's
+        raise DataError(f"{path}: truncated or damaged Parquet ({error})") from None
+
+
+def inspect_shard(path: Path) -> tuple[int, bool]:
+    """Check the columns; return the number of episodes and whether schema 2's are there."""
+    with open_shard(path) as shard:
+        schema, n_episodes = shard.schema_arrow, shard.metadata.num_rows
+    extended = any(name in schema.names for name in SCHEMA_2_COLUMNS)
+    for name in SCHEMA.names:
+        if name not in schema.names and (extended or name not in SCHEMA_2_COLUMNS):
+            raise DataError(f"{path}: the column {name!r} is missing")
+    for name in ("x_obs", "x_int"):
+        kind = schema.field(name).type
+        if n_episodes and getattr(kind, "value_type", None) != pa.float64():
+            raise DataError(f"{path}: the column {name!r} is {kind}, not a list of doubles")
+    return n_episodes, extended
+
+
+def read_batches(path: Path, *, batch_bytes: int = BATCH_BYTES) -> Iterator[pa.RecordBatch]:
+    """The shard's rows in `SCHEMA`, with nulls for the columns that schema 1 lacks."""
+    with open_shard(path) as shard:
+        footer = shard.metadata
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
+        size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+        rows = max(1, batch_bytes * footer.num_rows // max(size, 1))
+        stored = [name for name in SCHEMA.names if name in shard.schema_arrow.names]
+        batches = shard.iter_batches(rows, columns=stored, use_threads=False)
+        # Decompression releases the GIL, so the next batches are read while one is in use.
+        with ThreadPoolExecutor(1) as reader:
+            ahead = deque(reader.submit(next, batches, None) for _ in range(READ_AHEAD))
+            while (batch := ahead.popleft().result()) is not None:
+                ahead.append(reader.submit(next, batches, None))
+                yield pa.record_batch([_conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
+
+
+def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    if field.name not in batch.schema.names:
+        return pa.nulls(len(batch), field.type)
+    column = batch[field.name]
+    return column if column.type == field.type else column.cast(field.type)
+
+
+class Lists:
+    """A list column whose rows are NumPy views."""
+
+    def __init__(self, column: pa.ListArray) -> None:
+        self.values: NDArray[Any] = column.values.to_numpy(zero_copy_only=False)
+        self.offsets: NDArray[np.int32] = column.offsets.to_numpy()
+        self._bounds: list[int] = self.offsets.tolist()
+        self._null = column.is_null().to_pylist() if column.null_count else None
+
+    def __getitem__(self, row: int) -> Any:
+        if self._null and self._null[row]:
+            return None
+        return self.values[self._bounds[row] : self._bounds[row + 1]]
+
+
+def md5_of(path: Path) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    with path.open("rb") as file:
+        # Large reads, because after each one this thread waits its turn for the GIL.
+        while chunk := file.read(BATCH_BYTES):
+            md5.update(chunk)
+    return md5.hexdigest()
+
+
+def verify_md5(path: Path, expected: str | None) -> str:
+    actual = md5_of(path)
+    if expected and actual != expected:
+        raise DataError(
+            f"{path}: its md5 is {actual}, but the manifest says {expected}; "
+            "the shard was changed or damaged"
+        )
+    return actual

@@ -1,0 +1,132 @@
+"""Opening a suite folder. The first time checks everything; later times check file stamps."""
+
+import json
+from bisect import bisect_right
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from dotime.errors import DataError
+from dotime.release import errata
+from dotime.release.manifest import MANIFEST, Manifest, read_manifest
+from dotime.release.publish import atomic_file, restore_interrupted
+from dotime.release.registry import Release, SuiteMetadata, find_release
+from dotime.store import cache
+
+
+@dataclass(frozen=True, eq=False)
+class Admitted:
+    """A suite whose shards were verified, and where to find what was derived from them."""
+
+    folder: Path
+    root: Path  # the cache
+    repair: bool
+    manifest: Manifest
+    stamps: list[list[int]]
+    key: str
+    index: Path
+    md5s: list[str]
+    counts: list[int]
+    extended: bool  # the shards have obs_times and obs_mask
+    fits_float32: bool
+    repaired: bool
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        return [self.folder / shard.file for shard in self.manifest.shards]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The first episode of each shard, and then the number of episodes."""
+        return [0, *accumulate(self.counts)]
+
+    @property
+    def fingerprint(self) -> str:
+        return cache.digest(*self.md5s)[:16]
+
+    @property
+    def dtype(self) -> str:
+        single = self.fits_float32 and self.manifest.ours.get("dtype") != "float64"
+        return "float32" if single else "float64"
+
+    @property
+    def release(self) -> Release | None:
+        """The publication that this suite's name claims."""
+        if self.manifest.ours:
+            return None
+        return find_release(self.manifest.name, self.manifest.version)
+
+    @property
+    def official(self) -> bool:
+        return self.release is not None and self.release.has_shards(self.md5s)
+
+    @property
+    def meta(self) -> SuiteMetadata:
+        manifest, release = self.manifest, self.release
+        structures = map(str, manifest.document.get("structures") or ())
+        return SuiteMetadata(
+            manifest.name,
+            manifest.version,
+            release.zenodo_record_id if release else "",
+            release.doi if release else str(manifest.ours.get("doi") or ""),
+            release.description if release else str(manifest.ours.get("description") or ""),
+            self.starts[-1],
+            tuple(errata.STRUCTURE_ALIASES.get(name, name) for name in structures),
+            manifest.document.get("license") or "",
+            release.hf_repo_id if release else "",
+            release.query_time_encoding if release else None,
+        )
+
+    @property
+    def caveats(self) -> list[str]:
+        if self.manifest.ours:
+            return [str(caveat) for caveat in self.manifest.ours.get("caveats", ())]
+        return errata.caveats(self.manifest.name, self.manifest.version)
+
+    def shard_of(self, episode: int) -> int:
+        return bisect_right(self.starts, episode) - 1
+
+    def current(self) -> "Admitted":
+        """This suite, after checking that its files are still the ones that were verified."""
+        if self.stamps == _stamps(self.folder, self.manifest, self.index):
+            return self
+        return readmit(self.folder, self.root, self.repair, self.fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return readmit, (self.folder, self.root, self.repair, self.fingerprint)
+
+
+def admit(folder: Path, root: Path, *, repair: bool = True, hashed: bool = False) -> Admitted:
+    restore_interrupted(folder)
+    manifest = read_manifest(folder)
+    receipt = f"receipts/{cache.digest(cache.DECODING_VERSION, str(folder), repair)}.json"
+    for base in (root, cache.scratch()):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            facts = json.loads((base / cache.DERIVED / receipt).read_bytes())
+            facts["index"] = Path(facts["index"])
+            if facts["stamps"] == _stamps(folder, manifest, facts["index"]):
+                return Admitted(folder, root, repair, manifest, **facts)
+
+    from dotime.store.index import ensure_index  # pyarrow and pandera, which a warm open spares
+
+    before = _stamps(folder, manifest)
+    facts = ensure_index(folder, manifest, root, repair=repair, hashed=hashed)
+    facts["stamps"] = [*before, cache.stamp(facts["index"])]
+    with atomic_file(cache.writable_derived(root, receipt)) as draft:
+        draft.write_text(json.dumps(facts, default=str))
+    return Admitted(folder, root, repair, manifest, **facts)
+
+
+def readmit(folder: Path, root: Path, repair: bool, fingerprint: str) -> Admitted:
+    admitted = admit(folder, root, repair=repair)
+    if admitted.fingerprint != fingerprint:
+        raise DataError(f"{folder}: the suite was replaced after it was opened; open it again")
+    return admitted
+
+
+def _stamps(folder: Path, manifest: Manifest, *derived: Path) -> list[list[int]]:
+    files = [MANIFEST, *(shard.file for shard in manifest.shards)]
+    return [cache.stamp(path) for path in (*(folder / file for file in files), *derived)]

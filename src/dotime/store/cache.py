@@ -1,0 +1,128 @@
+"""Where things live: suites in the cache root, and disposable files below it."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeAlias
+
+from dotime.errors import DataError, UsageError
+from dotime.release.manifest import MANIFEST, Manifest, folder_name, read_manifest
+from dotime.release.publish import PREVIOUS_SUFFIX, atomic_file, restore_interrupted
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+DERIVED = ".derived"
+DOWNLOADS = ".downloads"
+DECODING_VERSION = 1  # raise it whenever the contents of a derived file change
+
+
+def cache_root(cache_dir: StrPath | None = None) -> Path:
+    chosen = cache_dir or os.environ.get("DOTIME_CACHE") or "~/.cache/dotime"
+    return Path(chosen).expanduser().resolve()
+
+
+def cached_suites(root: Path) -> dict[Path, Manifest]:
+    """The folders named after their manifest, by name and then from oldest to newest."""
+    for previous in root.glob(f".*{PREVIOUS_SUFFIX}"):
+        restore_interrupted(root / previous.name[1:].removesuffix(PREVIOUS_SUFFIX))
+    found = {}
+    for folder in root.glob("[!.]*"):
+        with suppress(DataError, UsageError, PermissionError):
+            manifest = read_manifest(folder)
+            if folder.name == folder_name(manifest.name, manifest.version):
+                found[folder] = manifest
+    return dict(sorted(found.items(), key=lambda item: (item[1].name, _age(item[1].version))))
+
+
+def _age(version: str) -> list[tuple[int, str]]:
+    """Numbers compare as numbers, and 1.0rc1 comes before 1.0."""
+    parts = re.findall(r"[0-9]+|[^0-9.]+", version)
+    return [*((int(part), "") if part.isdecimal() else (-2, part) for part in parts), (-1, "")]
+
+
+def missing_files(folder: Path) -> list[str]:
+    """What is absent or cut short. The reference loader downloads straight into the folder."""
+    try:
+        shards = read_manifest(folder).shards
+    except DataError:
+        return [MANIFEST]
+    return [shard.file for shard in shards if not _ends_with(folder / shard.file, b"PAR1")]
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def stamp(path: Path) -> list[int]:
+    """What changes when a file does. The ctime catches an edit that restored the mtime."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@cache
+def scratch() -> Path:
+    """A private temporary folder that goes when the process that made it ends."""
+    from multiprocessing.util import Finalize
+
+    folder = Path(tempfile.mkdtemp(prefix="dotime-"))
+    # Unlike atexit, this runs in a forked worker, and never there for its parent's folder.
+    Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
+    return folder
+
+
+def find_derived(root: Path, name: str) -> Path:
+    """Where a derived file is, or else where it can be written."""
+    path = root / DERIVED / name
+    return path if path.exists() else writable_derived(root, name)
+
+
+def writable_derived(root: Path, name: str) -> Path:
+    """In the cache, or in the scratch folder if the cache is read-only."""
+    path = root / DERIVED / name
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if os.access(path.parent, os.W_OK):
+            return path
+    return scratch() / DERIVED / name
+
+
+def derive(root: Path, name: str, build: Callable[[Path], object], magic: bytes) -> Path:
+    """A derived file, built if there is none that ends with its format's `magic` bytes."""
+    if _ends_with(path := root / DERIVED / name, magic):
+        return path
+    path = writable_derived(root, name)
+    with one_at_a_time(path.with_suffix(".lock")):
+        if not _ends_with(path, magic):
+            with atomic_file(path) as draft:
+                build(draft)
+    return path
+
+
+def _ends_with(path: Path, magic: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            file.seek(-len(magic), os.SEEK_END)
+            return file.read() == magic
+    except OSError:
+        return False
+
+
+@contextmanager
+def one_at_a_time(lock_file: Path) -> Iterator[None]:
+    """Spare other processes the same work. Results must not depend on it: flock can be absent."""
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        with suppress(OSError):
+            # A soft lock would outlive a killed process and stop every later one.
+            held.enter_context(FileLock(lock_file, fallback_to_soft=False))
+        yield

@@ -1,0 +1,63 @@
+"""Making a suite folder from episodes: written aside, validated, and only then put in place."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dotime.errors import DataError, UsageError
+from dotime.model.episode import Episode
+from dotime.release.manifest import folder_name, read_manifest
+from dotime.release.publish import check_destination, publish, staging_folder
+from dotime.release.registry import releases
+from dotime.release.writer import write_suite
+from dotime.store import cache
+from dotime.store.admission import Admitted, admit
+from dotime.store.decode import EpisodeError
+from dotime.store.index import ensure_index
+
+
+def create_suite(
+    episodes: Iterable[Episode],
+    destination: Path,
+    root: Path,
+    header: Mapping[str, Any],
+    ours: Mapping[str, Any],
+    *,
+    overwrite: bool = False,
+    repair: bool = True,
+) -> Admitted:
+    """`header` is the manifest's name, version and free keys; `ours` its "dotime" section."""
+    _refuse_reserved_name(destination, root, header["name"])
+    check_destination(destination, overwrite=overwrite)
+    with staging_folder(destination) as staged:
+        write_suite(episodes, staged, header, ours)
+        try:
+            ensure_index(staged, read_manifest(staged), root, repair=repair, hashed=True)
+        except EpisodeError as error:
+            raise DataError(f"episode {error.episode}: {error.cause}") from None
+        check_destination(destination, overwrite=overwrite)  # writing may have taken long
+        publish(staged, destination)
+    return admit(destination, root, repair=repair, hashed=True)
+
+
+def create_temporary(
+    episodes: Iterable[Episode], header: Mapping[str, Any], ours: Mapping[str, Any]
+) -> Admitted:
+    """A suite of exactly these episodes, which lasts as long as this process."""
+    root = cache.scratch()
+    folder = root / "suites" / os.urandom(8).hex()
+    return create_suite(episodes, folder, root, header, ours, repair=False)
+
+
+def _refuse_reserved_name(destination: Path, root: Path, name: str) -> None:
+    """Whoever loads a published name from a cache must get the published data."""
+    if destination.parent not in (root, cache.cache_root()):
+        return
+    for reserved in (*releases(), "demo"):
+        folders = [folder_name(reserved, version) for version in releases().get(reserved, ())]
+        if name.lower() == reserved.lower() or destination.name.lower() in map(str.lower, folders):
+            raise UsageError(
+                f"in the cache, the name {reserved} is kept for that suite's own data; "
+                "choose another name, or a path outside the cache"
+            )

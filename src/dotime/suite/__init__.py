@@ -1,0 +1,1 @@
+"""What users hold: suites, found by name or path."""

@@ -1,0 +1,71 @@
+"""Episodes of different shapes as one set of padded arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dotime.errors import UsageError
+from dotime.model import annotations
+from dotime.model.episode import Episode
+from dotime.model.tensors import like, to_numpy
+
+
+def collate(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Pad with zeros to the largest T, N and Q. A mask is True where there is data.
+
+    docs/python.md lists the keys. Episodes of Tensors give Tensors.
+    """
+    if not len(episodes):
+        raise UsageError("cannot collate an empty batch")
+    each = [_arrays(episode) for episode in episodes]
+    batch = {key: like(episodes[0].x_obs, _padded([one[key] for one in each])) for key in each[0]}
+    return {**batch, "structure": [episode.structure for episode in episodes]}
+
+
+def _arrays(episode: Episode) -> dict[str, NDArray[Any]]:
+    x_obs, x_int, spec = to_numpy(episode.x_obs), to_numpy(episode.x_int), episode.intervention
+    obs_mask, int_mask = np.isfinite(x_obs), np.isfinite(x_int)
+    if episode.obs_mask is not None:
+        obs_mask &= to_numpy(episode.obs_mask)
+    obs_mask[:, annotations.hidden_obs_columns(episode.metadata)] = False
+    int_mask[:, annotations.hidden_vars(episode.metadata)] = False
+    diverged = bool(episode.metadata.get("diverged"))
+    for mask, arm in ((obs_mask, x_obs), (int_mask, x_int)):
+        if diverged and not arm[mask].any():
+            mask[:] = False
+    driven, driven_value = np.zeros_like(obs_mask), np.zeros_like(x_int)
+    if spec.steps and spec.targets:
+        cells = np.asarray(spec.steps)[:, None], spec.targets
+        driven[cells], driven_value[cells] = True, spec.levels().reshape(len(spec.steps), -1)
+    y_true = to_numpy(episode.y_true).ravel()
+    return {
+        "id": np.array(-1 if episode.id is None else episode.id),
+        "x_obs": x_obs,
+        "x_int": x_int,
+        "obs_mask": obs_mask,
+        "int_mask": int_mask,
+        "times": to_numpy(episode.times),
+        "length": np.array(episode.length),
+        "n_vars": np.array(episode.n_vars),
+        "onset": np.array(spec.steps[0] if spec.steps else episode.length),
+        "driven": driven,
+        "driven_value": driven_value,
+        "soft": np.array(spec.intervention_type == "soft"),
+        "diverged": np.array(diverged),
+        "query_target": to_numpy(episode.query_target).ravel(),
+        "query_time_idx": to_numpy(episode.query_time_idx),
+        "y_true": y_true,
+        "query_mask": np.isfinite(y_true) & (not diverged),
+    }
+
+
+def _padded(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    if not arrays[0].ndim:
+        return np.array(arrays)
+    shape = np.max([array.shape for array in arrays], axis=0)
+    batch = np.zeros((len(arrays), *shape), np.result_type(*{array.dtype for array in arrays}))
+    for slot, array in zip(batch, arrays, strict=True):
+        slot[tuple(map(slice, array.shape))] = array
+    return batch

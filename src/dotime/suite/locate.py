@@ -1,0 +1,116 @@
+"""Finding suites from what users call them: a name, name@version, a path or a suite object."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from dotime.catalog.source import Source
+from dotime.errors import DataError, NotFoundError, UsageError, first_few, unknown
+from dotime.release.manifest import MANIFEST, folder_name
+from dotime.release.publish import restore_interrupted
+from dotime.release.registry import available_suites, get_release, releases
+from dotime.store import cache
+from dotime.store.admission import admit
+from dotime.suite import derived
+
+if TYPE_CHECKING:
+    from dotime.suite.benchmark_suite import BenchmarkSuite
+
+SuiteLike: TypeAlias = "str | os.PathLike[str] | BenchmarkSuite"
+Suites: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] | None"
+
+
+def find_folder(reference: cache.StrPath, root: Path) -> Path:
+    """A name means the newest cached version. Nothing is downloaded."""
+    if not isinstance(reference, str):
+        return folder_at(Path(reference), root)
+    name, _, version = reference.partition("@")
+    if folder := find_cached(name, version or "latest", root):
+        return folder
+    if Path(reference).name != reference or Path(reference).exists():
+        return folder_at(Path(reference), root)
+    raise not_cached(name, version or "latest", root)
+
+
+def find_cached(name: str, version: str, root: Path) -> Path | None:
+    if name == derived.DEMO and version in ("latest", derived.DEMO_VERSION):
+        return derived.demo_folder(root)
+    return newest(root, version).get(name)
+
+
+def newest(root: Path, version: str = "latest") -> dict[str, Path]:
+    """The newest of each cached suite, passing over downloads that never finished."""
+    return {
+        manifest.name: folder
+        for folder, manifest in cache.cached_suites(root).items()
+        if version in ("latest", manifest.version)
+        and not (manifest.name in releases() and cache.missing_files(folder))
+    }
+
+
+def not_cached(name: str, version: str, root: Path) -> Exception:
+    if name in releases():
+        release = get_release(name, version)
+        folder = root / folder_name(name, release.version)
+        if folder.exists():
+            missing = first_few(cache.missing_files(folder) or [MANIFEST])
+            return DataError(f"{folder}: {missing} missing or cut short; run: dotime download {release}")
+        return NotFoundError(f"{release} is not in the cache at {root}; run: dotime download {release}")
+    local = cache.cached_suites(root).values()
+    if versions := [manifest.version for manifest in local if manifest.name == name]:
+        return unknown(f"{name} version", version, versions)
+    return unknown("suite", name, [derived.DEMO, *available_suites(), *(m.name for m in local)])
+
+
+def folder_at(path: Path, root: Path) -> Path:
+    path = path.expanduser().resolve()
+    restore_interrupted(path)
+    if not path.exists():
+        raise NotFoundError(f"{path}: no such file or folder")
+    return path.parent if path.name == MANIFEST else path
+
+
+def source_of(suite: SuiteLike, root: Path, *, repair: bool = True) -> Source:
+    if isinstance(suite, str | os.PathLike):
+        return Source.whole(admit(find_folder(suite, root), root, repair=repair))
+    if not isinstance(getattr(suite, "source", None), Source):
+        raise UsageError(f"expected a suite, its name or its path, not {type(suite).__name__}")
+    return suite.source
+
+
+def sources_of(suites: Suites, root: Path) -> list[Source]:
+    """The suites of one query, each under a label of its own."""
+    if suites is None and not (suites := list(newest(root).values())):
+        raise NotFoundError(
+            f"there is no suite in the cache at {root}. Run `dotime download NAME` "
+            "(`dotime list` has the names) or `dotime convert FILES`, or name the built-in "
+            "suite: --suite demo, or suites='demo'"
+        )
+    if isinstance(suites, str | os.PathLike) or hasattr(suites, "source"):
+        return [source_of(suites, root)]  # type: ignore[arg-type]
+    if isinstance(suites, Mapping):
+        sources = [replace(source_of(suite, root), label=key) for key, suite in suites.items()]
+    else:
+        sources = _labelled([source_of(suite, root) for suite in suites])  # type: ignore[arg-type]
+    if not sources:
+        raise UsageError("suites is empty; name at least one, or pass None for all in the cache")
+    return sources
+
+
+def _labelled(sources: list[Source]) -> list[Source]:
+    versions = Counter(name for name, _ in {(s.label, s.stored.manifest.version) for s in sources})
+    labelled: dict[str, Source] = {}
+    for source in sources:
+        if versions[source.label] > 1:
+            source = replace(source, label=f"{source.label}@{source.stored.manifest.version}")
+        other = labelled.setdefault(source.label, source)
+        if (other.stored.key, other.episodes) != (source.stored.key, source.episodes):
+            raise UsageError(
+                f"two different suites would both be called {source.label!r} "
+                f"({other.stored.folder} and {source.stored.folder}); "
+                "label them in a dict, as in suites={'a': ..., 'b': ...}"
+            )
+    return list(labelled.values())

@@ -1,0 +1,43 @@
+"""Opening one suite, by name or by path."""
+
+from pathlib import Path
+
+from dotime.catalog.source import Source
+from dotime.store.admission import admit
+from dotime.store.cache import StrPath, cache_root
+from dotime.suite import locate
+from dotime.suite.benchmark_suite import BenchmarkSuite
+
+
+def load_benchmark(
+    name: str,
+    version: str = "latest",
+    *,
+    force_download: bool = False,
+    cache_dir: StrPath | None = None,
+    repair: bool = True,
+) -> BenchmarkSuite:
+    """Open a published suite, downloading it if need be, or `demo`, or a converted suite.
+
+    `repair=False` gives dot-Identifiability-v1 1.0.0 with its columns as stored.
+    """
+    root = cache_root(cache_dir)
+    if "@" in name and version == "latest":
+        name, _, version = name.partition("@")
+    folder = locate.find_cached(name, version, root)
+    if folder is None:
+        raise locate.not_cached(name, version, root)
+    return BenchmarkSuite.over(Source.whole(admit(folder, root, repair=repair)))
+
+
+def open_suite(
+    path: StrPath, *, repair: bool = True, cache_dir: StrPath | None = None
+) -> BenchmarkSuite:
+    """Open a suite folder. Interfere files, folders and archives are converted on the way."""
+    return BenchmarkSuite.over(locate.source_of(Path(path), cache_root(cache_dir), repair=repair))
+
+
+def as_suite(suite: locate.SuiteLike) -> BenchmarkSuite:
+    if isinstance(suite, BenchmarkSuite):
+        return suite
+    return BenchmarkSuite.over(locate.source_of(suite, cache_root()))
