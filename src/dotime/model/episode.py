@@ -104,3 +104,18 @@ def queries_of(episode: Episode) -> Queries:
         to_numpy(episode.x_int),
         None if times is None else to_numpy(times),
     )
+
+
+def shares_noise(x_obs: Array, x_int: Array, onset: int | None) -> bool | None:
+    """Whether the arms are identical before the onset; None if one has no history to show it."""
+    if not onset:
+        return None
+    first, other = x_obs.item(0), x_int.item(0)
+    if first < other or first > other:
+        return False  # settles most unshared pairs without reading them
+    before, after = x_obs[:onset], x_int[:onset]
+    if first == other and before.tobytes() == after.tobytes():
+        return True
+    if np.isnan(before).all() or np.isnan(after).all():
+        return None
+    return np.array_equal(before, after, equal_nan=True)

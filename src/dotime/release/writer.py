@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from dotime.errors import DataError
 from dotime.model.episode import Episode
@@ -34,7 +34,7 @@ def write_suite(
         for position, episode in enumerate(episodes):
             try:
                 row = _to_row(episode)
-            except (ValueError, TypeError, IndexError) as error:
+            except (ValueError, TypeError, IndexError, PydanticSerializationError) as error:
                 raise DataError(f"episode {position}: {error}") from error
             structures.add(row["structure"])
             dtypes.update((row["x_obs"].dtype, row["x_int"].dtype))

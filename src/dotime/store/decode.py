@@ -11,6 +11,7 @@ from pydantic_core import to_json
 
 from dotime.errors import DataError
 from dotime.model import annotations
+from dotime.model.episode import shares_noise
 from dotime.model.intervention import InterventionSpec
 from dotime.release.rows import Row, check_range, parse_rows
 from dotime.store.explain import Conventions, zero_columns
@@ -61,7 +62,8 @@ def _decode(row: Row, repair: bool) -> Findings:
         "diverged": bool(metadata.get("diverged")),
     }
     _add_intervention(found, row)
-    found["shared_noise"] = _shares_noise(found, row)
+    onset = None if found["diverged"] else found.get("onset_step")
+    found["shared_noise"] = shares_noise(row.x_obs, row.x_int, onset)
     if not annotations.KEYS.isdisjoint(metadata):
         found["obs_columns"] = _repair(row) if repair else None
         _add_annotations(found, row)
@@ -98,18 +100,6 @@ def _add_intervention(found: Findings, row: Row) -> None:
         found["driven_steps"] = steps
     if row.obs_times is not None:
         found["driven_times"] = row.obs_times[np.fromiter(steps, int)]
-
-
-def _shares_noise(found: Findings, row: Row) -> bool | None:
-    """Whether the arms are identical before the onset; unknown where they cannot show it."""
-    onset = found.get("onset_step")
-    if not onset or found["diverged"]:
-        return None
-    first, other = row.x_obs.item(0), row.x_int.item(0)
-    if first < other or first > other:
-        return False
-    before, after = row.x_obs[:onset], row.x_int[:onset]
-    return before.tobytes() == after.tobytes() or np.array_equal(before, after, equal_nan=True)
 
 
 def _repair(row: Row) -> list[int] | None:

@@ -1,13 +1,17 @@
 """Suites that are made when first asked for, and kept with the cache's disposable files."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from dotime.errors import DataError
+from dotime.release.manifest import MANIFEST
 from dotime.release.publish import staging_folder
 from dotime.store import cache
 
 DEMO, DEMO_VERSION = "demo", "1.0.0"
+DEFAULT_VERSION = "1.0.0"
 
 
 def demo_folder(root: Path) -> Path:
@@ -20,6 +24,27 @@ def demo_folder(root: Path) -> Path:
         write_suite(demo_episodes(), folder, header, ours)
 
     return _made_once(root, f"{DEMO}-{DEMO_VERSION}", write)
+
+
+def converted_folder(path: Path, root: Path) -> Path:
+    """The suite of the Interfere files at `path`, converted again only if they change."""
+    from dotime.interfere.episodes import CAVEAT, read_episodes
+    from dotime.interfere.sources import json_files_in
+    from dotime.release.writer import write_suite
+
+    files = sorted(json_files_in(path)) if path.is_dir() else [path]
+    if not files:
+        raise DataError(f"{path} is not a suite: it has no {MANIFEST}, and no Interfere files")
+    key = cache.digest(cache.DECODING_VERSION, str(path), [(str(f), cache.stamp(f)) for f in files])
+    header = {"name": default_name(path), "version": DEFAULT_VERSION}
+    return _made_once(
+        root, key, lambda to: write_suite(read_episodes([path]), to, header, {"caveats": [CAVEAT]})
+    )
+
+
+def default_name(source: Path) -> str:
+    stem = source.name if source.is_dir() else source.stem
+    return re.sub(r"[\\@\x00-\x1f]", "_", stem).lstrip(".")[:100] or "converted"
 
 
 def _made_once(root: Path, name: str, write: Callable[[Path], object]) -> Path:

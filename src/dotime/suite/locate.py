@@ -70,7 +70,13 @@ def folder_at(path: Path, root: Path) -> Path:
     restore_interrupted(path)
     if not path.exists():
         raise NotFoundError(f"{path}: no such file or folder")
-    return path.parent if path.name == MANIFEST else path
+    if path.name == MANIFEST:
+        return path.parent
+    if path.is_dir() and ((path / MANIFEST).exists() or any(path.glob("*.parquet"))):
+        return path
+    if path.is_dir() or path.suffix.lower() in (".json", ".zip"):
+        return derived.converted_folder(path, root)
+    raise UsageError(f"{path} is not a suite folder or an Interfere file; see `dotime convert`")
 
 
 def source_of(suite: SuiteLike, root: Path, *, repair: bool = True) -> Source:

@@ -1,0 +1,19 @@
+"""The Interfere benchmark's JSON files: reading them, converting them and writing them back."""
+
+import os
+from pathlib import Path
+
+from dotime.errors import DataError
+from dotime.interfere.document import read_document
+from dotime.model.scenario import Scenario
+
+__all__ = ["Scenario", "load_benchmark"]
+
+
+def load_benchmark(path: str | os.PathLike[str]) -> Scenario:
+    """One JSON file, with the keys that the loader in Interfere's documentation returns."""
+    try:
+        with Path(path).open("rb") as file:
+            return Scenario(read_document(file, os.fstat(file.fileno()).st_size))
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None

@@ -1,0 +1,181 @@
+"""Parsing and checking one Interfere file."""
+
+import codecs
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import IO, Any, NotRequired
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import SkipValidation, StrictInt, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+from typing_extensions import TypedDict
+
+from dotime.errors import DataError
+from dotime.model.seams import ARRAY_KEYS, SEGMENTS, share_a_time
+from dotime.release.documents import describe
+
+MAX_FILE_BYTES = 256 << 20
+MAX_NESTING = 100
+
+# pyarrow checks these as it converts them, in half the time.
+Times = SkipValidation[list[float]]
+States = SkipValidation[list[list[float]]]
+
+
+class InterfereDocument(TypedDict):
+    metadata: NotRequired[Any]
+    model_description: NotRequired[Any]
+    initial_condition_times: Times
+    initial_condition_states: States
+    train_times: Times
+    train_states: States
+    train_exog_idxs: list[StrictInt]
+    forecast_times: Times
+    forecast_states: States
+    forecast_exog_idxs: list[StrictInt]
+    causal_resp_times: Times
+    causal_resp_states: States
+    causal_resp_exog_idxs: list[StrictInt]
+    target_idx: NotRequired[StrictInt | None]
+
+
+_keys = TypeAdapter(InterfereDocument)
+
+
+def read_document(file: IO[bytes], size: int) -> dict[str, Any]:
+    """The file's keys, with arrays for times and states. Errors give the key and the cause."""
+    if size > MAX_FILE_BYTES:
+        raise DataError(f"{size >> 20:,} MiB is over the limit of {MAX_FILE_BYTES >> 20} MiB a file")
+    with _collector_paused():
+        document = _parse(file.read(size or MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8))
+    _check_shapes(document)
+    _check_times(document)
+    _check_indices(document)
+    return document
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of short-lived rows would have it scan the heap, for a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        document: dict[str, Any] = from_json(content)
+        _keys.validate_python(document)
+    except ValidationError as error:
+        causes = (describe(fault).lstrip(".: ") for fault in error.errors()[:5])
+        raise DataError("; ".join(causes).replace("Field required", "the key is missing")) from None
+    except ValueError as error:
+        raise DataError(f"not valid JSON in UTF-8: {error}") from None
+    for key, value in document.items():
+        if key in ARRAY_KEYS:
+            document[key] = _to_array(key, value)
+        elif _nested_deeper(value, MAX_NESTING):
+            raise DataError(f"{key}: nested deeper than the limit of {MAX_NESTING} levels")
+    return document
+
+
+def _to_array(key: str, values: Any) -> NDArray[Any]:
+    is_table = key.endswith("_states")
+    try:
+        rows = pa.array(values if is_table else [values], pa.list_(pa.float64()))
+    except (pa.ArrowException, TypeError, OverflowError):
+        raise DataError(_first_fault(key, values) or f"{key}: not a list of numbers") from None
+    cells, widths = rows.values.to_numpy(zero_copy_only=False), np.diff(rows.offsets.to_numpy())
+    # pyarrow lets null through as NaN, and true and false as 1 and 0.
+    suspect = rows.null_count or rows.values.null_count or ((cells == 0) | (cells == 1)).any()
+    if (suspect or not isinstance(values, list)) and (fault := _first_fault(key, values)):
+        raise DataError(fault)
+    if not is_table:
+        whole = len(values) and all(type(time) is int for time in values)
+        return np.array(cells, dtype=np.int64 if whole else np.float64)
+    if len(ragged := np.flatnonzero(widths != widths[:1])):
+        row = ragged[0]
+        raise DataError(f"{key}: ragged rows: row {row} has {widths[row]} values, row 0 {widths[0]}")
+    return np.array(cells).reshape(len(rows), widths[0] if len(rows) else 0)
+
+
+def _first_fault(key: str, values: Any) -> str | None:
+    if not isinstance(values, list):
+        return f"{key}: expected a list, found {values!r:.40}"
+    rows = values if key.endswith("_states") else [values]
+    if set(map(type, rows)) <= {list} and set(map(type, chain.from_iterable(rows))) <= {float}:
+        return None
+    for number, row in enumerate(rows):
+        place = f"{key}[{number}]" if rows is values else key
+        if not isinstance(row, list):
+            return f"{place}: expected a row of numbers, found {row!r:.40}"
+        for column, cell in enumerate(row):
+            if type(cell) not in (int, float):
+                return f"{place}[{column}]: {to_json(cell).decode():.40} is not a number"
+            if type(cell) is int and abs(cell) > 2**53:
+                return f"{place}[{column}]: {cell!s:.40} is too large an integer for float64"
+    return None
+
+
+def _nested_deeper(value: Any, levels: int) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return False
+    return levels == 0 or any(_nested_deeper(child, levels - 1) for child in value)
+
+
+def _check_shapes(document: dict[str, Any]) -> None:
+    n_vars = document["train_states"].shape[1]
+    for segment in SEGMENTS:
+        key, times = f"{segment}_states", document[f"{segment}_times"]
+        states = document[key]
+        if len(states) != len(times):
+            raise DataError(f"{key}: {len(states)} rows, but {segment}_times has {len(times)}")
+        if segment != "initial_condition" and (len(states) < 2 or not n_vars):
+            raise DataError(f"{key}: needs two rows or more, and a column")
+    for segment in SEGMENTS:
+        key = f"{segment}_states"
+        if len(document[key]) and document[key].shape[1] != n_vars:
+            width = document[key].shape[1]
+            raise DataError(f"{key}: {width} columns, but train_states has {n_vars}")
+        document[key] = document[key].reshape(-1, n_vars)
+
+
+def _check_times(document: dict[str, Any]) -> None:
+    earlier = np.empty(0)
+    for key in (f"{segment}_times" for segment in SEGMENTS[:-1]):
+        times = document[key]
+        if not np.isfinite(times).all():
+            raise DataError(f"{key}: holds a time that is not finite")
+        if len(stalls := np.flatnonzero(np.diff(times) <= 0)):
+            i = stalls[0] + 1
+            raise DataError(f"{key}[{i}]: times out of order: {times[i]} follows {times[i - 1]}")
+        kept = earlier[:-1] if share_a_time(earlier, times) else earlier
+        if len(kept) and times[0] <= kept[-1]:
+            raise DataError(f"{key}[0]: times out of order: {times[0]} follows {earlier[-1]}")
+        earlier = times
+    if not np.array_equal(document["causal_resp_times"], earlier):
+        lengths = f"{len(document['causal_resp_times'])} and {len(earlier)} times"
+        raise DataError(f"causal_resp_times: differs from forecast_times ({lengths})")
+
+
+def _check_indices(document: dict[str, Any]) -> None:
+    n_vars, target = document["train_states"].shape[1], document.get("target_idx")
+    lists = {f"{segment}_exog_idxs": document[f"{segment}_exog_idxs"] for segment in SEGMENTS[1:]}
+    for key, indices in {**lists, "target_idx": [] if target is None else [target]}.items():
+        for index in indices:
+            if not 0 <= index < n_vars:
+                raise DataError(f"{key}: index {index} is out of range for {n_vars} columns")
+        if len(set(indices)) < len(indices):
+            raise DataError(f"{key}: {indices} repeats an index")
+    if not set(lists["forecast_exog_idxs"]) < set(lists["causal_resp_exog_idxs"]):
+        raise DataError("causal_resp_exog_idxs: must hold forecast_exog_idxs and at least one more")

@@ -1,0 +1,90 @@
+"""Interfere files as episodes, and episodes as files again."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dotime.errors import DataError, first_few
+from dotime.interfere.sources import find_files
+from dotime.model.episode import Episode
+from dotime.model.intervention import InterventionSpec, InterventionType
+from dotime.model.seams import join_segments
+from dotime.progress import progress
+from dotime.release.manifest import stays_inside
+
+CAVEAT = "Scales differ by thousands between systems; do not pool raw values or errors."
+
+
+def read_episodes(sources: list[Path], skipped: list[str] | None = None) -> Iterator[Episode]:
+    """One episode a file. Bad files go in `skipped` if it is given, or else into one error."""
+    faults, n_good = [] if skipped is None else skipped, 0
+    with ExitStack() as archives:
+        files = find_files(sources, archives, faults)
+        with progress("Converting", len(files), "files") as advance:
+            for name, file in files.items():
+                try:
+                    document = file.read()
+                except DataError as error:
+                    faults.append(f"{file.origin}: {error}")
+                else:
+                    if skipped is not None or not faults:
+                        yield to_episode(name, document, scm_id=n_good)
+                    n_good += 1
+                advance(1)
+    if faults and (skipped is None or not n_good):
+        count = f"{len(faults)} bad file{'s' * (len(faults) > 1)}"
+        advice = f" (--skip-bad converts the other {n_good})" if n_good else ""
+        raise DataError("\n  ".join([f"{count}, so nothing was written{advice}:", *faults]))
+    if not n_good:
+        raise DataError(f"found no JSON file in {first_few(sources)}")
+
+
+def to_episode(name: str, document: dict[str, Any], scm_id: int) -> Episode:
+    times, x_obs, x_int, layout = join_segments(document)
+    length, n_vars = x_obs.shape
+    onset = length - len(document["forecast_times"])
+    drivers, driven = document["forecast_exog_idxs"], document["causal_resp_exog_idxs"]
+    treated = [var for var in driven if var not in drivers]
+    target = document.get("target_idx")
+    asked = [var for var in range(n_vars) if var not in driven] if target is None else [target]
+    steps = np.arange(onset + 1, length).repeat(len(asked))
+    columns = np.tile(np.array(asked, dtype=np.int64), length - onset - 1)
+    *folders, stem = name.split("/")
+    ours = {
+        "name": name,
+        "variant": folders[-1] if folders else None,
+        "unit": stem,
+        "shared_noise": None,  # the arms share their history, which says nothing of later noise
+        "drivers": drivers,
+        "initial_steps": layout["rows"]["initial_condition"],
+    }
+    window = list(range(onset, length))
+    return Episode(
+        x_obs,
+        x_int,
+        InterventionSpec(treated, window, InterventionType.TIME_VARYING, x_int[onset:, treated]),
+        y_true=x_int[steps, columns],
+        query_target=columns,
+        query_time=steps,
+        structure=stem,
+        scm_id=scm_id,
+        metadata={"query_time_idx": steps.tolist(), "dotime": ours, "interfere": layout},
+        obs_times=times,
+    )
+
+
+def write_files(episodes: Iterable[Episode], count: int, folder: Path) -> None:
+    with progress("Exporting", count, "files") as advance:
+        for episode in episodes:
+            document, name = episode.scenario.document, f"{episode.name or episode.id}.json"
+            if not stays_inside(name):
+                raise DataError(f"episode {episode.id}: the name {name!r} leaves the output folder")
+            if (path := folder / name).exists():
+                raise DataError(f"episode {episode.id}: another episode is also written as {name}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(document, default=np.ndarray.tolist), encoding="ascii")
+            advance(1)

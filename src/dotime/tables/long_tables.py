@@ -1,0 +1,117 @@
+"""Reading a set of long tables an episode at a time, whatever the order of their rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+from polars import col
+
+from dotime.errors import first_few
+from dotime.model.episode import Episode
+from dotime.progress import progress
+from dotime.tables.assembly import assemble
+from dotime.tables.attributes import ATTRIBUTES
+from dotime.tables.parts import Part
+from dotime.tables.table import Table, read_table, with_regimes
+
+CHUNK_ROWS = 4_000_000  # of observations in memory at once
+
+
+def read_episodes(
+    observations: Sequence[Any], interventions: Any, queries: Any, episodes: Any
+) -> Iterator[Episode]:
+    tables = _open(observations, interventions, queries, episodes)
+    values = tables["observations"]
+    sizes = dict(values.collect(values.rows.group_by("episode").len()).iter_rows())
+    labels = values.collect(values.rows.select(col("var").unique()))["var"].to_list()
+    if not sizes:
+        raise values.fault("has no rows")
+    if None in sizes or None in labels:
+        raise values.fault("a row has no episode or no var")
+    for table in tables.values():
+        _check_keys(table, {str(key) for key in sizes})
+    ids, variables = _in_order(list(sizes)), [str(label) for label in _in_order(labels)]
+    # Keys that only count from 0 are positions. Any others are names, and are kept.
+    named = [str(key) for key in ids] != _counting(len(ids))
+    var_names = None if variables == _counting(len(variables)) else variables
+    with progress("Converting", len(ids), "episodes") as advance:
+        for chunk in _chunks(ids, sizes):
+            parts = {role: _partition(table, chunk) for role, table in tables.items()}
+            for key in map(str, chunk):
+                found = {role: Part(tables[role], key, rows.get(key)) for role, rows in parts.items()}
+                yield assemble(found, key if named else None, var_names)
+                advance(1)
+
+
+def _open(observations: Sequence[Any], interventions: Any, queries: Any, episodes: Any) -> dict[str, Table]:
+    keys, when = ("episode", "var"), ("time", "step")
+    columns = (*keys, "time", "value", "regime")
+    files = [
+        with_regimes(read_table(one, "observations", columns, numbers=columns[2:4], labels=keys))
+        for one in observations
+    ]
+    for file in files:
+        _check_one_suite(file)
+    stacked = pl.concat([file.rows.select(columns) for file in files], how="vertical_relaxed")
+    tables = {
+        "observations": Table(first_few([file.origin for file in files]), stacked),
+        "interventions": read_table(
+            interventions,
+            "interventions",
+            keys,
+            numbers=(*when, "start", "end", "value"),
+            labels=(*keys, "type"),
+        ),
+    }
+    if queries is not None:
+        numbers = (*when, "query", "y_true", "y_obs")
+        tables["queries"] = read_table(queries, "queries", keys, numbers=numbers, labels=keys)
+    if episodes is not None:
+        tables["episodes"] = read_table(episodes, "episodes", ["episode"], labels=ATTRIBUTES)
+    return tables
+
+
+def _check_one_suite(table: Table) -> None:
+    if "suite" in table.columns:
+        suites = table.collect(table.rows.select(col("suite").unique().sort()))["suite"].to_list()
+        if len(suites) > 1:
+            raise table.fault(f"mixes the suites {first_few(suites)}, whose episode keys overlap")
+
+
+def _check_keys(table: Table, known: set[str]) -> None:
+    keys = table.collect(table.rows.select(col("episode").unique()))["episode"]
+    if strays := sorted({str(key) for key in keys} - known):
+        raise table.fault(f"episode {first_few(strays)} has no observations")
+
+
+def _counting(n: int) -> list[str]:
+    return [str(number) for number in range(n)]
+
+
+def _in_order(labels: list[Any]) -> list[Any]:
+    """By number if all are integers, as a CSV's are in text, and otherwise as text."""
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", str(label)) for label in labels):
+        return sorted(labels, key=int)
+    return sorted(labels)
+
+
+def _chunks(ids: list[Any], sizes: dict[Any, int]) -> Iterator[list[Any]]:
+    chunk, rows = [], 0
+    for key in ids:
+        chunk.append(key)
+        if (rows := rows + sizes[key]) >= CHUNK_ROWS:
+            yield chunk
+            chunk, rows = [], 0
+    if chunk:
+        yield chunk
+
+
+def _partition(table: Table, chunk: list[Any]) -> dict[str, pl.DataFrame]:
+    # In the column's own type, so that Parquet statistics can skip the other episodes.
+    keys = pl.Series(chunk).cast(table.rows.collect_schema()["episode"], strict=False).drop_nulls()
+    if keys.is_empty():
+        return {}
+    near = col("episode").is_between(pl.lit(keys.min()), pl.lit(keys.max()))
+    rows = table.collect(table.rows.filter(near, col("episode").is_in(keys.implode())))
+    return {str(key): part for (key,), part in rows.partition_by("episode", as_dict=True).items()}
