@@ -14,10 +14,9 @@ from dotime.progress import progress
 from dotime.release.contracts import VIEW_CONTRACTS, ReleaseRows, Schema1Rows
 from dotime.release.manifest import Manifest, read_manifest
 from dotime.release.report import Report
-from dotime.release.shards import read_batches, verify_md5
+from dotime.release.shards import count_episodes, read_batches, verify_md5
 from dotime.store.admission import admit
 from dotime.store.decode import EpisodeError
-from dotime.store.index import count_episodes
 
 VIEW_BATCH_ROWS = 1 << 20
 EPISODE_VIEWS = [view for view in VIEWS if view != "suites"]

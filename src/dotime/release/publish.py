@@ -52,12 +52,12 @@ def check_destination(destination: Path, *, overwrite: bool) -> None:
         raise UsageError(f"{destination} already holds a suite; replace it with --overwrite")
 
 
-def publish(staged: Path, destination: Path) -> None:
+def publish(staged: Path, destination: Path, *, replace: bool) -> None:
     """Move `staged` to `destination`. Other files beside a replaced suite are kept."""
-    previous = _previous(destination)
-    if destination.is_dir() and any(destination.iterdir()):
-        for path in staged.iterdir():
-            with path.open("rb+") as file:
+    previous = previous_copy(destination)
+    if replace and destination.is_dir():
+        for path in filter(Path.is_file, staged.rglob("*")):
+            with path.open("rb") as file:
                 os.fsync(file.fileno())  # on disk before the only other copy goes
         _copy_other_files(destination, staged)
         discard(previous)
@@ -73,7 +73,7 @@ def restore_interrupted(destination: Path) -> None:
     """Undo a replacement that was killed between its two renames."""
     if destination.name and not destination.exists():
         with suppress(OSError):
-            _previous(destination).rename(destination)
+            previous_copy(destination).rename(destination)
 
 
 def discard(folder: Path) -> None:
@@ -82,7 +82,7 @@ def discard(folder: Path) -> None:
         shutil.rmtree(folder.rename(aside(folder)), ignore_errors=True)
 
 
-def _previous(destination: Path) -> Path:
+def previous_copy(destination: Path) -> Path:
     return destination.with_name(f".{destination.name}{PREVIOUS_SUFFIX}")
 
 

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from dotime.errors import DataError
+from dotime.release.manifest import MANIFEST, Manifest
 
 _floats = pa.list_(pa.float64())
 SCHEMA = pa.schema(
@@ -53,7 +54,29 @@ def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
         raise DataError(f"{path}: truncated or damaged Parquet ({error})") from None
 
 
-def inspect_shard(path: Path) -> tuple[int, bool]:
+def count_episodes(folder: Path, manifest: Manifest) -> tuple[list[int], bool]:
+    """The episodes in each shard, and whether the shards have schema 2's columns."""
+    counts, extended = [], set()
+    for shard in manifest.shards:
+        count, has_columns = _inspect(folder / shard.file)
+        if shard.n_episodes not in (None, count):
+            raise DataError(
+                f"{folder / shard.file}: holds {count} episodes, "
+                f"but the manifest says {shard.n_episodes}"
+            )
+        counts.append(count)
+        extended.add(has_columns)
+    if len(extended) > 1:
+        raise DataError(f"{folder}: only some of the shards have obs_times and obs_mask")
+    if manifest.document.get("n_episodes") not in (None, sum(counts)):
+        raise DataError(
+            f"{folder / MANIFEST}: n_episodes is {manifest.document['n_episodes']}, "
+            f"but its shards hold {sum(counts)}"
+        )
+    return counts, any(extended)
+
+
+def _inspect(path: Path) -> tuple[int, bool]:
     """Check the columns; return the number of episodes and whether schema 2's are there."""
     with open_shard(path) as shard:
         schema, n_episodes = shard.schema_arrow, shard.metadata.num_rows

@@ -37,7 +37,7 @@ def create_suite(
         except EpisodeError as error:
             raise DataError(f"episode {error.episode}: {error.cause}") from None
         check_destination(destination, overwrite=overwrite)  # writing may have taken long
-        publish(staged, destination)
+        publish(staged, destination, replace=overwrite)
     return admit(destination, root, repair=repair, hashed=True)
 
 

@@ -15,36 +15,14 @@ import pyarrow.parquet as pq
 from dotime.errors import DataError
 from dotime.progress import progress
 from dotime.release.contracts import Episodes
-from dotime.release.manifest import MANIFEST, Manifest
+from dotime.release.manifest import Manifest
 from dotime.release.report import Report
-from dotime.release.shards import inspect_shard, read_batches, verify_md5
+from dotime.release.shards import count_episodes, read_batches, verify_md5
 from dotime.store.cache import DECODING_VERSION, derive, digest
 from dotime.store.decode import decode_shard
 from dotime.store.explain import Conventions
 from dotime.store.forks import require_polars
 from dotime.store.index_schema import complete
-
-
-def count_episodes(folder: Path, manifest: Manifest) -> tuple[list[int], bool]:
-    """The episodes in each shard, and whether the shards have schema 2's columns."""
-    counts, extended = [], set()
-    for shard in manifest.shards:
-        count, has_columns = inspect_shard(folder / shard.file)
-        if shard.n_episodes not in (None, count):
-            raise DataError(
-                f"{folder / shard.file}: holds {count} episodes, "
-                f"but the manifest says {shard.n_episodes}"
-            )
-        counts.append(count)
-        extended.add(has_columns)
-    if len(extended) > 1:
-        raise DataError(f"{folder}: only some of the shards have obs_times and obs_mask")
-    if manifest.document.get("n_episodes") not in (None, sum(counts)):
-        raise DataError(
-            f"{folder / MANIFEST}: n_episodes is {manifest.document['n_episodes']}, "
-            f"but its shards hold {sum(counts)}"
-        )
-    return counts, any(extended)
 
 
 def ensure_index(

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from dotime.catalog.source import Source
+from dotime.release.manifest import folder_name
+from dotime.release.registry import find_release
 from dotime.store.admission import admit
 from dotime.store.cache import StrPath, cache_root
 from dotime.suite import locate
@@ -25,6 +27,12 @@ def load_benchmark(
     if "@" in name and version == "latest":
         name, _, version = name.partition("@")
     folder = locate.find_cached(name, version, root)
+    if (release := find_release(name, version)) and (
+        force_download or folder != root / folder_name(name, release.version)
+    ):
+        from dotime.store.download.fetch import fetch  # `requests` is slow to import
+
+        folder = fetch(release, root, force=force_download)
     if folder is None:
         raise locate.not_cached(name, version, root)
     return BenchmarkSuite.over(Source.whole(admit(folder, root, repair=repair)))

@@ -1,0 +1,1 @@
+"""Fetching published suites into the cache."""

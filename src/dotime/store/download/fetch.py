@@ -1,0 +1,114 @@
+"""Downloading a release. Its folder appears only when it is complete and verified."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from dotime.errors import DataError, DownloadError, first_few, unknown
+from dotime.progress import progress
+from dotime.release.manifest import MANIFEST, folder_name, read_manifest
+from dotime.release.publish import discard, publish, restore_interrupted, staging_folder
+from dotime.release.registry import Release
+from dotime.release.shards import count_episodes
+from dotime.store import cache
+from dotime.store.download.http import ServiceError
+from dotime.store.download.pool import obtain
+from dotime.store.download.services import SERVICES, TITLES, Offer
+
+CONNECTIONS = 4
+
+
+def fetch(release: Release, root: Path, *, force: bool = False, source: str | None = None) -> Path:
+    """The release's folder in the cache, from `source` or else the first service that has it."""
+    if source not in (None, *SERVICES):
+        raise unknown("source", source, SERVICES)
+    folder = root / folder_name(release.name, release.version)
+    restore_interrupted(folder)
+    old_manifest = cache.stamp(folder / MANIFEST)
+
+    def arrived() -> bool:
+        is_new = not force or cache.stamp(folder / MANIFEST) != old_manifest
+        return is_new and not cache.missing_files(folder)
+
+    if arrived():
+        return folder
+    _refuse_offline(release, folder)
+    pool = root / cache.DOWNLOADS / folder.name
+    try:
+        with cache.one_at_a_time(pool.with_name(f"{pool.name}.lock")):
+            replace = folder.exists()  # looked at first: a folder that comes later is a good one
+            if not arrived():
+                _try_each(release, [source] if source else list(SERVICES), pool, folder, force, replace)
+                discard(pool)
+    except OSError as error:
+        if arrived():  # where locks do nothing, another process can finish first and clean up
+            return folder
+        if isinstance(error, DownloadError):
+            raise
+        raise DownloadError(
+            f"cannot store {release} in {root}: {error.strerror or error}. Finished shards are "
+            "kept; make room there, or set DOTIME_CACHE to another folder"
+        ) from None
+    return folder
+
+
+def _refuse_offline(release: Release, folder: Path) -> None:
+    for variable in ("DOTIME_OFFLINE", "HF_HUB_OFFLINE"):
+        if os.environ.get(variable, "").strip().upper() in ("1", "ON", "YES", "TRUE"):
+            missing = cache.missing_files(folder)
+            state = f"lacks {first_few(missing)}" if folder.exists() else "is not in the cache"
+            raise DownloadError(
+                f"{release} {state if missing else 'cannot be downloaded again'}, and {variable} "
+                f"forbids requests. On a connected machine run `dotime download {release}`, "
+                f"then copy the folder that it prints to {folder}"
+            )
+
+
+def _try_each(
+    release: Release, services: list[str], pool: Path, folder: Path, force: bool, replace: bool
+) -> None:
+    failures = []
+    for service in services:
+        try:
+            offer = SERVICES[service](release)
+            pool.mkdir(parents=True, exist_ok=True)
+            shards = _obtain_all(offer, pool, None if force else folder, str(release))
+            with staging_folder(folder) as staged:
+                _assemble(offer, shards, staged)
+                publish(staged, folder, replace=replace)
+            return
+        except ServiceError as error:
+            failures.append(f"{TITLES[service]}: {error}")
+    raise DownloadError("\n  ".join([f"could not download {release}:", *failures]))
+
+
+def _obtain_all(offer: Offer, pool: Path, partial: Path | None, label: str) -> list[Path]:
+    total = sum(shard.size or 0 for shard in offer.shards)  # the mirror gives no sizes
+    with progress(label, total, "B") as advance, ThreadPoolExecutor(CONNECTIONS) as threads:
+        jobs = [
+            threads.submit(obtain, shard, pool, partial and partial / shard.file, offer.client, advance)
+            for shard in offer.shards
+        ]
+        try:
+            for job in as_completed(jobs):
+                job.result()
+        finally:
+            offer.client.cancelled.set()
+            threads.shutdown(cancel_futures=True)
+    return [job.result() for job in jobs]
+
+
+def _assemble(offer: Offer, shards: list[Path], staged: Path) -> None:
+    (staged / MANIFEST).write_bytes(offer.manifest)
+    for remote, path in zip(offer.shards, shards, strict=True):
+        target = staged / remote.file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            target.hardlink_to(path.resolve())  # not moved, so that a kill here loses nothing
+        except OSError:
+            shutil.copyfile(path, target)
+    try:
+        count_episodes(staged, read_manifest(staged))
+    except DataError as error:
+        raise ServiceError(str(error).replace(f"{staged}{os.sep}", "")) from None
