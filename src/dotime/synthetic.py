@@ -29,9 +29,9 @@ def simulate(weights: Floats, noise: Floats, held: Floats | None = None) -> Floa
     return run
 
 
-def demo_episodes(per_structure: int = 50, length: int = 60, seed: int = 0) -> Iterator[Episode]:
+def demo_episodes(count: int, length: int = 60, seed: int = 0) -> Iterator[Episode]:
     """Counterfactual pairs: A is held for ten steps, and Y is queried at the last of them."""
-    rng = np.random.default_rng(seed)
+    rng, per_structure = np.random.default_rng(seed), count // len(DEMO_STRUCTURES)
     for number, structure in enumerate(DEMO_STRUCTURES):
         graph = STRUCTURES[structure].graph(continuous=True)  # every edge at lag 1
         n_vars = graph["n"]

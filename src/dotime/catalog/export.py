@@ -15,7 +15,10 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
     for view in views:
         if view not in VIEWS:
             raise unknown("view", view, VIEWS)
-    with open_connection([source]) as connection, progress("Exporting", len(views), "views") as done:
+    with (
+        open_connection([source]) as connection,
+        progress("Exporting", len(views), "views") as done,
+    ):
         # Keeping the order would buffer whole shards.
         connection.execute("SET preserve_insertion_order = false")
         for view in views:

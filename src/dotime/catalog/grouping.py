@@ -14,7 +14,7 @@ Node = dict[str, Any]
 def with_group_by_all(
     connection: duckdb.DuckDBPyConnection, sql: str, params: Any, error: duckdb.Error
 ) -> str | None:
-    """`sql` with GROUP BY ALL on the one SELECT that `error` is about, or None if that is no cure."""
+    """`sql` with GROUP BY ALL on the SELECT that `error` is about; None if that is no cure."""
     if "must appear in the GROUP BY clause" not in str(error):
         return None
     tree = json.loads(_call(connection, "json_serialize_sql", sql))

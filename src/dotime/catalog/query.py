@@ -52,7 +52,9 @@ def answer(
 def _views_needed(sql: str) -> Sequence[str]:
     """Registering a view takes milliseconds, so a plain SELECT gets only those that it names."""
     named = [view for view in VIEWS if view in sql.lower()]
-    looks_around = re.search(r"show|duckdb_|information_schema|pg_|sqlite_|query\w*\s*\(", sql, re.I)
+    looks_around = re.search(
+        r"show|duckdb_|information_schema|pg_|sqlite_|query\w*\s*\(", sql, re.I
+    )
     return VIEWS if looks_around or not named else named
 
 

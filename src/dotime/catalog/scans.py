@@ -27,7 +27,8 @@ def scan(source: Source, view: str) -> pl.LazyFrame:
         raise unknown("view", view, VIEWS)
     source = Source(source.label, source.stored.current(), source.episodes)
     if view == "suites":
-        types = {"license": pl.String, "doi": pl.String, "caveats": pl.List(pl.String)}
+        text = pl.String()
+        types = {"license": text, "doi": text, "caveats": pl.List(text)}
         return pl.LazyFrame([source.describe()], schema_overrides=types)
     if view in FROM_INDEX:
         return FROM_INDEX[view](scan_index(source))
@@ -73,19 +74,19 @@ def _has(values: str, item: str) -> pl.Expr:
 
 def _cells(runs: pl.LazyFrame, source: Source, first_step: pl.Expr, *arms: str) -> pl.LazyFrame:
     """A row for each cell from `first_step` on, with a column of clean values for each arm."""
-    cell, n_vars = pl.int_ranges(first_step * col("n_vars"), col("length") * col("n_vars")), "n_vars"
-    runs = runs.with_columns(cell=cell)
-    lists = {arm: col(f"x_{arm}").list.slice(first_step * col(n_vars)) for arm in arms}
-    lists |= {"var": col("cell") % col(n_vars), "step": col("cell") // col(n_vars)}
+    n_vars = col("n_vars")
+    runs = runs.with_columns(cell=pl.int_ranges(first_step * n_vars, col("length") * n_vars))
+    lists = {arm: col(f"x_{arm}").list.slice(first_step * n_vars) for arm in arms}
+    lists |= {"var": col("cell") % n_vars, "step": col("cell") // n_vars}
     if "obs" in arms and source.stored.repaired:
         stored_var = col("obs_columns").fill_null(pl.int_ranges(n_vars)).list.gather(lists["var"])
-        lists["obs"] = col("x_obs").list.gather(lists["step"] * col(n_vars) + stored_var)
+        lists["obs"] = col("x_obs").list.gather(lists["step"] * n_vars + stored_var)
     # Everything that comes from a list is gathered here: an exploded row would copy that list.
     if source.stored.extended:
         times = col("obs_times").fill_null(pl.int_ranges("length"))
         lists["time"] = times.list.gather(lists["step"])
-        mask = col("obs_mask").fill_null(pl.lit(True).repeat_by(col("length") * col(n_vars)))
-        lists["observed"] = mask.list.slice(first_step * col(n_vars))
+        mask = col("obs_mask").fill_null(pl.lit(True).repeat_by(col("length") * n_vars))
+        lists["observed"] = mask.list.slice(first_step * n_vars)
     cells = runs.with_columns(**lists).explode(list(lists))
     if not source.stored.extended:
         cells = cells.with_columns(time=col("step").cast(pl.Float64), observed=True)

@@ -47,7 +47,7 @@ class Source:
         return highest - lowest + 1 > len(self.episodes)
 
     def own_rows(self, frame: "pl.LazyFrame") -> "pl.LazyFrame":
-        """This suite's rows of a frame, if it has a `suite` column: episode keys repeat across suites."""
+        """This suite's rows, if the frame has a `suite` column: every suite has an episode 0."""
         import polars as pl
 
         if "suite" not in frame.collect_schema():

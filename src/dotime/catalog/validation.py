@@ -33,7 +33,9 @@ def validate_folder(
         verify_md5(path, shard.md5)  # again: stamps do not show a disk's own errors
     report = Report(f"{manifest.name}@{manifest.version}", shards, starts)
     episodes = range(starts[-1]) if episodes is None else episodes
-    with progress("Validating", starts[-1] + len(EPISODE_VIEWS) * len(episodes), "episodes") as advance:
+    with progress(
+        "Validating", starts[-1] + len(EPISODE_VIEWS) * len(episodes), "episodes"
+    ) as advance:
         try:
             source = Source(manifest.name, admit(folder, root, repair=repair), episodes)
         except EpisodeError as error:

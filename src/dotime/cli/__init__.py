@@ -1,0 +1,47 @@
+"""The command line. Each command imports its engines when it runs, so that --help is instant."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from dotime.cli import cache, data, scoring, suites
+from dotime.cli.output import note
+from dotime.errors import DotimeError, UsageError
+from dotime.version import VERSION
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # as from `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return None
+        except (DotimeError, OSError) as error:
+            note(f"error: {error}")
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="dotime")
+def main() -> None:
+    """Query, convert and score causal time-series benchmarks.
+
+    A SUITE is a name, name@version or a path. Exit status is 1 for bad data, 2 for bad usage.
+
+    \b
+    Example:
+      dotime query "SELECT structure, avg(effect) FROM episodes" --suite demo
+    """
+
+
+for command in (
+    *(data.query, suites.list_suites, suites.info, suites.download, data.convert, data.export),
+    *(suites.validate, scoring.evaluate, scoring.score, scoring.compare, scoring.plot, cache.cache),
+):
+    main.add_command(command)

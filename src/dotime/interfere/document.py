@@ -49,7 +49,9 @@ _keys = TypeAdapter(InterfereDocument)
 def read_document(file: IO[bytes], size: int) -> dict[str, Any]:
     """The file's keys, with arrays for times and states. Errors give the key and the cause."""
     if size > MAX_FILE_BYTES:
-        raise DataError(f"{size >> 20:,} MiB is over the limit of {MAX_FILE_BYTES >> 20} MiB a file")
+        raise DataError(
+            f"{size >> 20:,} MiB is over the limit of {MAX_FILE_BYTES >> 20} MiB a file"
+        )
     with _collector_paused():
         document = _parse(file.read(size or MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8))
     _check_shapes(document)
@@ -103,7 +105,9 @@ def _to_array(key: str, values: Any) -> NDArray[Any]:
         return np.array(cells, dtype=np.int64 if whole else np.float64)
     if len(ragged := np.flatnonzero(widths != widths[:1])):
         row = ragged[0]
-        raise DataError(f"{key}: ragged rows: row {row} has {widths[row]} values, row 0 {widths[0]}")
+        raise DataError(
+            f"{key}: ragged rows: row {row} has {widths[row]} values, row 0 {widths[0]}"
+        )
     return np.array(cells).reshape(len(rows), widths[0] if len(rows) else 0)
 
 

@@ -108,7 +108,8 @@ def _named(files: list[JsonFile]) -> dict[str, JsonFile]:
     for file in files:
         if (other := by_parts.setdefault(file.parts, file)) is not file:
             raise DataError(f"{other.origin} and {file.origin} would get one name; leave one out")
-    named, depth = {}, 2
+    named: dict[str, JsonFile] = {}
+    depth = 2
     while files:
         uses = Counter(file.parts[-depth:] for file in files)
         named |= {"/".join(f.parts[-depth:]): f for f in files if uses[f.parts[-depth:]] == 1}

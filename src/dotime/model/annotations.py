@@ -10,10 +10,10 @@ from typing import Any
 Metadata = Mapping[str, Any]
 
 # Every key that this module reads.
-KEYS = frozenset(
-    ("dotime", "graph", "driver", "interfere", "obs_cell", "schedule", "latent_row")
-    + ("observation", "y_obs_latent")
-)
+KEYS = {
+    *("dotime", "interfere", "graph", "driver", "obs_cell", "schedule", "latent_row"),
+    *("observation", "y_obs_latent"),
+}
 
 
 def section(metadata: Metadata, key: str) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def unit(metadata: Metadata) -> str | None:
     return None if label is None else str(label)
 
 
-def var_names(metadata: Metadata, n_vars: int) -> list[str] | None:
+def var_names(metadata: Metadata, n_vars: int) -> list[Any] | None:
     names = section(metadata, "graph").get("columns")
     return list(names) if names and len(names) == n_vars else None
 

@@ -63,7 +63,9 @@ class ReleaseRows(pa.DataFrameModel):
         col("x_obs").list.eval(pl.element().is_not_nan().fill_null(False)) == col("obs_mask")
     )
     obs_times_has_one_time_a_row = rule(col("obs_times").list.len() == col("length"))
-    obs_times_increase = rule(_all("obs_times", _is_number & (pl.element().diff().fill_null(1) > 0)))
+    obs_times_increase = rule(
+        _all("obs_times", _is_number & (pl.element().diff().fill_null(1) > 0))
+    )
     query_lists_agree_in_length = rule(
         (col("query_time").list.len() == col("query_target").list.len())
         & (col("y_true").list.len() == col("query_target").list.len())

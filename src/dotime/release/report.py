@@ -66,9 +66,7 @@ class Report:
         failure.episodes = sorted({*failure.episodes, *first})[:FIRST_EPISODES]
         failure.file = str(self.shards[bisect_right(self.starts, failure.episodes[0]) - 1])
 
-    def check(
-        self, table: str, contract: "type[pa.DataFrameModel]", rows: "pl.DataFrame"
-    ) -> None:
+    def check(self, table: str, contract: "type[pa.DataFrameModel]", rows: "pl.DataFrame") -> None:
         """`rows` is eager because pandera checks only the dtypes of a LazyFrame."""
         from pandera.errors import SchemaErrors
 

@@ -86,6 +86,9 @@ class Admitted:
             return [str(caveat) for caveat in self.manifest.ours.get("caveats", ())]
         return errata.caveats(self.manifest.name, self.manifest.version)
 
+    def __str__(self) -> str:
+        return f"{self.manifest.name}@{self.manifest.version}"
+
     def shard_of(self, episode: int) -> int:
         return bisect_right(self.starts, episode) - 1
 

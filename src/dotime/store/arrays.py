@@ -4,6 +4,7 @@ Only pyarrow and NumPy are used here, because both keep working in a forked work
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -41,6 +42,11 @@ class Block:
         return column
 
 
+def _on_first_read(read: Callable[[Any], Any]) -> Any:
+    """A cached_property, which a dataclass field may be overridden by without mypy objecting."""
+    return cached_property(read)
+
+
 class StoredEpisode(Episode):
     """An Episode whose fields are copied out of its block when they are first read."""
 
@@ -62,49 +68,49 @@ class StoredEpisode(Episode):
             narrow: NDArray[Any] = values.astype(self._block.x_obs.values.dtype)
         return narrow if narrow.astype(np.float64).tobytes() == values.tobytes() else values.copy()
 
-    @cached_property
+    @_on_first_read
     def x_obs(self) -> Any:
         return self._grid(self._block.x_obs[self._row])
 
-    @cached_property
+    @_on_first_read
     def x_int(self) -> Any:
         return self._grid(self._block.x_int[self._row])
 
-    @cached_property
+    @_on_first_read
     def intervention(self) -> Any:
         stored = from_json(self._block.intervention_json[self._row].as_py())
         return InterventionSpec.from_dict(stored, last_step=self._block.last_step[self._row])
 
-    @cached_property
+    @_on_first_read
     def y_true(self) -> Any:
         return self._narrowed(self._block.y_true[self._row])
 
-    @cached_property
+    @_on_first_read
     def query_target(self) -> Any:
         return self._block.query_target[self._row].copy()
 
-    @cached_property
+    @_on_first_read
     def query_time(self) -> Any:
         return self._narrowed(self._block.query_time[self._row])
 
-    @cached_property
+    @_on_first_read
     def structure(self) -> Any:
         return self._block.structure[self._row].as_py()
 
-    @cached_property
+    @_on_first_read
     def scm_id(self) -> Any:
         return self._block.scm_id[self._row]
 
-    @cached_property
+    @_on_first_read
     def metadata(self) -> Any:
         return from_json(self._block.metadata[self._row].as_py())
 
-    @cached_property
+    @_on_first_read
     def obs_times(self) -> Any:
         times = self._block.obs_times[self._row]
         return None if times is None else times.copy()
 
-    @cached_property
+    @_on_first_read
     def obs_mask(self) -> Any:
         mask = self._block.obs_mask[self._row]
         return None if mask is None else self._grid(mask).view(bool)
@@ -138,7 +144,9 @@ def read_index(suite: Admitted, columns: list[str], shard: int | None = None) ->
         if shard is None:
             return index.read(columns, use_threads=False)
         groups = map(index.metadata.row_group, range(index.num_row_groups))
-        wanted = [i for i, g in enumerate(groups) if g.num_rows and g.column(0).statistics.min == shard]
+        wanted = [
+            i for i, g in enumerate(groups) if g.num_rows and g.column(0).statistics.min == shard
+        ]
         return index.read_row_groups(wanted, columns, use_threads=False)
 
 

@@ -36,7 +36,9 @@ def ensure_index(
     counts, extended = count_episodes(folder, manifest)
     with ThreadPoolExecutor(1) as pool:
         unverified = () if hashed else manifest.shards
-        checks = {shard: pool.submit(verify_md5, folder / shard.file, shard.md5) for shard in unverified}
+        checks = {
+            shard: pool.submit(verify_md5, folder / shard.file, shard.md5) for shard in unverified
+        }
         md5s = [shard.md5 or checks[shard].result() for shard in manifest.shards]
         read_as = (manifest.name, manifest.version, bool(manifest.ours), repair)
         key = digest(DECODING_VERSION, read_as, md5s)

@@ -80,7 +80,9 @@ def complete(findings: list[pa.StructArray], shard: int, first_episode: int) -> 
             exact=col("shared_noise") & ~col("measurement_noise").fill_null(False),
         )
         .with_columns(
-            query_effect=finite_each(col("y_true") - col("y_obs") + pl.when(~col("diverged")).then(0)),
+            query_effect=finite_each(
+                col("y_true") - col("y_obs") + pl.when(~col("diverged")).then(0)
+            ),
             self_query=(col("n_queries") > 0)
             & (col("query_var").list.set_difference("treated").list.len() == 0),
         )

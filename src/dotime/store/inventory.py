@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dotime.release.manifest import Manifest, folder_name
+from dotime.release.manifest import Manifest, folder_name, read_manifest
 from dotime.release.publish import PARTIAL_SUFFIX, PREVIOUS_SUFFIX, discard, previous_copy
 from dotime.release.registry import find_release, releases
 from dotime.store import cache
@@ -20,8 +20,11 @@ class Entry(NamedTuple):
     folder: Path
 
     @property
-    def can_be_downloaded(self) -> bool:
-        return self.state in ("downloaded", "partial", "not downloaded")
+    def is_published(self) -> bool:
+        return find_release(self.name, self.version) is not None
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
 
 
 def inventory(root: Path) -> list[Entry]:
@@ -32,9 +35,15 @@ def inventory(root: Path) -> list[Entry]:
         if folder in local and not cache.missing_files(folder):
             entries.append(_entry(folder, local[folder]))
         else:
-            begun = [path for path in (folder, root / cache.DOWNLOADS / folder.name) if path.exists()]
-            size, state = (sum(map(size_of, begun)), "partial") if begun else (None, "not downloaded")
-            entries.append(Entry(release.name, release.version, release.n_episodes, size, state, folder))
+            begun = [
+                path for path in (folder, root / cache.DOWNLOADS / folder.name) if path.exists()
+            ]
+            size, state = (
+                (sum(map(size_of, begun)), "partial") if begun else (None, "not downloaded")
+            )
+            entries.append(
+                Entry(release.name, release.version, release.n_episodes, size, state, folder)
+            )
         local.pop(folder, None)
     return entries + [_entry(folder, manifest) for folder, manifest in local.items()]
 
@@ -47,6 +56,15 @@ def _entry(folder: Path, manifest: Manifest) -> Entry:
         state = "damaged" if cache.missing_files(folder) else "local"
     episodes = manifest.document.get("n_episodes")
     return Entry(manifest.name, manifest.version, episodes, size_of(folder), state, folder)
+
+
+def verify_suite(entry: Entry) -> None:
+    from dotime.release.shards import count_episodes, verify_md5
+
+    manifest = read_manifest(entry.folder)
+    count_episodes(entry.folder, manifest)
+    for shard in manifest.shards:
+        verify_md5(entry.folder / shard.file, shard.md5)
 
 
 def size_of(folder: Path) -> int:
@@ -65,7 +83,9 @@ def clean(root: Path) -> int:
 def _disposable(root: Path) -> Iterator[Path]:
     cache.cached_suites(root)  # puts back any suite whose replacement was cut short
     for pattern in (cache.DERIVED, cache.DOWNLOADS, f".*{PARTIAL_SUFFIX}", f".*{PREVIOUS_SUFFIX}"):
-        yield from (path for path in list(root.glob(pattern)) if path.is_dir() and not path.is_symlink())
+        yield from (
+            path for path in list(root.glob(pattern)) if path.is_dir() and not path.is_symlink()
+        )
 
 
 def remove(entry: Entry, root: Path) -> None:

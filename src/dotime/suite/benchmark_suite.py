@@ -85,7 +85,9 @@ class BenchmarkSuite:
         except IndexError:
             raise IndexError(f"position {key} is outside a suite of {len(self)} episodes") from None
         except TypeError:
-            raise TypeError("index a suite by position, name or slice; for several, use take()") from None
+            raise TypeError(
+                "index a suite by position, name or slice; for several, use take()"
+            ) from None
         return self._episode(episode)
 
     def __repr__(self) -> str:
@@ -113,9 +115,8 @@ class BenchmarkSuite:
 
         They keep the order given, and each is taken once.
         """
-        if hasattr(episodes, "collect_schema"):
-            episodes = self._ids_in(episodes)
-        ids = [self._id_of(key) if isinstance(key, str) else operator.index(key) for key in episodes]
+        keys: Any = self._ids_in(episodes) if hasattr(episodes, "collect_schema") else episodes
+        ids = [self._id_of(key) if isinstance(key, str) else operator.index(key) for key in keys]
         present = self.ids if isinstance(self.ids, range) else set(self.ids)
         if strays := [episode for episode in ids if episode not in present]:
             raise NotFoundError(f"{self!r} has no episode {first_few(strays)}")
@@ -154,7 +155,9 @@ class BenchmarkSuite:
             self._subset([episode for episode in self.ids if episode not in first]),
         )
 
-    def query(self, sql: str, params: "Params" = None, *, tables: "Tables" = None) -> "pl.DataFrame":
+    def query(
+        self, sql: str, params: "Params" = None, *, tables: "Tables" = None
+    ) -> "pl.DataFrame":
         """`dotime.query` over these episodes alone."""
         from dotime.catalog.query import run_query
 
@@ -240,5 +243,7 @@ class BenchmarkSuite:
         if "episode" not in frame.collect_schema():
             raise UsageError("the frame has no `episode` column")
         rows = self.source.own_rows(frame.lazy())
-        ids: list[Any] = rows.select("episode").unique(maintain_order=True).collect()["episode"].to_list()
+        ids: list[Any] = (
+            rows.select("episode").unique(maintain_order=True).collect()["episode"].to_list()
+        )
         return ids

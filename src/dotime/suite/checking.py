@@ -18,4 +18,6 @@ def validate(suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Report:
         return validate_folder(find_folder(suite, root), root)
     source = source_of(suite, root)
     stored = source.stored.current()
-    return validate_folder(stored.folder, stored.root, repair=stored.repair, episodes=source.episodes)
+    return validate_folder(
+        stored.folder, stored.root, repair=stored.repair, episodes=source.episodes
+    )

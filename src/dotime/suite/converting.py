@@ -95,8 +95,12 @@ def _expand(source: StrPath) -> list[Path]:
         if match is path or "__MACOSX" not in match.parts
     ]
     if not found:
-        raise NotFoundError(f"{source}: no such file or folder, and nothing matches it as a pattern")
-    if suites := [match for match in found if (match / MANIFEST).exists() and any(match.glob("*.parquet"))]:
+        raise NotFoundError(
+            f"{source}: no such file or folder, and nothing matches it as a pattern"
+        )
+    if suites := [
+        match for match in found if (match / MANIFEST).exists() and any(match.glob("*.parquet"))
+    ]:
         raise UsageError(f"{suites[0]} is a suite already; open it by its path")
     return found
 
@@ -112,8 +116,11 @@ def _tables_at(path: Path) -> list[Path]:
 
 def _from_table_files(files: list[Path], side: dict[str, Any]) -> Iterator[Episode]:
     """A file named after a view is that table. Any other holds observations."""
-    named = {Path(table).resolve() for table in side.values() if isinstance(table, str | os.PathLike)}
-    observations, by_name = [], {}
+    named = {
+        Path(table).resolve() for table in side.values() if isinstance(table, str | os.PathLike)
+    }
+    observations: list[Path] = []
+    by_name: dict[str, Path] = {}
     for file in (file for file in files if file.resolve() not in named):
         role = file.stem.lower()
         if role == "observations" or role not in VIEWS:

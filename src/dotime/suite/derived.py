@@ -10,7 +10,7 @@ from dotime.release.manifest import MANIFEST
 from dotime.release.publish import staging_folder
 from dotime.store import cache
 
-DEMO, DEMO_VERSION = "demo", "1.0.0"
+DEMO, DEMO_VERSION, DEMO_EPISODES = "demo", "1.0.0", 200
 DEFAULT_VERSION = "1.0.0"
 
 
@@ -21,7 +21,7 @@ def demo_folder(root: Path) -> Path:
 
         header = {"name": DEMO, "version": DEMO_VERSION, "seed": 0, "license": "MIT"}
         ours = {"description": "Built in: a small linear system with known effects"}
-        write_suite(demo_episodes(), folder, header, ours)
+        write_suite(demo_episodes(DEMO_EPISODES), folder, header, ours)
 
     return _made_once(root, f"{DEMO}-{DEMO_VERSION}", write)
 

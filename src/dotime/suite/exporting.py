@@ -18,7 +18,7 @@ def export(
     out: StrPath,
     *,
     to: Literal["parquet", "interfere"] = "parquet",
-    views: Sequence[str] = VIEWS,
+    views: Sequence[str] | None = None,
     overwrite: bool = False,
 ) -> Path:
     """Fill the folder `out` with a Parquet file a view, or with the suite's Interfere files."""
@@ -27,7 +27,9 @@ def export(
     opened, folder = as_suite(suite), Path(out).expanduser().resolve()
     with new_files(folder, overwrite=overwrite) as staged:
         if to == "parquet":
-            write_views(opened.source, staged, [views] if isinstance(views, str) else views)
+            write_views(
+                opened.source, staged, [views] if isinstance(views, str) else views or VIEWS
+            )
         else:
             from dotime.interfere.episodes import write_files
 

@@ -57,8 +57,12 @@ def not_cached(name: str, version: str, root: Path) -> Exception:
         folder = root / folder_name(name, release.version)
         if folder.exists():
             missing = first_few(cache.missing_files(folder) or [MANIFEST])
-            return DataError(f"{folder}: {missing} missing or cut short; run: dotime download {release}")
-        return NotFoundError(f"{release} is not in the cache at {root}; run: dotime download {release}")
+            return DataError(
+                f"{folder}: {missing} missing or cut short; run: dotime download {release}"
+            )
+        return NotFoundError(
+            f"{release} is not in the cache at {root}; run: dotime download {release}"
+        )
     local = cache.cached_suites(root).values()
     if versions := [manifest.version for manifest in local if manifest.name == name]:
         return unknown(f"{name} version", version, versions)
@@ -100,7 +104,7 @@ def sources_of(suites: Suites, root: Path) -> list[Source]:
     if isinstance(suites, Mapping):
         sources = [replace(source_of(suite, root), label=key) for key, suite in suites.items()]
     else:
-        sources = _labelled([source_of(suite, root) for suite in suites])  # type: ignore[arg-type]
+        sources = _labelled([source_of(suite, root) for suite in suites])
     if not sources:
         raise UsageError("suites is empty; name at least one, or pass None for all in the cache")
     return sources

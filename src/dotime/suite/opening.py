@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from dotime.catalog.source import Source
+from dotime.errors import DataError
 from dotime.release.manifest import folder_name
 from dotime.release.registry import find_release
 from dotime.store.admission import admit
@@ -35,7 +36,12 @@ def load_benchmark(
         folder = fetch(release, root, force=force_download)
     if folder is None:
         raise locate.not_cached(name, version, root)
-    return BenchmarkSuite.over(Source.whole(admit(folder, root, repair=repair)))
+    try:
+        return BenchmarkSuite.over(Source.whole(admit(folder, root, repair=repair)))
+    except DataError as error:
+        if release is None:
+            raise
+        raise DataError(f"{error}. To fetch it again: dotime download {release} --force") from None
 
 
 def open_suite(

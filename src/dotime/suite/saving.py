@@ -54,7 +54,9 @@ def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted
             rows = query_rows(queries_of(episodes[i]), encoding)
         except DataError as error:
             raise DataError(f"episode {i}: {error}") from None
-        episodes[i] = replace(episodes[i], metadata={**episodes[i].metadata, "query_time_idx": rows})
+        episodes[i] = replace(
+            episodes[i], metadata={**episodes[i].metadata, "query_time_idx": rows}
+        )
     header = {"name": meta.name, "version": meta.version, "license": meta.license}
     ours = {"description": meta.description, "doi": meta.doi}
     return create_temporary(episodes, header, ours)

@@ -25,6 +25,8 @@ def query(
     return run_query(sources_of(suites, cache_root(cache_dir)), sql, params, tables)
 
 
-def connect(suites: Suites = None, *, cache_dir: StrPath | None = None) -> duckdb.DuckDBPyConnection:
+def connect(
+    suites: Suites = None, *, cache_dir: StrPath | None = None
+) -> duckdb.DuckDBPyConnection:
     """A plain DuckDB connection with the views registered. It takes standard SQL only."""
     return open_connection(sources_of(suites, cache_root(cache_dir)))

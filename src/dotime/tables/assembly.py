@@ -1,13 +1,10 @@
 """One episode from its rows in the long tables."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from dotime.errors import DataError
 from dotime.model import annotations
 from dotime.model.episode import Episode, shares_noise
 from dotime.model.intervention import InterventionSpec, InterventionType
@@ -33,7 +30,9 @@ def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | No
             annotations.annotate(metadata, "dotime", shared_noise=declared)
     if annotations.is_scenario(metadata) and sum(metadata["interfere"]["rows"].values()) != onset:
         del metadata["interfere"]  # the rows are no longer those of the file
-    steps, columns, y_true = _queries(parts.get("queries"), grid, x_obs, x_int, intervention, metadata)
+    steps, columns, y_true = _queries(
+        parts.get("queries"), grid, x_obs, x_int, intervention, metadata
+    )
     return Episode(
         x_obs,
         x_int,
@@ -48,7 +47,9 @@ def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | No
     )
 
 
-def _arms(part: Part, var_names: list[str] | None, metadata: dict[str, Any]) -> tuple[Grid, NDArray[Any]]:
+def _arms(
+    part: Part, var_names: list[str] | None, metadata: dict[str, Any]
+) -> tuple[Grid, NDArray[Any]]:
     rows = part.rows
     assert rows is not None
     clock, values = rows["time"].to_numpy().astype(np.float64), rows["value"].to_numpy()
@@ -68,22 +69,29 @@ def _arms(part: Part, var_names: list[str] | None, metadata: dict[str, Any]) -> 
     shape = (2, len(times), len(labels))
     if shape[1] * shape[2] > min(MAX_CELLS, MAX_CELLS_PER_ROW * len(rows)):
         raise part.fault(
-            f"{shape[1]:,} times x {shape[2]:,} variables from {len(rows):,} rows is over the limit "
-            f"of {MAX_CELLS:,} cells, or of {MAX_CELLS_PER_ROW} cells a row"
+            f"{shape[1]:,} times x {shape[2]:,} variables from {len(rows):,} rows is over the "
+            f"limit of {MAX_CELLS:,} cells, or of {MAX_CELLS_PER_ROW} cells a row"
         )
     grid = Grid(times, labels)
     cells = np.ravel_multi_index((arm.astype(int), steps, grid.columns(part, rows)), shape)
     if (repeated := np.bincount(cells)[cells] > 1).any():
         cell = rows.row(int(repeated.argmax()), named=True)
-        raise part.fault("duplicate cell: time {time}, var {var!r}, regime {regime!r}".format(**cell))
+        raise part.fault(
+            "duplicate cell: time {time}, var {var!r}, regime {regime!r}".format(**cell)
+        )
     arms = np.full(shape, np.nan, values.dtype)
     arms.flat[cells] = values
     return grid, arms
 
 
-def _intervention(part: Part, grid: Grid, x_int: NDArray[Any], attributes: Attributes) -> InterventionSpec:
+def _intervention(
+    part: Part, grid: Grid, x_int: NDArray[Any], attributes: Attributes
+) -> InterventionSpec:
     if part.rows is None:
-        if attributes.values.get("onset_step", 0) is not None and attributes.values.get("treated") != []:
+        if (
+            attributes.values.get("onset_step", 0) is not None
+            and attributes.values.get("treated") != []
+        ):
             raise part.fault("has no intervention")
         return InterventionSpec([], [], attributes.kind(), 0.0)
     columns, values = grid.columns(part, part.rows), part.numbers("value")
@@ -91,13 +99,19 @@ def _intervention(part: Part, grid: Grid, x_int: NDArray[Any], attributes: Attri
         steps = grid.steps(part)
     else:
         ends = part.numbers("end")
-        windows = grid.windows(starts, starts + np.inf if ends is None else np.nan_to_num(ends, nan=np.inf))
+        windows = grid.windows(
+            starts, starts + np.inf if ends is None else np.nan_to_num(ends, nan=np.inf)
+        )
         if not all(windows):
             raise part.fault("has no observations between an intervention's start and end")
         sizes = [len(window) for window in windows]
         steps, columns = np.concatenate(windows), columns.repeat(sizes)
         values = None if values is None else values.repeat(sizes)
-    kinds = {str(kind).lower() for kind in part.rows["type"].drop_nulls()} if "type" in part.rows else set()
+    kinds = (
+        {str(kind).lower() for kind in part.rows["type"].drop_nulls()}
+        if "type" in part.rows
+        else set()
+    )
     if len(kinds) > 1 or not kinds <= set(InterventionType):
         raise part.fault(f"needs one type of {', '.join(InterventionType)}, not {sorted(kinds)}")
     if values is None and "soft" in kinds and "value" not in part.rows:
@@ -138,7 +152,11 @@ def _queries(
     elif part.rows is None:
         steps = columns = np.empty(0, np.int64)
     else:
-        steps, columns, numbers = grid.steps(part), grid.columns(part, part.rows), part.numbers("query")
+        steps, columns, numbers = (
+            grid.steps(part),
+            grid.columns(part, part.rows),
+            part.numbers("query"),
+        )
         keys = steps * len(grid.labels) + columns if numbers is None else numbers
         if len(np.unique(keys)) < len(keys):
             raise part.fault("has the same query twice")
@@ -158,7 +176,9 @@ def _queries(
     return steps, columns, answers("y_true", x_int)
 
 
-def _restore_placeholders(x_obs: NDArray[Any], x_int: NDArray[Any], metadata: dict[str, Any]) -> None:
+def _restore_placeholders(
+    x_obs: NDArray[Any], x_int: NDArray[Any], metadata: dict[str, Any]
+) -> None:
     """An export has NULL for hidden variables and diverged arms, where arrays have zeros."""
     hidden = [var for var in annotations.hidden_vars(metadata) if var < x_obs.shape[1]]
     for arm in (x_obs, x_int):
@@ -166,5 +186,3 @@ def _restore_placeholders(x_obs: NDArray[Any], x_int: NDArray[Any], metadata: di
         if metadata.get("diverged") and empty.all():
             arm[:] = 0
         arm[:, [var for var in hidden if empty[var]]] = 0
-
-

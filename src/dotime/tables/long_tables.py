@@ -39,12 +39,16 @@ def read_episodes(
         for chunk in _chunks(ids, sizes):
             parts = {role: _partition(table, chunk) for role, table in tables.items()}
             for key in map(str, chunk):
-                found = {role: Part(tables[role], key, rows.get(key)) for role, rows in parts.items()}
+                found = {
+                    role: Part(tables[role], key, rows.get(key)) for role, rows in parts.items()
+                }
                 yield assemble(found, key if named else None, var_names)
                 advance(1)
 
 
-def _open(observations: Sequence[Any], interventions: Any, queries: Any, episodes: Any) -> dict[str, Table]:
+def _open(
+    observations: Sequence[Any], interventions: Any, queries: Any, episodes: Any
+) -> dict[str, Table]:
     keys, when = ("episode", "var"), ("time", "step")
     columns = (*keys, "time", "value", "regime")
     files = [

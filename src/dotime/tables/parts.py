@@ -44,10 +44,12 @@ class Grid:
     def steps(self, part: Part) -> NDArray[np.int64]:
         for column, clock in (("time", self.times), ("step", np.arange(len(self.times)))):
             if (wanted := part.numbers(column)) is not None:
-                steps = np.searchsorted(clock, wanted - self._rounding(clock)).clip(max=len(clock) - 1)
+                steps: NDArray[Any] = np.searchsorted(clock, wanted - self._rounding(clock)).clip(
+                    max=len(clock) - 1
+                )
                 if (off := ~(np.abs(clock[steps] - wanted) <= self._rounding(clock))).any():
                     raise part.fault(f"has no observations at {column} {wanted[off][0]}")
-                return steps
+                return steps.astype(np.int64)
         raise part.fault("needs a time or a step in each row")
 
     def windows(self, starts: NDArray[Any], ends: NDArray[Any]) -> list[range]:
@@ -58,5 +60,3 @@ class Grid:
     @staticmethod
     def _rounding(clock: NDArray[Any]) -> float:
         return 1e-4 * float(np.diff(clock).min()) if len(clock) > 1 else 0.0
-
-

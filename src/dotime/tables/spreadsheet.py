@@ -51,30 +51,42 @@ def read_csv(path: Path, required: Collection[str]) -> tuple[pl.DataFrame, str]:
     )
     if len(long := cells.filter(col("\0").is_not_null())):
         raise DataError(f"{path}: line {long[LINE][0]} has more cells than the header")
-    return cells.drop("\0", *(n for n, h in zip(names, header, strict=True) if not h.strip())), separator
+    return cells.drop(
+        "\0", *(n for n, h in zip(names, header, strict=True) if not h.strip())
+    ), separator
 
 
-def _find_header(lines: list[str], required: Collection[str], path: Path) -> tuple[int, str, list[str]]:
+def _find_header(
+    lines: list[str], required: Collection[str], path: Path
+) -> tuple[int, str, list[str]]:
     best: list[str] = []
     for number, line in enumerate(lines):
         for separator in SEPARATORS:
-            fields = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
+            fields = next(
+                csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), []
+            )
             found = [name for name in required if name in map(column_key, fields)]
             if len(found) == len(required):
                 return number, separator, fields
             best = max(best, found, key=len)
     missing = ", ".join(name for name in required if name not in best)
-    raise DataError(f"{path}: found no header with the columns {', '.join(required)}; it lacks {missing}")
+    raise DataError(
+        f"{path}: found no header with the columns {', '.join(required)}; it lacks {missing}"
+    )
 
 
-def parse_numbers(cells: pl.DataFrame, columns: Iterable[str], separator: str, origin: str) -> pl.DataFrame:
+def parse_numbers(
+    cells: pl.DataFrame, columns: Iterable[str], separator: str, origin: str
+) -> pl.DataFrame:
     """Text columns as Float64. One decimal mark holds for the whole file."""
     columns = list(columns)
     text = {name: cells[name].str.strip_chars().str.replace("\u2212", "-") for name in columns}
     mark = _decimal_mark(pl.concat(text.values()), separator, origin) if text else "."
     group = "," if mark == "." else "."
     for name, original in text.items():
-        grouped = original.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([\s'{group}]\d{{3}})+([{mark}]\d*)?$")
+        grouped = original.str.contains(
+            rf"^[+-]?[1-9]\d{{0,2}}([\s'{group}]\d{{3}})+([{mark}]\d*)?$"
+        )
         plain = original.str.replace_all(rf"[\s'{group}]", "").zip_with(grouped, original)
         numbers = plain.str.replace(mark, ".", literal=True).cast(pl.Float64, strict=False)
         stray = numbers.is_null() & ~original.str.to_lowercase().is_in(MISSING)
@@ -91,7 +103,10 @@ def _decimal_mark(numbers: pl.Series, separator: str, origin: str) -> str:
     for mark in ".,":
         last = numbers.filter(numbers.str.contains(rf"^[+-]?[\d\s.,']*[{mark}]\d+([eE][+-]?\d+)?$"))
         could_be_thousands = last.str.contains(rf"^[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+$")
-        decimal[mark], doubtful[mark] = last.filter(~could_be_thousands), last.filter(could_be_thousands)
+        decimal[mark], doubtful[mark] = (
+            last.filter(~could_be_thousands),
+            last.filter(could_be_thousands),
+        )
     if len(decimal["."]) and len(decimal[","]):
         raise DataError(
             f"{origin}: mixes decimal points ({decimal['.'][0]}) and commas ({decimal[','][0]})"

@@ -47,7 +47,9 @@ def read_table(
     is_file = isinstance(source, str | os.PathLike)
     origin = str(source) if is_file else role
     with _blaming(origin):
-        rows, separator = _read_file(Path(source), required) if is_file else (_lazy(source, role), ",")
+        rows, separator = (
+            _read_file(Path(source), required) if is_file else (_lazy(source, role), ",")
+        )
         known, stored = {*required, *numbers, *labels, "suite"}, rows.collect_schema().names()
         keys = [key if (key := column_key(name)) in known else name for name in stored]
         if repeated := [key for key in keys if keys.count(key) > 1]:
@@ -86,7 +88,9 @@ def _lazy(frame: Any, role: str) -> pl.LazyFrame:
         raise UsageError(f"{role} must be a frame or a path, not {type(frame).__name__}") from None
 
 
-def _with_numbers(rows: pl.LazyFrame, names: list[str], separator: str, origin: str) -> pl.LazyFrame:
+def _with_numbers(
+    rows: pl.LazyFrame, names: list[str], separator: str, origin: str
+) -> pl.LazyFrame:
     schema = rows.collect_schema()
     if text := [name for name in names if schema[name] == pl.String]:
         cells = rows.collect()

@@ -39,7 +39,9 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
         with cache.one_at_a_time(pool.with_name(f"{pool.name}.lock")):
             replace = folder.exists()  # looked at first: a folder that comes later is a good one
             if not arrived():
-                _try_each(release, [source] if source else list(SERVICES), pool, folder, force, replace)
+                _try_each(
+                    release, [source] if source else list(SERVICES), pool, folder, force, replace
+                )
                 discard(pool)
     except OSError as error:
         if arrived():  # where locks do nothing, another process can finish first and clean up
@@ -87,7 +89,9 @@ def _obtain_all(offer: Offer, pool: Path, partial: Path | None, label: str) -> l
     total = sum(shard.size or 0 for shard in offer.shards)  # the mirror gives no sizes
     with progress(label, total, "B") as advance, ThreadPoolExecutor(CONNECTIONS) as threads:
         jobs = [
-            threads.submit(obtain, shard, pool, partial and partial / shard.file, offer.client, advance)
+            threads.submit(
+                obtain, shard, pool, partial and partial / shard.file, offer.client, advance
+            )
             for shard in offer.shards
         ]
         try:

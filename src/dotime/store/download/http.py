@@ -55,7 +55,11 @@ class Client:
             except ServiceError as error:
                 raise ServiceError(f"{what}: {error}") from None
             except Transient as error:
-                cause, wait, failures = str(error), error.wait, 1 if error.progressed else failures + 1
+                cause, wait, failures = (
+                    str(error),
+                    error.wait,
+                    1 if error.progressed else failures + 1,
+                )
             if wait > MAX_PAUSE:
                 raise ServiceError(f"{what}: {cause}, and asks for a wait of {wait:.0f} s")
             pause = max(wait, FIRST_PAUSE * 2 ** (failures - 1))
@@ -72,7 +76,9 @@ class Client:
                     raise ServiceError(f"the answer is larger than {limit:,} bytes")
         return bytes(content)
 
-    def append(self, url: str, file: IO[bytes], limit: int, advance: Callable[[int], object]) -> None:
+    def append(
+        self, url: str, file: IO[bytes], limit: int, advance: Callable[[int], object]
+    ) -> None:
         """Add the rest of `url` to `file`, or start the file again if the server insists."""
         offset = file.seek(0, os.SEEK_END)
         with self._get(url, offset) as response:
@@ -98,7 +104,9 @@ class Client:
         auth, timeout = self._authorise if self.token else None, _timeout()
         try:
             # `requests` drops the Authorization header when a redirect changes host or port.
-            with requests.get(url, headers=headers, auth=auth, timeout=timeout, stream=True) as response:
+            with requests.get(
+                url, headers=headers, auth=auth, timeout=timeout, stream=True
+            ) as response:
                 _check(response, offset)
                 yield response
         except requests.exceptions.SSLError:
@@ -106,8 +114,12 @@ class Client:
         except requests.exceptions.ChunkedEncodingError:
             raise Transient("the connection was cut") from None
         except (requests.Timeout, requests.ConnectionError) as error:
-            stalled = isinstance(error, requests.Timeout) or isinstance(error.args[0], ReadTimeoutError)
-            raise Transient(f"no answer for {timeout:g} s" if stalled else "no connection") from None
+            stalled = isinstance(error, requests.Timeout) or isinstance(
+                error.args[0], ReadTimeoutError
+            )
+            raise Transient(
+                f"no answer for {timeout:g} s" if stalled else "no connection"
+            ) from None
         except (requests.RequestException, ValueError) as error:
             raise ServiceError(f"the request failed ({type(error).__name__})") from None
 
@@ -132,7 +144,9 @@ def _check(response: requests.Response, offset: int) -> None:
         causes = {401: "no such repository, or a bad token", 403: "refused", 404: "not found"}
         raise ServiceError(f"{(causes | {410: 'deleted'}).get(status, 'failed')} (HTTP {status})")
     if is_page:
-        raise ServiceError("got an HTML page instead of the file; a proxy or login may be in the way")
+        raise ServiceError(
+            "got an HTML page instead of the file; a proxy or login may be in the way"
+        )
 
 
 def _requested_wait(response: requests.Response) -> float:
@@ -140,7 +154,9 @@ def _requested_wait(response: requests.Response) -> float:
     after = headers.get("Retry-After", "")
     with suppress(ValueError):
         seconds = after.isdigit()
-        waits.append(int(after) if seconds else parsedate_to_datetime(after).timestamp() - time.time())
+        waits.append(
+            int(after) if seconds else parsedate_to_datetime(after).timestamp() - time.time()
+        )
     if response.status_code == 429:
         with suppress(ValueError):
             waits.append(int(headers.get("X-RateLimit-Reset", "")) - time.time())

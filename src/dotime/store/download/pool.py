@@ -19,7 +19,11 @@ MAX_SHARD_BYTES = 16 << 30
 
 
 def obtain(
-    shard: RemoteShard, pool: Path, leftover: Path | None, client: Client, advance: Callable[[int], object]
+    shard: RemoteShard,
+    pool: Path,
+    leftover: Path | None,
+    client: Client,
+    advance: Callable[[int], object],
 ) -> Path:
     """The verified shard. `leftover` is another program's copy, which may be whole or a start."""
     finished = pool / shard.md5

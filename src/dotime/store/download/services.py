@@ -37,7 +37,9 @@ def ask_zenodo(release: Release) -> Offer:
     """Its files must agree with its record and with the manifest."""
     host = os.environ.get("DOTIME_ZENODO_URL") or "https://zenodo.org"
     client, record = Client(), f"{host.rstrip('/')}/api/records/{release.zenodo_record_id}"
-    listed = client.retrying("the record", lambda: _parse_record(client.read(record, MAX_MANIFEST_BYTES)))
+    listed = client.retrying(
+        "the record", lambda: _parse_record(client.read(record, MAX_MANIFEST_BYTES))
+    )
 
     def remote(file: str) -> RemoteShard:
         if file not in listed:
@@ -62,7 +64,9 @@ def ask_mirror(release: Release) -> Offer:
     content, manifest = _get_manifest(client, f"{base}/{MANIFEST}", None, release)
     if [(shard.file, shard.md5) for shard in manifest.shards] != list(release.shard_md5.items()):
         raise ServiceError(f"its tag v{release.version} holds other data than was published")
-    shards = [RemoteShard(file, f"{base}/{file}", md5, None) for file, md5 in release.shard_md5.items()]
+    shards = [
+        RemoteShard(file, f"{base}/{file}", md5, None) for file, md5 in release.shard_md5.items()
+    ]
     return Offer(client, content, shards)
 
 
@@ -86,7 +90,9 @@ def _parse_record(content: bytes) -> dict[str, tuple[str, int]]:
     return listed
 
 
-def _get_manifest(client: Client, url: str, md5: str | None, release: Release) -> tuple[bytes, Manifest]:
+def _get_manifest(
+    client: Client, url: str, md5: str | None, release: Release
+) -> tuple[bytes, Manifest]:
     def attempt() -> tuple[bytes, Manifest]:
         content = client.read(url, MAX_MANIFEST_BYTES)
         if md5 not in (None, hashlib.md5(content, usedforsecurity=False).hexdigest()):

@@ -1,0 +1,99 @@
+"""Commands that read and write data: query, convert and export."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dotime
+from dotime.cli.output import emit, note, output_options
+from dotime.cli.suites import announce
+
+
+@click.command()
+@click.argument("sql")
+@click.option(
+    "-s",
+    "--suite",
+    "suites",
+    multiple=True,
+    metavar="SUITE",
+    help="Repeatable. Default: the newest of each cached suite.",
+)
+@click.option(
+    "-p", "--param", "params", multiple=True, help="The text for the next ? in the query."
+)
+@output_options
+def query(
+    sql: str, suites: tuple[str, ...], params: tuple[str, ...], format: str, output: Path | None
+) -> None:
+    """Run SQL over the views. Give - to read it from stdin.
+
+    The views are observations, episodes, queries, effects, interventions, variables, edges
+    and suites.
+
+    \b
+    Examples:
+      dotime query "SELECT structure, avg(effect) FROM episodes" --suite demo
+      dotime query "FROM observations WHERE episode = ?" -p 7 -s demo -o seven.csv
+    """
+    from dotime.catalog.query import run_query
+    from dotime.store.cache import cache_root
+    from dotime.suite.locate import sources_of
+
+    sources = sources_of(suites or None, cache_root())
+    for source in sources:
+        announce(source)
+    emit(
+        run_query(sources, sys.stdin.read() if sql == "-" else sql, list(params), None),
+        format,
+        output,
+    )
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True)
+@click.option("--name", help="Default: the source's own name.")
+@click.option("--version", default="1.0.0", show_default=True)
+@click.option("--out", metavar="FOLDER", help="The suite's folder. Default: in the cache.")
+@click.option("--overwrite", is_flag=True, help="Replace a suite that is there.")
+@click.option("--skip-bad", is_flag=True, help="Leave out bad JSON files, and record them.")
+@click.option("--interventions", metavar="FILE", help="For tables: episode, var, time, value.")
+@click.option("--queries", metavar="FILE", help="For tables: episode, var, time.")
+@click.option("--episodes", metavar="FILE", help="For tables: episode and its attributes.")
+def convert(sources: tuple[str, ...], **options: Any) -> None:
+    """Make a suite of Interfere JSON, or of your own tables.
+
+    SOURCES are files, folders, globs and zip archives of JSON; or CSV or Parquet files of
+    (episode, time, var, value, regime); or a folder that `dotime export` wrote.
+
+    \b
+    Examples:
+      dotime convert InterfereBenchmark.zip --name interfere --version 1.1.1
+      dotime convert runs.csv --interventions doses.csv --name trial
+    """
+    suite = dotime.convert(sources, **options)
+    for fault in suite.source.stored.manifest.ours.get("skipped", ()):
+        note(f"left out {fault}")
+    note(f"{suite.meta.name}@{suite.meta.version}: {len(suite):,} episodes")
+    click.echo(suite.path)
+
+
+@click.command()
+@click.argument("suite")
+@click.option("--out", required=True, metavar="FOLDER")
+@click.option(
+    "--to", type=click.Choice(["parquet", "interfere"]), default="parquet", show_default=True
+)
+@click.option("--view", "views", multiple=True, help="Repeatable. Default: all eight.")
+@click.option("--overwrite", is_flag=True, help="Replace files of the same names.")
+def export(suite: str, out: str, views: tuple[str, ...], **options: Any) -> None:
+    """Write the views as Parquet, or Interfere files as JSON.
+
+    \b
+    Examples:
+      dotime export demo --out tidy
+      dotime export interfere --to interfere --out files
+    """
+    click.echo(dotime.export(suite, out, views=views or None, **options))

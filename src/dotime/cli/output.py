@@ -1,0 +1,115 @@
+"""Results go to stdout or a file; notes go to stderr."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from dotime.errors import UsageError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+FILE_FORMATS = (".csv", ".json", ".parquet")
+TABLE_ROWS = 100
+CELL_WIDTH = 100
+
+
+def output_options(command: Command) -> Command:
+    def check(_: object, __: object, path: Path | None) -> Path | None:
+        if path and path.suffix.lower() not in FILE_FORMATS:
+            raise click.BadParameter(f"its extension must be one of {', '.join(FILE_FORMATS)}")
+        return path
+
+    file = click.Path(dir_okay=False, path_type=Path)
+    formats = click.Choice(["table", "csv", "json"])
+    command = click.option(
+        "-o", "--output", type=file, callback=check, help="Write a .csv, .json or .parquet file."
+    )(command)
+    return click.option("--format", type=formats, default="table", help="What to print.")(command)
+
+
+def note(text: str) -> None:
+    click.echo("\n".join(map(printable, text.split("\n"))), err=True)
+
+
+def printable(text: str) -> str:
+    """With no control character, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def emit(frame: "pl.DataFrame", format: str, output: Path | None) -> None:
+    if output is None:
+        click.echo(_TEXT[format](frame), nl=False)
+        if format == "table" and len(frame) > TABLE_ROWS:
+            note(f"{TABLE_ROWS} of {len(frame):,} rows shown; --format csv or --output gives all")
+        return
+    from dotime.release.publish import atomic_file
+
+    if output.exists() and not output.is_file():
+        raise UsageError(f"{output} exists and is not a file")
+    with atomic_file(output) as draft:
+        if (kind := output.suffix.lower()[1:]) == "parquet":
+            frame.write_parquet(draft)
+        else:
+            draft.write_text(_TEXT[kind](frame), encoding="utf-8", newline="")
+    note(f"wrote {len(frame):,} rows to {output}")
+
+
+def human_size(size: int) -> str:
+    power = min((len(str(size)) - 1) // 3, 4)
+    return f"{size / 1000**power:.{min(power, 1)}f} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
+
+
+def _table(frame: "pl.DataFrame") -> str:
+    def cell(value: object) -> str:
+        text = printable(
+            "NULL" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+        )
+        return text if len(text) <= CELL_WIDTH else text[: CELL_WIDTH - 1] + "…"
+
+    columns = []
+    for column in frame.head(TABLE_ROWS):
+        cells = [cell(column.name), *map(cell, column.to_list())]
+        width, align = max(map(len, cells)), str.rjust if column.dtype.is_numeric() else str.ljust
+        columns.append([align(text, width) for text in (cells[0], "-" * width, *cells[1:])])
+    return "".join("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
+
+
+def _csv(frame: "pl.DataFrame") -> str:
+    import polars as pl
+
+    def defused(text: pl.Series) -> pl.Series:
+        """A spreadsheet would run text that starts like a formula."""
+        is_number = text.str.contains(r"^[+-][0-9]+(\.[0-9]+)?$")
+        return text.zip_with(is_number, text.str.replace(r"^([=+\-@\t\r])", "'$1"))
+
+    columns = []
+    for column in frame:
+        if column.dtype.is_nested():
+            column = pl.Series(
+                [v if v is None else _dumps(v) for v in column.to_list()], dtype=pl.String
+            )
+        elif column.dtype in (pl.Binary, pl.Duration):
+            column = pl.Series([v if v is None else str(v) for v in column], dtype=pl.String)
+        is_text = column.dtype in (pl.String, pl.Categorical, pl.Enum)
+        columns.append(defused(column.cast(pl.String)) if is_text else column)
+    names = defused(pl.Series(frame.columns, dtype=pl.String))
+    return pl.DataFrame(dict(zip(names, columns, strict=True))).write_csv()
+
+
+def _json(frame: "pl.DataFrame") -> str:
+    return "[" + ",\n ".join(map(_dumps, frame.iter_rows(named=True))) + "]\n"
+
+
+def _dumps(value: Any) -> str:
+    from pydantic_core import to_json
+
+    return to_json(value, inf_nan_mode="null", bytes_mode="hex").decode()
+
+
+_TEXT = {"table": _table, "csv": _csv, "json": _json}

@@ -1,0 +1,142 @@
+"""Commands about whole suites: list, info, download and validate."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+import dotime
+from dotime.cli.output import emit, human_size, note, output_options, printable
+
+if TYPE_CHECKING:
+    from dotime.catalog.source import Source
+
+
+def announce(source: "Source") -> None:
+    """Say which data a command covers, and what to beware of in it."""
+    stored = source.stored
+    unofficial = " (not the published shards)" if stored.release and not stored.official else ""
+    note(f"{stored}: {len(source.episodes):,} episodes{unofficial}")
+    for caveat in stored.caveats:
+        note(f"  note: {caveat}")
+
+
+@click.command("list")
+@output_options
+def list_suites(format: str, output: Path | None) -> None:
+    """Show the published suites and those in the cache.
+
+    \b
+    Example:
+      dotime list --format json
+    """
+    import polars as pl
+
+    from dotime.store.cache import cache_root
+    from dotime.store.inventory import inventory
+    from dotime.suite.derived import DEMO, DEMO_EPISODES, DEMO_VERSION
+
+    rows = [entry[:5] for entry in inventory(cache_root())]
+    rows.append((DEMO, DEMO_VERSION, DEMO_EPISODES, None, "built in"))
+    table = pl.DataFrame(rows, ["name", "version", "episodes", "size", "state"], orient="row")
+    if format == "table" and not output:
+        sizes = ["" if size is None else human_size(size) for size in table["size"]]
+        table = table.with_columns(size=pl.Series(sizes))
+    emit(table, format, output)
+
+
+@click.command()
+@click.argument("suite")
+@output_options
+def info(suite: str, format: str, output: Path | None) -> None:
+    """Describe a suite: its origin, contents and caveats.
+
+    \b
+    Example:
+      dotime info demo
+    """
+    from dotime.catalog.query import run_query
+    from dotime.store.cache import cache_root
+    from dotime.suite.locate import source_of
+
+    source = source_of(suite, cache_root())
+    summary = """
+        SELECT
+            suites.* EXCLUDE (suite, caveats, path),
+            ? AS description, ? AS dtype, counts.*, path, caveats
+        FROM suites, (
+            SELECT
+                count(DISTINCT unit) AS n_units,
+                count(*) FILTER (diverged) AS n_diverged,
+                count(*) FILTER (self_query) AS n_self_query,
+                bool_and(shared_noise) AS shared_noise,
+                [min(n_vars), max(n_vars)] AS n_vars,
+                [min(length), max(length)] AS length,
+                list_sort(list_distinct(list(structure))) AS structures
+            FROM episodes
+        ) AS counts
+    """
+    facts = run_query(
+        [source], summary, [source.stored.meta.description, source.stored.dtype], None
+    )
+    if format != "table" or output:
+        emit(facts, format, output)
+        return
+    for key, value in facts.row(0, named=True).items():
+        if key in ("n_vars", "length"):
+            value = " to ".join(map(str, dict.fromkeys(value)))
+        elif key == "structures":
+            value = ", ".join(value or ())
+        for line in value if key == "caveats" else [value]:
+            if line not in (None, ""):
+                click.echo(printable(f"{key:<14}{line}"))
+
+
+@click.command()
+@click.argument("suites", nargs=-1, required=True)
+@click.option(
+    "--source",
+    type=click.Choice(["zenodo", "hf"]),
+    help="Default: Zenodo, then the Hugging Face mirror.",
+)
+@click.option(
+    "--force", is_flag=True, help="Download again. The old copy stays until the new one is good."
+)
+def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
+    """Fetch published suites into the cache, and print their folders.
+
+    \b
+    Examples:
+      dotime download dot-Continuous-v1
+      dotime download dot-Identifiability-v1@1.0.0 --source hf
+    """
+    from dotime.release.registry import get_release
+    from dotime.store.cache import cache_root
+    from dotime.store.download.fetch import fetch
+
+    for release in [get_release(*suite.split("@", 1)) for suite in suites]:
+        folder = fetch(release, cache_root(), force=force, source=source)
+        announce(dotime.load_benchmark(release.name, release.version).source)
+        click.echo(folder)
+
+
+@click.command()
+@click.argument("suite")
+@output_options
+def validate(suite: str, format: str, output: Path | None) -> None:
+    """Check every checksum, stored value and view row of a suite.
+
+    \b
+    Example:
+      dotime validate demo
+    """
+    import polars as pl
+
+    report = dotime.validate(suite)
+    if format == "table" and not output:
+        click.echo("\n".join(map(printable, str(report).split("\n"))))
+    else:
+        columns = ["table", "rule", "count", "episodes", "file"]
+        emit(pl.DataFrame([vars(failure) for failure in report.failures], columns), format, output)
+    if not report:
+        raise SystemExit(1)

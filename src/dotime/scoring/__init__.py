@@ -1,0 +1,1 @@
+"""Scoring models and predictions, without showing them the answers."""

@@ -1,0 +1,97 @@
+"""Running a model over a suite and scoring it."""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from dotime.errors import UsageError, unknown
+from dotime.progress import progress
+from dotime.scoring.baselines import BASELINES
+from dotime.scoring.checkpoint import identity, open_checkpoint
+from dotime.scoring.job import Job, Outcome
+from dotime.scoring.parallel import executor_for, run_job
+from dotime.scoring.results import Results
+from dotime.scoring.stages import is_method
+from dotime.scoring.task import Protocol, Task
+from dotime.store.cache import StrPath
+from dotime.suite.locate import SuiteLike
+from dotime.suite.opening import as_suite
+
+
+def evaluate(
+    model: Any,
+    suite: SuiteLike,
+    *,
+    name: str | None = None,
+    protocol: Protocol = "default",
+    observed_future: bool = False,
+    on_error: Literal["raise", "record"] = "raise",
+    workers: int = 1,
+    executor: Any = None,
+    checkpoint: StrPath | None = None,
+    seed: int = 0,
+) -> Results:
+    """Score a model that sees only each episode's `Problem`. docs/scoring.md has the details.
+
+    `model` is a function of a Problem, an object with `predict(problem)`, a baseline's name,
+    or an Interfere-style method with `fit` and `simulate`.
+    """
+    if on_error not in ("raise", "record"):
+        raise unknown("on_error", on_error, ["raise", "record"])
+    model, opened = _as_model(model), as_suite(suite)
+    name = name or str(
+        getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
+    )
+    task = Task(opened, protocol, observed_future)
+    if is_method(model) and (not task.scenarios or observed_future):
+        raise UsageError(
+            "a method with fit and simulate runs on converted Interfere files only, "
+            "and without observed_future; for other uses give it a predict(problem) of its own"
+        )
+    reference = replace(task.source, episodes=range(0))  # each task brings its own episodes
+    job = Job(model, reference, opened.format, observed_future, on_error == "record", seed)
+    done: dict[int, Outcome] = {}
+    with ExitStack() as stack:
+        pool, remember = stack.enter_context(executor_for(workers, executor)), None
+        if checkpoint is not None:
+            run = {
+                **task.data,
+                **task.settings,
+                "model": f"{name}: {identity(model)}",
+                "seed": seed,
+            }
+            run["mask_aware"] = bool(getattr(model, "mask_aware", False))
+            earlier, remember = stack.enter_context(
+                open_checkpoint(Path(checkpoint).expanduser(), run)
+            )
+            done = {o["episode"]: o for o in earlier if job.record_errors or "error" not in o}
+        advance = stack.enter_context(progress(f"Scoring {name}", len(task.ids), "episodes"))
+        advance(len(done))
+        remaining = [episode for episode in task.ids if episode not in done]
+        for outcome in stack.enter_context(closing(run_job(job, remaining, pool))):
+            done[outcome["episode"]] = outcome
+            if remember:
+                remember(outcome)
+            advance(1)
+    return task.results(done.values(), name, seed)
+
+
+def _as_model(model: Any) -> Any:
+    if isinstance(model, str):
+        if model not in BASELINES:
+            raise unknown("baseline", model, BASELINES)
+        model = BASELINES[model]
+    if isinstance(model, type):
+        try:
+            model = model()
+        except TypeError as error:
+            raise UsageError(
+                f"cannot make a {model.__name__} with no arguments: {error}"
+            ) from error
+    if not (is_method(model) or callable(getattr(model, "predict", model))):
+        raise UsageError(
+            f"a {type(model).__name__} is not a model: expected a function, a baseline's name, "
+            "or an object with predict, or with fit and simulate"
+        )
+    return model

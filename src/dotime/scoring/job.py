@@ -1,0 +1,101 @@
+"""Running a model on episodes. Workers run this, so it uses neither Polars nor DuckDB."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+
+from dotime.catalog.source import Source
+from dotime.errors import ModelError
+from dotime.model import annotations
+from dotime.model.episode import Episode
+from dotime.model.tensors import to_numpy, with_tensors
+from dotime.scoring import stages
+from dotime.scoring.baselines import AR1, Mean
+from dotime.scoring.problem import Problem
+from dotime.suite.benchmark_suite import BenchmarkSuite
+
+
+class Outcome(TypedDict):
+    """One episode's predictions, beside the baselines'. It is also a checkpoint's line."""
+
+    episode: int
+    prediction: list[float]
+    mean: list[float]
+    hold: list[float]
+    error: NotRequired[str]
+    stages: NotRequired[dict[str, float | None]]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Any
+    source: Source
+    format: str = "numpy"
+    observed_future: bool = False
+    record_errors: bool = False
+    seed: int = 0
+
+    def run(self, ids: Sequence[int]) -> Iterator[Outcome]:
+        solve = self._simulate if stages.is_method(self.model) else self._predict
+        for episode in BenchmarkSuite.over(Source(self.source.label, self.source.stored, ids)):
+            problem = Problem.from_episode(episode, observed_future=self.observed_future)
+            # The baselines go first, since the model may change the arrays.
+            outcome = Outcome(
+                episode=episode.id or 0,
+                prediction=[],
+                mean=Mean().predict(problem).tolist(),
+                hold=AR1().predict(problem).tolist(),
+            )
+            solve(episode, problem, outcome)
+            yield outcome
+
+    def _predict(self, episode: Episode, problem: Problem, outcome: Outcome) -> None:
+        if getattr(self.model, "mask_aware", False):
+            problem = Problem.from_episode(
+                episode, observed_future=self.observed_future, fill_missing=False
+            )
+        if self.format == "torch":
+            problem = with_tensors(problem)
+        try:
+            answer = getattr(self.model, "predict", self.model)(problem)
+            outcome["prediction"] = self._checked(answer, len(outcome["mean"]))
+        except Exception as error:
+            self._fail(episode, outcome, error)
+            outcome["prediction"] = outcome[
+                "hold" if annotations.is_scenario(episode.metadata) else "mean"
+            ]
+
+    def _checked(self, answer: Any, n_queries: int) -> list[float]:
+        if answer is None:
+            raise ValueError("it returned None")
+        values = to_numpy(answer).astype(np.float64).ravel()
+        if len(values) != n_queries:
+            raise ValueError(f"it returned {len(values)} predictions for {n_queries} queries")
+        if not np.isfinite(values).all():
+            hint = "; x_obs is NaN from the onset on, unless observed_future=True"
+            raise ValueError(f"a prediction is not finite{'' if self.observed_future else hint}")
+        predictions: list[float] = values.tolist()
+        return predictions
+
+    def _simulate(self, episode: Episode, problem: Problem, outcome: Outcome) -> None:
+        scenario, outcome["stages"] = episode.scenario, {}
+        for stage in stages.STAGES:
+            try:
+                states = stages.run_stage(
+                    self.model, scenario, stage, [self.seed, outcome["episode"]]
+                )
+            except Exception as error:
+                self._fail(episode, outcome, error, f" in the {stage} stage")
+                states = stages.hold(scenario, stage)
+            outcome["stages"] |= stages.stage_errors(scenario, stage, states)
+        response = states[problem.query_time_idx - problem.onset, problem.query_target]
+        outcome["prediction"] = np.where(np.isfinite(response), response, outcome["hold"]).tolist()
+
+    def _fail(self, episode: Episode, outcome: Outcome, error: Exception, when: str = "") -> None:
+        cause = f"{type(error).__name__}{when}: {error}"
+        if not self.record_errors:
+            name = f" ({episode.name})" if episode.name else ""
+            raise ModelError(f"the model failed on episode {episode.id}{name}: {cause}") from error
+        outcome.setdefault("error", cause.encode(errors="replace").decode())

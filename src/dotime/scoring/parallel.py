@@ -1,0 +1,68 @@
+"""Spreading a job over an executor. A task carries the model, a path and episode ids."""
+
+import pickle
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from typing import Any
+
+from dotime.errors import ModelError, UsageError
+from dotime.scoring.job import Job, Outcome
+
+TASKS = 128  # enough to balance the load, and to lose little to a kill
+MAX_TASK_EPISODES = 256
+
+
+@contextmanager
+def executor_for(workers: int, executor: Any) -> Iterator[Executor | None]:
+    if workers < 1 or (workers > 1 and executor is not None):
+        raise UsageError("give workers of 1 or more, or an executor, but not both")
+    if workers == 1:
+        yield executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
+        return
+    # Unlike the standard pool, it needs no `if __name__ == "__main__"` and works in a notebook.
+    from loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(workers)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def run_job(
+    job: Job, ids: Sequence[int], executor: Executor | None
+) -> Generator[Outcome, None, None]:
+    """The outcomes, in the order in which they finish."""
+    if executor is None:
+        yield from job.run(ids)
+        return
+    parcel = job if isinstance(executor, ThreadPoolExecutor) else _packed(job)
+    size = min(max(len(ids) // TASKS, 1), MAX_TASK_EPISODES)
+    tasks = [
+        executor.submit(_run_task, parcel, ids[start : start + size])
+        for start in range(0, len(ids), size)
+    ]
+    try:
+        for task in as_completed(tasks):
+            yield from task.result()
+    except BrokenExecutor as error:
+        raise ModelError("a worker process died; the model may have crashed it") from error
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _packed(job: Job) -> bytes:
+    import cloudpickle  # for lambdas, and models defined in a notebook
+
+    try:
+        packed: bytes = cloudpickle.dumps(job)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(f"the model cannot be sent to other processes: {error}") from error
+    return packed
+
+
+def _run_task(parcel: Job | bytes, ids: Sequence[int]) -> list[Outcome]:
+    job: Job = pickle.loads(parcel) if isinstance(parcel, bytes) else parcel
+    return list(job.run(ids))
