@@ -65,7 +65,7 @@ def plot(
     legend: dict[str, Any] = {}
     for number, (axes, var) in enumerate(zip(grid.flat, shown, strict=False)):
         _draw(axes, var, episode, arrays, predicted, first)
-        title = f"{names[var] if names else f'var {var}'}{_role(episode, var)}"
+        title = (f"{var}: {names[var]}" if names else f"var {var}") + _role(episode, var)
         axes.set_title(title, loc="left", fontsize=9, pad=2, parse_math=False)
         if number >= len(shown) - n_columns:
             axes.set_xlabel("step" if episode.obs_times is None else "time")

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
@@ -14,9 +14,7 @@ from dotime.catalog.source import VIEWS, Source
 from dotime.store.cache import scratch
 
 
-def open_connection(
-    sources: Sequence[Source], views: Iterable[str] = VIEWS
-) -> duckdb.DuckDBPyConnection:
+def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
     sources = [replace(source, stored=source.stored.current()) for source in sources]
     connection = duckdb.connect(
         config={
@@ -29,7 +27,6 @@ def open_connection(
     )
     # Parquet statistics skip NaN, which would hide rows from filters on users' own files.
     connection.execute("SET GLOBAL parquet_can_have_nan = true; CREATE SCHEMA stored")
-    definitions = {view: _sql(view) for view in views}
     indexes = [_index(connection, number, source) for number, source in enumerate(sources)]
     parts = {
         "stored.index": indexes,
@@ -37,10 +34,9 @@ def open_connection(
         "stored.suites": map(_description, sources),
     }
     for name, selects in parts.items():
-        if any(name in definition for definition in definitions.values()):
-            connection.execute(f"CREATE VIEW {name} AS {' UNION ALL '.join(selects)}")
-    for view, definition in definitions.items():
-        connection.execute(f"CREATE VIEW {view} AS {definition}")
+        connection.execute(f"CREATE VIEW {name} AS {' UNION ALL '.join(selects)}")
+    for view in VIEWS:
+        connection.execute(f"CREATE VIEW {view} AS {_sql(view)}")
     return connection
 
 

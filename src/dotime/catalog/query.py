@@ -1,8 +1,6 @@
 """Running SQL over the views, for a Polars frame."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import duckdb
@@ -21,18 +19,10 @@ _AS_TEXT = {"interval", "union", "bit", "bignum", "variant", "time with time zon
 
 
 def run_query(sources: Sequence[Source], sql: str, params: Params, tables: Tables) -> pl.DataFrame:
-    with answer(sources, sql, params, tables) as relation:
-        return pl.DataFrame() if relation is None else _to_polars(relation)
-
-
-@contextmanager
-def answer(
-    sources: Sequence[Source], sql: str, params: Params = None, tables: Tables = None
-) -> Iterator[duckdb.DuckDBPyRelation | None]:
-    """The last statement's result, on a connection that no other thread or fork shares."""
+    """The last statement's result, from a connection that no other thread or fork shares."""
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
-    with open_connection(sources, _views_needed(sql)) as connection:
+    with open_connection(sources) as connection:
         try:
             connection.execute("SET python_enable_replacements = false")  # our variables
             for name, frame in (tables or {}).items():
@@ -42,20 +32,12 @@ def answer(
                 raise UsageError("the query is empty")
             for statement in statements[:-1]:
                 _run(connection, statement, None)
-            yield _run(connection, statements[-1], params)
+            relation = _run(connection, statements[-1], params)
+            return pl.DataFrame() if relation is None else _to_polars(relation)
         except duckdb.Error as error:
             for source in sources:
                 source.stored.current()  # a shard that changed meanwhile is the real cause
             raise UsageError(str(error)) from None
-
-
-def _views_needed(sql: str) -> Sequence[str]:
-    """Registering a view takes milliseconds, so a plain SELECT gets only those that it names."""
-    named = [view for view in VIEWS if view in sql.lower()]
-    looks_around = re.search(
-        r"show|duckdb_|information_schema|pg_|sqlite_|query\w*\s*\(", sql, re.I
-    )
-    return VIEWS if looks_around or not named else named
 
 
 def _run(

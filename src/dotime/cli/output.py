@@ -44,7 +44,7 @@ def printable(text: str) -> str:
 
 def emit(frame: "pl.DataFrame", format: str, output: Path | None) -> None:
     if output is None:
-        click.echo(_TEXT[format](frame), nl=False)
+        click.echo(_TEXT[format](frame).encode(), nl=False)  # as bytes, which click leaves alone
         if format == "table" and len(frame) > TABLE_ROWS:
             note(f"{TABLE_ROWS} of {len(frame):,} rows shown; --format csv or --output gives all")
         return

@@ -3,9 +3,6 @@
 A check returns one boolean a row, and its name is the rule that a report shows.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import pandera.polars as pa
 import polars as pl
 from polars import col
@@ -13,14 +10,17 @@ from polars import col
 Field = pa.Field
 
 
-def rule(holds: pl.Expr) -> Any:
-    """A check across columns. A row for which `holds` is null passes."""
+class Rule:
+    """A check across columns, named after its attribute. A row for which it is null passes."""
 
-    def check(_: type, data: pa.PolarsData) -> pl.LazyFrame:
-        return data.lazyframe.select(holds.fill_null(True))
+    def __init__(self, holds: pl.Expr) -> None:
+        self._holds = holds.fill_null(True)
 
-    decorate: Callable[..., Any] = pa.dataframe_check
-    return decorate(check)
+    def __set_name__(self, model: type, name: str) -> None:
+        def check(_: type, data: pa.PolarsData) -> pl.LazyFrame:
+            return data.lazyframe.select(self._holds)
+
+        setattr(model, name, pa.dataframe_check(check, name=name))
 
 
 def _all(column: str, holds: pl.Expr) -> pl.Expr:
@@ -56,21 +56,21 @@ class ReleaseRows(pa.DataFrameModel):
     obs_times: list[float] = Field(nullable=True)
     obs_mask: list[bool] = Field(nullable=True)
 
-    x_obs_fills_its_shape = rule(_fills_shape("x_obs"))
-    x_int_fills_its_shape = rule(_fills_shape("x_int"))
-    obs_mask_fills_its_shape = rule(_fills_shape("obs_mask"))
-    obs_mask_marks_the_nan_cells = rule(
+    x_obs_fills_its_shape = Rule(_fills_shape("x_obs"))
+    x_int_fills_its_shape = Rule(_fills_shape("x_int"))
+    obs_mask_fills_its_shape = Rule(_fills_shape("obs_mask"))
+    obs_mask_marks_the_nan_cells = Rule(
         col("x_obs").list.eval(pl.element().is_not_nan().fill_null(False)) == col("obs_mask")
     )
-    obs_times_has_one_time_a_row = rule(col("obs_times").list.len() == col("length"))
-    obs_times_increase = rule(
+    obs_times_has_one_time_a_row = Rule(col("obs_times").list.len() == col("length"))
+    obs_times_increase = Rule(
         _all("obs_times", _is_number & (pl.element().diff().fill_null(1) > 0))
     )
-    query_lists_agree_in_length = rule(
+    query_lists_agree_in_length = Rule(
         (col("query_time").list.len() == col("query_target").list.len())
         & (col("y_true").list.len() == col("query_target").list.len())
     )
-    query_target_is_a_variable = rule(
+    query_target_is_a_variable = Rule(
         (col("query_target").list.min() >= 0) & (col("query_target").list.max() < col("n_vars"))
     )
 
@@ -78,9 +78,9 @@ class ReleaseRows(pa.DataFrameModel):
 class Schema1Rows(ReleaseRows):
     """A shard's row in schema 1, which has no missing cells."""
 
-    x_obs_is_finite = rule(_all("x_obs", _is_number))
-    x_int_is_finite = rule(_all("x_int", _is_number))
-    y_true_is_finite = rule(_all("y_true", _is_number))
+    x_obs_is_finite = Rule(_all("x_obs", _is_number))
+    x_int_is_finite = Rule(_all("x_int", _is_number))
+    y_true_is_finite = Rule(_all("y_true", _is_number))
 
 
 class _OfEpisode(pa.DataFrameModel):
@@ -98,7 +98,7 @@ class Observations(_OfEpisode):
     step: int = Field(ge=0)
     phase: str = Field(isin=["initial", "train", "forecast"])
 
-    numbers_are_finite = rule(_finite("time", "value"))
+    numbers_are_finite = Rule(_finite("time", "value"))
 
 
 class Episodes(_OfEpisode):
@@ -123,14 +123,14 @@ class Episodes(_OfEpisode):
     self_query: bool
     metadata: str
 
-    window_is_inside_the_trajectory = rule(
+    window_is_inside_the_trajectory = Rule(
         col("last_step").is_between(col("onset_step"), col("length") - 1)
     )
-    treated_are_variables = rule(
+    treated_are_variables = Rule(
         (col("treated").list.min() >= 0) & (col("treated").list.max() < col("n_vars"))
     )
-    effect_is_finite = rule(_finite("effect"))
-    diverged_has_no_effect = rule(~col("diverged") | col("effect").is_null())
+    effect_is_finite = Rule(_finite("effect"))
+    diverged_has_no_effect = Rule(~col("diverged") | col("effect").is_null())
 
 
 class Queries(_OfEpisode):
@@ -145,8 +145,8 @@ class Queries(_OfEpisode):
     effect: float = Field(nullable=True)
     self_query: bool
 
-    numbers_are_finite = rule(_finite("time", "y_true", "y_obs", "effect"))
-    effect_is_the_difference = rule(col("effect") == col("y_true") - col("y_obs"))
+    numbers_are_finite = Rule(_finite("time", "y_true", "y_obs", "effect"))
+    effect_is_the_difference = Rule(col("effect") == col("y_true") - col("y_obs"))
 
 
 class Effects(_OfEpisode):
@@ -163,8 +163,8 @@ class Effects(_OfEpisode):
     in_window: bool
     exact: bool = Field(nullable=True)
 
-    numbers_are_finite = rule(_finite("time", "obs", "int", "effect"))
-    effect_is_the_difference = rule(col("effect") == col("int") - col("obs"))
+    numbers_are_finite = Rule(_finite("time", "obs", "int", "effect"))
+    effect_is_the_difference = Rule(col("effect") == col("int") - col("obs"))
 
 
 class Interventions(_OfEpisode):
@@ -176,7 +176,7 @@ class Interventions(_OfEpisode):
     type: str = Field(isin=["hard", "soft", "time_varying"])
     value: float = Field(nullable=True)
 
-    numbers_are_finite = rule(_finite("time", "value"))
+    numbers_are_finite = Rule(_finite("time", "value"))
 
 
 class Variables(_OfEpisode):
@@ -197,7 +197,7 @@ class Edges(_OfEpisode):
     dst_name: str = Field(nullable=True)
     lag: int = Field(ge=0)
 
-    no_instant_self_edge = rule((col("src") != col("dst")) | (col("lag") > 0))
+    no_instant_self_edge = Rule((col("src") != col("dst")) | (col("lag") > 0))
 
 
 class Suites(pa.DataFrameModel):

@@ -62,11 +62,11 @@ def _decode(row: Row, repair: bool) -> Findings:
         "diverged": bool(metadata.get("diverged")),
     }
     _add_intervention(found, row)
-    onset = None if found["diverged"] else found.get("onset_step")
-    found["shared_noise"] = shares_noise(row.x_obs, row.x_int, onset)
     if not annotations.KEYS.isdisjoint(metadata):
         found["obs_columns"] = _repair(row) if repair else None
         _add_annotations(found, row)
+    if "shared_noise" not in found and not found["diverged"]:
+        found["shared_noise"] = shares_noise(row.x_obs, row.x_int, found.get("onset_step"))
     if found["diverged"]:
         for blank, arm in (("obs_blank", row.x_obs), ("int_blank", row.x_int)):
             if len(zeros := zero_columns(arm)) == n_vars:
@@ -132,10 +132,11 @@ def _add_annotations(found: Findings, row: Row) -> None:
         node_names=[*names, *(graph.get("latent") or ())],
         edges=graph.get("edges"),
         initial_steps=ours.get("initial_steps"),
-        shared_noise=ours.get("shared_noise", found["shared_noise"]),
         measurement_noise=annotations.has_measurement_noise(metadata),
         is_scenario=annotations.is_scenario(metadata),
     )
+    if "shared_noise" in ours:
+        found["shared_noise"] = ours["shared_noise"]
 
 
 def _add_queries(found: Findings, row: Row) -> None:

@@ -30,7 +30,7 @@ def _arrays(episode: Episode) -> dict[str, NDArray[Any]]:
     if episode.obs_mask is not None:
         obs_mask &= to_numpy(episode.obs_mask)
     obs_mask[:, annotations.hidden_obs_columns(episode.metadata)] = False
-    int_mask[:, annotations.hidden_vars(episode.metadata)] = False
+    int_mask[:, (hidden := annotations.hidden_vars(episode.metadata))] = False
     diverged = bool(episode.metadata.get("diverged"))
     for mask, arm in ((obs_mask, x_obs), (int_mask, x_int)):
         if diverged and not arm[mask].any():
@@ -39,7 +39,8 @@ def _arrays(episode: Episode) -> dict[str, NDArray[Any]]:
     if spec.steps and spec.targets:
         cells = np.asarray(spec.steps)[:, None], spec.targets
         driven[cells], driven_value[cells] = True, spec.levels().reshape(len(spec.steps), -1)
-    y_true = to_numpy(episode.y_true).ravel()
+    y_true, asked = to_numpy(episode.y_true).ravel(), to_numpy(episode.query_target).ravel()
+    answerable = [not diverged and var not in hidden for var in asked.tolist()]
     return {
         "id": np.array(-1 if episode.id is None else episode.id),
         "x_obs": x_obs,
@@ -54,10 +55,10 @@ def _arrays(episode: Episode) -> dict[str, NDArray[Any]]:
         "driven_value": driven_value,
         "soft": np.array(spec.intervention_type == "soft"),
         "diverged": np.array(diverged),
-        "query_target": to_numpy(episode.query_target).ravel(),
+        "query_target": asked,
         "query_time_idx": to_numpy(episode.query_time_idx),
         "y_true": y_true,
-        "query_mask": np.isfinite(y_true) & (not diverged),
+        "query_mask": np.isfinite(y_true) & np.array(answerable, bool),
     }
 
 

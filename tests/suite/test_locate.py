@@ -1,0 +1,75 @@
+import shutil
+
+import pytest
+
+import dotime
+from tests.support import row, write_release
+
+COVERED = "SELECT suite, count(*) FROM episodes ORDER BY 1"
+
+
+@pytest.fixture
+def filled(cache):
+    for version, n in (("1.9.0", 1), ("1.10.0", 2), ("1.10.0rc1", 3)):
+        write_release(cache / f"mine-{version}", [row()] * n, version=version)
+    write_release(cache / "dot-Wide-v1-1.0.0", [row()], name="dot-Wide-v1")
+    return cache
+
+
+def test_a_query_sees_the_newest_of_each_cached_suite(filled, benchmark_folder):
+    dotime.load_benchmark("demo")
+    dotime.open_suite(benchmark_folder)
+    shutil.copytree(filled / "mine-1.9.0", filled / "a backup")
+    assert dotime.query(COVERED).rows() == [("dot-Wide-v1", 1), ("mine", 2)]
+    assert len(dotime.load_benchmark("mine")) == 2
+    assert len(dotime.load_benchmark("mine", "1.9.0")) == 1
+
+
+def test_versions_of_one_name_are_told_apart(filled):
+    suites = ["mine", "mine@1.9.0", filled / "mine-1.9.0", "demo"]
+    expected = [("demo", 200), ("mine@1.10.0", 2), ("mine@1.9.0", 1)]
+    assert dotime.query(COVERED, suites=suites).rows() == expected
+
+
+def test_two_selections_of_one_suite_need_labels(demo):
+    with pytest.raises(dotime.UsageError, match="would both be called 'demo'"):
+        dotime.query(COVERED, suites=[demo[:2], demo[2:]])
+    assert dotime.query(COVERED, suites={"a": demo[:2], "b": demo[2:]}).rows() == [
+        ("a", 2),
+        ("b", 198),
+    ]
+
+
+def test_with_nothing_cached_a_query_says_what_to_run(cache):
+    with pytest.raises(dotime.NotFoundError, match="dotime download NAME"):
+        dotime.query(COVERED)
+    with pytest.raises(dotime.NotFoundError, match=r"run: dotime download dot-Wide-v1@1\.0\.0"):
+        dotime.query(COVERED, suites="dot-Wide-v1")
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "message"),
+    [
+        ("dot-identifability-v1", "latest", "did you mean dot-Identifiability-v1"),
+        ("mien", "latest", "did you mean mine"),
+        ("dot-Wide-v1", "7", r"choose from 1\.0\.0"),
+        ("mine", "7", r"choose from 1\.9\.0"),
+    ],
+)
+def test_an_unknown_suite_lists_near_names(filled, name, version, message):
+    with pytest.raises(KeyError, match=message):
+        dotime.benchmarks.load_benchmark(name, version)
+
+
+def test_an_unfinished_download_is_passed_over_or_named(filled):
+    (filled / "dot-Wide-v1-1.0.0" / "shard-0000.parquet").unlink()
+    assert dotime.query(COVERED).rows() == [("mine", 2)]
+    with pytest.raises(dotime.DataError, match=r"shard-0000\.parquet missing"):
+        dotime.query(COVERED, suites="dot-Wide-v1")
+
+
+def test_a_folder_with_no_suite_is_refused(tmp_path):
+    with pytest.raises(dotime.DataError, match=r"it has no manifest\.json"):
+        dotime.open_suite(tmp_path)
+    with pytest.raises(dotime.NotFoundError, match="no such file"):
+        dotime.open_suite(tmp_path / "absent")

@@ -1,0 +1,100 @@
+import json
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dotime
+from dotime.release import writer
+from tests.support import assert_same_views, random_suite, run_python, snapshot
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_save_then_open_returns_the_same_suite(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(writer, "SHARD_EPISODES", 4)
+    suite, episodes = random_suite(seed, n=seed * 2)
+    suite.save(tmp_path / "s", name="renamed")
+    opened = dotime.open_suite(tmp_path / "s", cache_dir=tmp_path / "another cache")
+    assert list(opened) == episodes
+    for number, (found, episode) in enumerate(zip(opened, episodes, strict=True)):
+        assert found.x_obs.dtype == found.y_true.dtype == episode.x_obs.dtype
+        assert found.metadata == episode.metadata | {"source_episode": number}
+        np.testing.assert_equal(found.obs_mask, episode.obs_mask)
+        np.testing.assert_equal(found.obs_times, episode.obs_times)
+    assert_same_views(suite, opened, ignore=("suite", "metadata"))
+
+
+def test_a_saved_selection_is_renumbered_and_remembers_its_source(demo, tmp_path):
+    saved = demo.take([150, 7]).save(tmp_path / "s")
+    assert [(e.id, e.metadata["source_episode"]) for e in saved] == [(0, 150), (1, 7)]
+
+
+def test_a_suite_is_replaced_only_when_asked_and_other_files_stay(demo, tmp_path):
+    saved = demo[:5].save(tmp_path / "s")
+    (saved.path / "notes").mkdir()
+    (saved.path / "notes" / "mine.txt").write_text("keep")
+    with pytest.raises(dotime.UsageError, match="already holds a suite"):
+        demo[:2].save(saved.path)
+    assert len(saved[:2].save(saved.path, overwrite=True)) == 2
+    assert (saved.path / "notes" / "mine.txt").read_text() == "keep"
+    assert [path.name for path in tmp_path.iterdir()] == ["s"]
+
+
+def test_a_folder_that_is_no_suite_is_never_replaced(demo, tmp_path):
+    (tmp_path / "manifest.json").write_text(json.dumps({"name": "a web app"}))
+    before = snapshot(tmp_path)
+    for path in (tmp_path, tmp_path / "manifest.json"):
+        with pytest.raises(dotime.UsageError, match="is not a suite"):
+            demo.save(path, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [("dot-Wide-v1-1.0.0", "mine"), ("dot-Wide-v1-9", "dot-Wide-v1"), ("demo-1.0.0", "demo")],
+)
+def test_a_published_name_in_the_cache_is_refused(demo, cache, folder, name):
+    with pytest.raises(dotime.UsageError, match="is kept for that suite's own data"):
+        demo.save(cache / folder, name=name)
+
+
+@pytest.mark.parametrize(("renames", "survivors"), [(0, 5), (1, 5), (2, 2), (3, 2)])
+def test_a_suite_survives_a_kill_at_each_rename_of_its_replacement(
+    demo, tmp_path, renames, survivors
+):
+    demo[:5].save(tmp_path / "s")
+    code = """
+        import os, sys, dotime
+        suite, rename, left = dotime.load_benchmark("demo"), os.rename, int(sys.argv[2])
+        def counted(source, target):
+            global left
+            if not left:
+                os.kill(os.getpid(), 9)
+            rename(source, target)
+            left -= 1
+        os.rename = counted
+        suite[:2].save(sys.argv[1], overwrite=True)
+        os.kill(os.getpid(), 9)
+    """
+    run_python(code, tmp_path / "s", renames, status=-signal.SIGKILL)
+    assert list(dotime.open_suite(tmp_path / "s")) == list(demo[:survivors])
+
+
+def test_files_stored_in_format_1_still_open():
+    """These files are never regenerated: they stand for what users have on disk."""
+    suite = dotime.open_suite(STORED / "suite-format-1")
+    facts = "SELECT name, unit, onset_step, last_step, diverged, round(effect, 4) FROM episodes"
+    assert suite.query(facts).rows() == [
+        ("Low/A", "A", 30, 35, False, 0.8499),
+        (None, "1", 39, 48, False, 0.3321),
+        (None, "2", 28, 37, True, None),
+    ]
+    assert suite["Low/A"].scenario.train_states.shape == (30, 4)
+    assert dotime.validate(suite)
+    results = dotime.Results.load(STORED / "results-format-1.parquet")
+    assert results.pooled["rmse"] == pytest.approx(0.79763400)
+    assert results.by("structure")["n"].sum() == results.pooled["n"]
+    assert dotime.compare(results, dotime.evaluate("Mean", suite))["difference"].to_list() == [0, 0]
