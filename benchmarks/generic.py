@@ -1,6 +1,7 @@
 """A suite shaped like dot-Generic-100k, written the way its publisher writes it."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -77,3 +78,7 @@ def intervention(rng, n_vars):
         values = {"kind": "profile", "name": name, "params": params}
     targets = rng.permutation(n_vars)[: rng.integers(1, 3)].tolist()
     return {"targets": targets, "times": times, "intervention_type": kind, "values": values}
+
+
+if __name__ == "__main__":
+    build(Path(sys.argv[1]), int(sys.argv[2]))

@@ -21,7 +21,13 @@ FROM (
         x_int,
         {obs_times}::DOUBLE[] AS obs_times,
         {obs_mask}::BOOLEAN[] AS obs_mask
-    -- Claiming many rows makes DuckDB hash the index, and stream the trajectories past it.
-    FROM read_parquet({shards}, hive_partitioning = false, explicit_cardinality = 1000000000000)
+    FROM read_parquet(
+        {shards},
+        hive_partitioning = false,
+        -- A shard whose obs_times are all null may have no type for them.
+        union_by_name = {extended},
+        -- Claiming many rows makes DuckDB hash the index, and stream the trajectories past it.
+        explicit_cardinality = 1000000000000
+    )
 ) AS shard
 JOIN ({stored_index}) AS indexed USING (shard, shard_row)

@@ -57,12 +57,12 @@ def row(seed=0, *, x=None, step=7, var=2, metadata=None, **cells):
     }
 
 
-def write_release(folder, *shards, name="mine", version="1.0.0", **manifest):
+def write_release(folder, *parts, name="mine", version="1.0.0", **manifest):
     """A suite folder as the publisher writes it, from one list of rows a shard."""
     folder.mkdir(parents=True, exist_ok=True)
-    extended = any({"obs_times", "obs_mask"} & set(cells) for rows in shards for cells in rows)
+    extended = any({"obs_times", "obs_mask"} & set(cells) for rows in parts for cells in rows)
     entries = []
-    for number, rows in enumerate(shards):
+    for number, rows in enumerate(parts):
         table = pa.Table.from_pylist(
             [{k: v for k, v in r.items() if "obs_" not in k} for r in rows]
         )
@@ -73,7 +73,7 @@ def write_release(folder, *shards, name="mine", version="1.0.0", **manifest):
         pq.write_table(table, path)
         entries.append({"file": path.name, "n_episodes": len(rows), "md5": md5(path.read_bytes())})
     header = {"name": name, "version": version, "schema_version": "2" if extended else "1"}
-    header |= {"n_episodes": sum(map(len, shards)), "shards": entries}
+    header |= {"n_episodes": sum(map(len, parts)), "shards": entries}
     write_json(folder / "manifest.json", header | manifest)
     return folder
 

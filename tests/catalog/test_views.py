@@ -1,5 +1,7 @@
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dotime
@@ -76,9 +78,10 @@ def test_lazy_frames_join_and_collect_twice(demo):
     assert len(joined.collect()) == len(joined.collect()) == 180
 
 
-def test_one_episode_reads_one_shard(tmp_path):
+@pytest.mark.parametrize("clock", [{}, {"obs_times": [*map(float, range(10))]}])
+def test_one_episode_reads_one_shard(tmp_path, clock):
     """The other shard's arrays are overwritten once the query is planned; reading them fails."""
-    folder = write_release(tmp_path, *([row(i), row(i + 1)] for i in (0, 2, 4)))
+    folder = write_release(tmp_path, *([row(i, **clock), row(i + 1)] for i in (0, 2, 4)))
     suite = dotime.open_suite(folder)
     with dotime.connect(suite) as connection:
         frame = suite.scan("observations")
@@ -91,3 +94,22 @@ def test_one_episode_reads_one_shard(tmp_path):
     assert frame.filter(episode=3).collect()["value"].count() == 60
     with pytest.raises((pl.exceptions.PolarsError, OSError)):
         frame.collect()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_shards_may_differ_in_how_their_writer_typed_them(tmp_path, order):
+    """With no schema, pyarrow types a column of None as null."""
+    clock = {"obs_times": [2.0 * step for step in range(10)], "obs_mask": [True] * 30}
+    tables = [
+        pa.Table.from_pylist([row(0, obs_times=None, obs_mask=None, extra="x")]),
+        pl.DataFrame([row(1, **clock)]).to_arrow().slice(0, 0),
+        pl.DataFrame([row(1, **clock)]).to_arrow(),
+    ][::order]
+    shards = [{"file": f"{number}.parquet"} for number in range(3)]
+    write_release(tmp_path, schema_version="2", shards=shards, n_episodes=2)
+    for shard, table in zip(shards, tables, strict=True):
+        pq.write_table(table, tmp_path / shard["file"])
+    suite = dotime.open_suite(tmp_path)
+    assert_engines_agree(suite)
+    assert_values_match_arrays(suite)
+    assert suite.query("SELECT max(time) FROM observations").item() == 18

@@ -45,14 +45,15 @@ def test_a_dask_cluster_gives_the_serial_result():
             return problem.history[:, -1].std() + problem.id % 3
 
         demo = dotime.load_benchmark("demo")
-        options = dict(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0")
-        with LocalCluster(processes=True, **options) as cluster, Client(cluster) as client:
+        loopback = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0")
+        with LocalCluster(n_workers=2, **loopback) as cluster, Client(cluster) as client:
             remote = dotime.evaluate(model, demo, executor=client.get_executor())
-            pids = dotime.evaluate(lambda _: os.getpid(), demo, executor=client).queries["prediction"]
+            pids = dotime.evaluate(lambda _: os.getpid(), demo, executor=client)
         local = dotime.evaluate(model, demo)
-        print(remote.rows.equals(local.rows), remote.pooled == local.pooled, os.getpid() in pids.to_list())
+        print(remote.rows.equals(local.rows), remote.pooled == local.pooled)
+        print(os.getpid() in pids.queries["prediction"].to_list())
     """
-    assert run_python(code) == "True True False\n"
+    assert run_python(code) == "True True\nFalse\n"
 
 
 def test_tasks_carry_references_not_arrays(benchmark_folder):

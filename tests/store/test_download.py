@@ -343,7 +343,8 @@ FLOCKS = {
 
 @pytest.mark.parametrize("flock", FLOCKS)
 def test_seven_processes_finish_when_the_one_downloading_is_killed(services, cache, files, flock):
-    code = f"import fcntl\n{FLOCKS[flock]}\nimport dotime.store.download.fetch\nprint('ready', flush=True)\n{LOAD}"
+    ready = "import dotime.store.download.fetch; print('ready', flush=True)"
+    code = f"import fcntl\n{FLOCKS[flock]}\n{ready}\n{LOAD}"
     with start_and_stall(services, cache, code) as victim:
         others = [
             subprocess.Popen(python_command(code), stdout=subprocess.PIPE, bufsize=0)

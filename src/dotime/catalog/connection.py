@@ -26,7 +26,9 @@ def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
         }
     )
     # Parquet statistics skip NaN, which would hide rows from filters on users' own files.
-    connection.execute("SET GLOBAL parquet_can_have_nan = true; CREATE SCHEMA stored")
+    connection.execute("SET GLOBAL parquet_can_have_nan = true")
+    connection.execute("SET enable_progress_bar = false")  # it would be written to stdout
+    connection.execute("CREATE SCHEMA stored")
     indexes = [_index(connection, number, source) for number, source in enumerate(sources)]
     parts = {
         "stored.index": indexes,
@@ -62,6 +64,7 @@ def _runs(source: Source, index: str) -> str:
         stored_index=index,
         shards=f"[{', '.join(map(_file, stored.shards))}]",
         repaired=literal(stored.repaired),
+        extended=literal(stored.extended),
         obs_times="obs_times" if stored.extended else "NULL",
         obs_mask="obs_mask" if stored.extended else "NULL",
     )

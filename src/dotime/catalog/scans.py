@@ -1,6 +1,7 @@
 """The views as Polars LazyFrames. Each mirrors its file in sql/, and a test holds them equal."""
 
 from collections.abc import Callable
+from itertools import groupby
 
 import polars as pl
 from polars import col
@@ -44,24 +45,30 @@ def scan_index(source: Source) -> pl.LazyFrame:
 
 
 def _scan_runs(source: Source) -> list[pl.LazyFrame]:
-    """Each selected shard's episodes with their arrays, which are still lists here."""
+    """The episodes with their arrays, which are still lists here: a scan for each run of shards."""
     stored, index = source.stored, scan_index(source)
     absent = {name: pl.lit(None, kind) for name, kind in _ARRAYS.items()}
-    arrays = {name: col(name).cast(kind) for name, kind in _ARRAYS.items()}
-    if not stored.extended:
-        arrays |= {name: absent[name] for name in ("obs_times", "obs_mask")}
-    ends = source.episodes if source.has_gaps else range(source.bounds[0], source.bounds[1] + 1)
+    present = list(_ARRAYS) if stored.extended else ["x_obs", "x_int"]
     runs = []
-    for shard in sorted({stored.shard_of(episode) for episode in ends}):
+    for shards in _neighbours(source.shards):
         rows = pl.scan_parquet(
-            stored.shards[shard],
+            [stored.shards[shard] for shard in shards],
             glob=False,
             hive_partitioning=False,
+            schema={name: _ARRAYS[name] for name in present},
+            extra_columns="ignore",
             row_index_name="position",
-            row_index_offset=stored.starts[shard],
-        ).select(episode=col("position").cast(pl.Int64), **arrays)
-        runs.append(index.filter(shard=shard).join(rows, on="episode"))
+            row_index_offset=stored.starts[shards[0]],
+        ).select(col("position").cast(pl.Int64).alias("episode"), *present)
+        # Hashing the index lets the trajectories stream past, and skips shards with no match.
+        runs.append(index.join(rows, on="episode", build_side="force_left"))
     return runs or [index.with_columns(**absent)]
+
+
+def _neighbours(numbers: list[int]) -> list[list[int]]:
+    """[0, 1, 5] as [[0, 1], [5]]."""
+    groups = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    return [[number for _, number in group] for _, group in groups]
 
 
 def _at(values: str, position: pl.Expr) -> pl.Expr:

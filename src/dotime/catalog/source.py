@@ -46,6 +46,14 @@ class Source:
         lowest, highest = self.bounds
         return highest - lowest + 1 > len(self.episodes)
 
+    @property
+    def shards(self) -> list[int]:
+        """The shards that hold these episodes, in order."""
+        shard_of, (lowest, highest) = self.stored.shard_of, self.bounds
+        if self.has_gaps or not self.episodes:
+            return sorted(set(map(shard_of, self.episodes)))
+        return [n for n in range(shard_of(lowest), shard_of(highest) + 1) if self.stored.counts[n]]
+
     def own_rows(self, frame: "pl.LazyFrame") -> "pl.LazyFrame":
         """This suite's rows, if the frame has a `suite` column: every suite has an episode 0."""
         import polars as pl

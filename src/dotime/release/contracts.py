@@ -20,7 +20,8 @@ class Rule:
         def check(_: type, data: pa.PolarsData) -> pl.LazyFrame:
             return data.lazyframe.select(self._holds)
 
-        setattr(model, name, pa.dataframe_check(check, name=name))
+        check.__name__ = name  # pandera forgets `name=` in a subclass
+        setattr(model, name, pa.dataframe_check(check))
 
 
 def _all(column: str, holds: pl.Expr) -> pl.Expr:

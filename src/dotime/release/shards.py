@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from dotime.errors import DataError
 from dotime.release.manifest import MANIFEST, Manifest
+
+T = TypeVar("T")
 
 _floats = pa.list_(pa.float64())
 SCHEMA = pa.schema(
@@ -37,7 +39,7 @@ SCHEMA = pa.schema(
 )
 SCHEMA_2_COLUMNS = ("obs_times", "obs_mask")
 BATCH_BYTES = 8 << 20
-READ_AHEAD = 3
+READ_AHEAD = 4
 
 
 @contextmanager
@@ -91,22 +93,26 @@ def _inspect(path: Path) -> tuple[int, bool]:
     return n_episodes, extended
 
 
-def read_batches(path: Path, *, batch_bytes: int = BATCH_BYTES) -> Iterator[pa.RecordBatch]:
+def read_batches(path: Path, *, use_threads: bool = True) -> Iterator[pa.RecordBatch]:
     """The shard's rows in `SCHEMA`, with nulls for the columns that schema 1 lacks."""
     with open_shard(path) as shard:
         footer = shard.metadata
         groups = map(footer.row_group, range(footer.num_row_groups))
         chunks = (group.column(i) for group in groups for i in range(group.num_columns))
         size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
-        rows = max(1, batch_bytes * footer.num_rows // max(size, 1))
+        rows = max(1, BATCH_BYTES * footer.num_rows // max(size, 1))
         stored = [name for name in SCHEMA.names if name in shard.schema_arrow.names]
-        batches = shard.iter_batches(rows, columns=stored, use_threads=False)
-        # Decompression releases the GIL, so the next batches are read while one is in use.
-        with ThreadPoolExecutor(1) as reader:
-            ahead = deque(reader.submit(next, batches, None) for _ in range(READ_AHEAD))
-            while (batch := ahead.popleft().result()) is not None:
-                ahead.append(reader.submit(next, batches, None))
-                yield pa.record_batch([_conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
+        for batch in shard.iter_batches(rows, columns=stored, use_threads=use_threads):
+            yield pa.record_batch([_conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Make the next few items in a thread. Decompression releases the GIL, so the two overlap."""
+    with ThreadPoolExecutor(1) as reader:
+        ahead = deque(reader.submit(next, items, None) for _ in range(READ_AHEAD))
+        while (item := ahead.popleft().result()) is not None:
+            ahead.append(reader.submit(next, items, None))
+            yield item
 
 
 def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
@@ -122,13 +128,13 @@ class Lists:
     def __init__(self, column: pa.ListArray) -> None:
         self.values: NDArray[Any] = column.values.to_numpy(zero_copy_only=False)
         self.offsets: NDArray[np.int32] = column.offsets.to_numpy()
-        self._bounds: list[int] = self.offsets.tolist()
+        self.bounds: list[int] = self.offsets.tolist()
         self._null = column.is_null().to_pylist() if column.null_count else None
 
     def __getitem__(self, row: int) -> Any:
         if self._null and self._null[row]:
             return None
-        return self.values[self._bounds[row] : self._bounds[row + 1]]
+        return self.values[self.bounds[row] : self.bounds[row + 1]]
 
 
 def md5_of(path: Path) -> str:

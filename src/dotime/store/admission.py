@@ -113,7 +113,7 @@ def admit(folder: Path, root: Path, *, repair: bool = True, hashed: bool = False
             if facts["stamps"] == _stamps(folder, manifest, facts["index"]):
                 return Admitted(folder, root, repair, manifest, **facts)
 
-    from dotime.store.index import ensure_index  # pyarrow and pandera, which a warm open spares
+    from dotime.store.verification import ensure_index  # pyarrow, which a warm open spares
 
     before = _stamps(folder, manifest)
     facts = ensure_index(folder, manifest, root, repair=repair, hashed=hashed)

@@ -5,10 +5,9 @@ Only pyarrow and NumPy are used here, because both keep working in a forked work
 
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,7 @@ from pydantic_core import from_json
 
 from dotime.model.episode import Episode
 from dotime.model.intervention import InterventionSpec
-from dotime.release.shards import Lists, read_batches
+from dotime.release.shards import Lists, read_ahead, read_batches
 from dotime.store.admission import Admitted
 from dotime.store.cache import derive
 
@@ -32,6 +31,11 @@ class Block:
     def __init__(self, batch: pa.RecordBatch) -> None:
         self._batch = batch
 
+    def grid(self, column: Lists, row: int) -> NDArray[Any]:
+        """A copy of one row's list, as (length, n_vars)."""
+        bounds = column.bounds
+        return column.values[bounds[row] : bounds[row + 1]].reshape(-1, self.n_vars[row]).copy()
+
     def __getattr__(self, name: str) -> Any:
         column = self._batch[name]
         if pa.types.is_list(column.type):
@@ -42,9 +46,20 @@ class Block:
         return column
 
 
-def _on_first_read(read: Callable[[Any], Any]) -> Any:
-    """A cached_property, which a dataclass field may be overridden by without mypy objecting."""
-    return cached_property(read)
+class _OnFirstRead:
+    """`functools.cached_property`, less the lock that doubles its cost on Python 3.11."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read, self._name = read, read.__name__
+
+    def __get__(self, episode: object, _: type) -> Any:
+        if episode is None:
+            return self
+        value = episode.__dict__[self._name] = self._read(episode)
+        return value
+
+
+_on_first_read: Callable[[Callable[[Any], Any]], Any] = _OnFirstRead
 
 
 class StoredEpisode(Episode):
@@ -52,15 +67,6 @@ class StoredEpisode(Episode):
 
     _block: Block
     _row: int
-
-    @classmethod
-    def at(cls, block: Block, row: int, episode: int) -> Self:
-        self = cls.__new__(cls)
-        self._block, self._row, self.id = block, row, episode
-        return self
-
-    def _grid(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values.reshape(-1, self._block.n_vars[self._row]).copy()
 
     def _narrowed(self, values: NDArray[np.float64]) -> NDArray[Any]:
         """In the arms' dtype, unless that would change a value."""
@@ -70,11 +76,11 @@ class StoredEpisode(Episode):
 
     @_on_first_read
     def x_obs(self) -> Any:
-        return self._grid(self._block.x_obs[self._row])
+        return self._block.grid(self._block.x_obs, self._row)
 
     @_on_first_read
     def x_int(self) -> Any:
-        return self._grid(self._block.x_int[self._row])
+        return self._block.grid(self._block.x_int, self._row)
 
     @_on_first_read
     def intervention(self) -> Any:
@@ -112,8 +118,8 @@ class StoredEpisode(Episode):
 
     @_on_first_read
     def obs_mask(self) -> Any:
-        mask = self._block.obs_mask[self._row]
-        return None if mask is None else self._grid(mask).view(bool)
+        masks = self._block.obs_mask
+        return None if masks[self._row] is None else self._block.grid(masks, self._row).view(bool)
 
 
 class EpisodeReader:
@@ -122,10 +128,12 @@ class EpisodeReader:
         self._mapped: dict[int, tuple[list[int], list[Block]]] = {}
 
     def __getitem__(self, episode: int) -> Episode:
-        shard = self._suite.shard_of(episode)
+        shard = bisect_right(self._suite.starts, episode) - 1
         starts, blocks = self._mapped.get(shard) or self._map(shard)
         block = bisect_right(starts, episode) - 1
-        return StoredEpisode.at(blocks[block], episode - starts[block], episode)
+        found = StoredEpisode.__new__(StoredEpisode)
+        found._block, found._row, found.id = blocks[block], episode - starts[block], episode
+        return found
 
     def _map(self, shard: int) -> tuple[list[int], list[Block]]:
         suite = self._suite.current()
@@ -154,7 +162,7 @@ def _write_copy(suite: Admitted, shard: int, path: Path) -> None:
     index = read_index(suite, [*_FROM_INDEX, "obs_columns", "hidden"], shard)
     writer, done = None, 0
     with pa.OSFile(str(path), "wb") as file:
-        for batch in read_batches(suite.shards[shard]):
+        for batch in read_ahead(read_batches(suite.shards[shard])):
             decoded = index.slice(done, len(batch))
             done += len(batch)
             columns = {name: batch[name] for name in _FROM_SHARD}

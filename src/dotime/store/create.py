@@ -14,7 +14,7 @@ from dotime.release.writer import write_suite
 from dotime.store import cache
 from dotime.store.admission import Admitted, admit
 from dotime.store.decode import EpisodeError
-from dotime.store.index import ensure_index
+from dotime.store.verification import ensure_index
 
 
 def create_suite(

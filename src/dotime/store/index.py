@@ -1,11 +1,9 @@
-"""Building a suite's index: checksum, decode and validate every shard, once."""
+"""Building a suite's index from its shards, and holding it to its contract."""
 
 import json
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -17,78 +15,50 @@ from dotime.progress import progress
 from dotime.release.contracts import Episodes
 from dotime.release.manifest import Manifest
 from dotime.release.report import Report
-from dotime.release.shards import count_episodes, read_batches, verify_md5
-from dotime.store.cache import DECODING_VERSION, derive, digest
+from dotime.release.shards import read_ahead, read_batches
 from dotime.store.decode import decode_shard
 from dotime.store.explain import Conventions
-from dotime.store.forks import require_polars
 from dotime.store.index_schema import complete
 
 
-def ensure_index(
-    folder: Path, manifest: Manifest, root: Path, *, repair: bool, hashed: bool
-) -> dict[str, Any]:
-    """Verify the shards, and build their index unless the same content has one already.
-
-    `hashed` says that this process has just computed the manifest's md5s from these files.
-    """
-    paths = [folder / shard.file for shard in manifest.shards]
-    counts, extended = count_episodes(folder, manifest)
-    with ThreadPoolExecutor(1) as pool:
-        unverified = () if hashed else manifest.shards
-        checks = {
-            shard: pool.submit(verify_md5, folder / shard.file, shard.md5) for shard in unverified
-        }
-        md5s = [shard.md5 or checks[shard].result() for shard in manifest.shards]
-        read_as = (manifest.name, manifest.version, bool(manifest.ours), repair)
-        key = digest(DECODING_VERSION, read_as, md5s)
-
-        def verify() -> None:
-            for check in checks.values():
-                check.result()
-
-        def build(draft: Path) -> None:
-            require_polars(f"opening {folder} for the first time")
-            try:
-                _write_index(draft, manifest, paths, counts, repair)
-            finally:
-                verify()  # a wrong checksum explains whatever else went wrong
-
-        index = derive(root, f"index/{key}.parquet", build, magic=b"PAR1")
-        verify()
-    summary = json.loads(pq.read_metadata(index).metadata[b"dotime"])
-    return dict(summary, key=key, index=index, md5s=md5s, counts=counts, extended=extended)
-
-
-def _write_index(
+def write_index(
     path: Path, manifest: Manifest, shards: Sequence[Path], counts: Sequence[int], repair: bool
 ) -> None:
     conventions, starts = Conventions(manifest, shards), [0, *accumulate(counts)]
     summary = {"fits_float32": True, "repaired": False}
-    report = Report(manifest.name, shards, starts)
-    schema = complete([], 0, 0).to_arrow().schema
 
-    def batches(shard: Path) -> Iterator[pa.RecordBatch]:
-        for batch in read_batches(shard):
-            summary["fits_float32"] = summary["fits_float32"] and _fits_float32(batch)
-            yield batch
+    def batches() -> Iterator[tuple[int, pa.RecordBatch]]:
+        for number, shard in enumerate(shards):
+            for batch in read_batches(shard, use_threads=False):  # the other core is decoding
+                summary["fits_float32"] = summary["fits_float32"] and _fits_float32(batch)
+                yield number, batch
 
+    empty = complete([], 0, 0)
+    episodes = [_episodes(empty)]
+    options = {"use_dictionary": False, "write_statistics": ["shard", "episode"]}
     with (
-        pq.ParquetWriter(
-            path, schema, use_dictionary=False, write_statistics=["shard", "episode"]
-        ) as writer,
-        progress(f"Checking {manifest.name}", sum(counts), "episodes") as advance,
+        pq.ParquetWriter(path, empty.to_arrow().schema, **options) as writer,
+        progress(f"Checking {manifest.name}", starts[-1], "episodes") as advance,
     ):
-        for number, (shard, start) in enumerate(zip(shards, starts, strict=False)):
-            findings = decode_shard(batches(shard), shard, start, conventions, repair=repair)
+        for number, group in groupby(read_ahead(batches()), key=lambda item: item[0]):
+            rows, start = (batch for _, batch in group), starts[number]
+            findings = decode_shard(rows, shards[number], start, conventions, repair=repair)
             index = complete(findings, number, start)
-            report.check("episodes", Episodes, index.with_columns(suite=pl.lit("")))
-            if not report:
-                raise DataError(str(report.failures[0]))
             writer.write_table(index.to_arrow())
+            episodes.append(_episodes(index))
             summary["repaired"] |= index["obs_columns"].null_count() < len(index)
             advance(len(index))
         writer.add_key_value_metadata({"dotime": json.dumps(summary)})
+    report = Report(manifest.name, shards, starts)
+    report.check("episodes", Episodes, pl.concat(episodes))
+    if not report:
+        raise DataError(str(report.failures[0]))
+
+
+def _episodes(index: pl.DataFrame) -> pl.DataFrame:
+    """The `episodes` view, less the metadata: that was parsed already, and can be large."""
+    blank = pl.lit("")
+    return index.with_columns(suite=blank, metadata=blank).select(*Episodes.to_schema().columns)
 
 
 def _fits_float32(batch: pa.RecordBatch) -> bool:

@@ -1,0 +1,165 @@
+"""Run dotime and its peers side by side, and print the ratios: python -m benchmarks"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from functools import cache, partial
+from pathlib import Path
+
+from benchmarks import jobs
+from benchmarks.measure import Program, interleaved
+
+ROOT = Path(__file__).parents[1]
+
+
+class Bench:
+    def __init__(self, work: Path, data: Path, runs: int):
+        self.work, self.data, self.runs = work, data, runs
+
+    def generic(self, n_episodes=100_000):
+        """A cache that holds the suite, admitted. Built in a child, to keep this process small."""
+        folder = self.work / str(n_episodes)
+        build = [sys.executable, "-m", "benchmarks.generic", folder, str(n_episodes)]
+        subprocess.run(build, check=True, cwd=ROOT)
+        ours(jobs.EFFECTS, folder).run()
+        return folder
+
+    def effects(self):
+        folder = self.generic()
+        cold, warm, peer = interleaved(
+            [
+                ours(jobs.EFFECTS, folder, forget(folder / ".derived")),
+                ours(jobs.EFFECTS, folder),
+                Program(reference_python(), jobs.REFERENCE_EFFECTS, folder),
+            ],
+            self.runs,
+        )
+        versus("avg(effect), first time", cold, "reference", peer, "10x, under 500 MB")
+        versus("avg(effect), warm", warm, "reference", peer, "100x")
+
+    def episodes(self):
+        folder = self.generic()
+        first, peer_first, warm, peer_warm = interleaved(
+            [
+                ours(jobs.PASS, folder, forget(folder / ".derived" / "arrays")),
+                Program(
+                    reference_python(), jobs.DATASETS_PASS, folder, forget(folder / "datasets")
+                ),
+                ours(jobs.RANDOM, folder),
+                Program(reference_python(), jobs.DATASETS_RANDOM, folder),
+            ],
+            self.runs,
+        )
+        versus("a random episode, warm", warm, "datasets", peer_warm, "15x")
+        versus("first shuffled pass", first, "datasets", peer_first, "4x")
+
+    def aggregate(self):
+        folder = self.generic()
+        chosen = (jobs.AGGREGATE, jobs.LIMITED_AGGREGATE, jobs.HAND_WRITTEN_AGGREGATE)
+        view, limited, by_hand = interleaved([ours(job, folder) for job in chosen], self.runs)
+        versus("avg(value) by regime and var", view, "bare unnest", by_hand, "0.67x")
+        versus("the same, 512 MB memory limit", limited, "bare unnest", by_hand, "to finish")
+
+    def evaluate(self):
+        folder, name = self.work / "continuous", "dot-Continuous-v1-1.0.0"
+        if not folder.exists():
+            shutil.copytree(
+                self.data / "released" / name, folder / name, copy_function=shutil.copyfile
+            )
+        programs = [
+            ours(jobs.EVALUATE, folder),
+            Program(reference_python(), jobs.REFERENCE_EVALUATE, folder),
+        ]
+        programs[0].run()
+        mine, peer = interleaved(programs, self.runs)
+        versus("evaluate Mean, warm", mine, "reference", peer, "5x")
+
+    def convert(self):
+        small, large = self.work / "180-files", self.work / "1800-files"
+        with zipfile.ZipFile(self.data / "interfere" / "InterfereBenchmark-sample.zip") as archive:
+            members = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+            for folder, copies in ((small, 6), (large, 60)):
+                for copy in range(0 if folder.exists() else copies):
+                    archive.extractall(folder / "json" / str(copy), members)
+        programs = [
+            ours(jobs.CONVERT, small),
+            ours(jobs.JSON_LOAD, small),
+            ours(jobs.CONVERT, large),
+        ]
+        mine, peer, tenfold = interleaved(programs, self.runs)
+        versus("convert 180 files", mine, "json.load", peer, "2x")
+        growth("convert, 180 to 1,800 files", mine, tenfold)
+
+    def scaling(self):
+        folders = [self.generic(10_000), self.generic()]
+        for label, job in (
+            ("one episode in SQL", jobs.ONE_IN_SQL),
+            ("one episode in Polars", jobs.ONE_IN_POLARS),
+            ("validate", jobs.VALIDATE),
+            ("export", jobs.EXPORT),
+            ("a full pass", jobs.PASS),
+        ):
+            programs = [
+                ours(job, folder, forget(folder / ".derived" / "arrays")) for folder in folders
+            ]
+            growth(f"{label}, 10k to 100k", *interleaved(programs, self.runs))
+
+
+ours = partial(Program, sys.executable)
+
+
+def forget(folder):
+    return partial(shutil.rmtree, folder, ignore_errors=True)
+
+
+@cache
+def reference_python():
+    script = ROOT / "tests" / "conformance" / "reference-python"
+    return subprocess.run([script], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def duration(seconds):
+    return f"{seconds:.3g} s" if seconds > 0.01 else f"{seconds * 1e6:.3g} µs"
+
+
+def versus(job, mine, name, peer, target):
+    print(
+        f"{job:<36}{duration(mine.seconds):>9} {mine.resident:>5.0f} MB | {name:<12}"
+        f"{duration(peer.seconds):>9} {peer.resident:>5.0f} MB | "
+        f"{peer.seconds / mine.seconds:.3g}x faster (target {target})",
+        flush=True,
+    )
+
+
+def growth(job, small, large):
+    print(
+        f"{job:<36}{duration(small.seconds):>9} to {duration(large.seconds)} "
+        f"({large.seconds / small.seconds:.2g}x) | private memory {small.private:.0f} to "
+        f"{large.private:.0f} MB ({large.private / small.private:.2g}x)",
+        flush=True,
+    )
+
+
+def main():
+    groups = ["effects", "episodes", "aggregate", "evaluate", "convert", "scaling"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", action="append", choices=groups)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--work", type=Path, help="keep the generated data (8 GB) here")
+    parser.add_argument(
+        "--data", type=Path, default=ROOT.parent / "shared" / "data", help="the real test data"
+    )
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        bench = Bench((options.work or Path(temporary)).resolve(), options.data, options.runs)
+        for group in options.only or groups:
+            if group in ("evaluate", "convert") and not options.data.exists():
+                print(f"{group}: skipped, since {options.data} is not there")
+            else:
+                getattr(bench, group)()
+
+
+main()

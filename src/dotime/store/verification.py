@@ -1,0 +1,50 @@
+"""The first sight of a suite: checksum its shards, and see that it has an index."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from dotime.release.manifest import Manifest
+from dotime.release.shards import count_episodes, verify_md5
+from dotime.store.cache import DECODING_VERSION, derive, digest
+from dotime.store.forks import require_polars
+
+
+def ensure_index(
+    folder: Path, manifest: Manifest, root: Path, *, repair: bool, hashed: bool
+) -> dict[str, Any]:
+    """Verify the shards, and build their index unless the same content has one already.
+
+    `hashed` says that this process has just computed the manifest's md5s from these files.
+    """
+    paths = [folder / shard.file for shard in manifest.shards]
+    counts, extended = count_episodes(folder, manifest)
+    with ThreadPoolExecutor(1) as pool:
+        unverified = () if hashed else manifest.shards
+        checks = {
+            shard: pool.submit(verify_md5, folder / shard.file, shard.md5) for shard in unverified
+        }
+        md5s = [shard.md5 or checks[shard].result() for shard in manifest.shards]
+        read_as = (manifest.name, manifest.version, bool(manifest.ours), repair)
+        key = digest(DECODING_VERSION, read_as, md5s)
+
+        def verify() -> None:
+            for check in checks.values():
+                check.result()
+
+        def build(draft: Path) -> None:
+            require_polars(f"opening {folder} for the first time")
+            from dotime.store.index import write_index  # while the checksums are already running
+
+            try:
+                write_index(draft, manifest, paths, counts, repair)
+            finally:
+                verify()  # a wrong checksum explains whatever else went wrong
+
+        index = derive(root, f"index/{key}.parquet", build, magic=b"PAR1")
+        verify()
+    summary = json.loads(pq.read_metadata(index).metadata[b"dotime"])
+    return dict(summary, key=key, index=index, md5s=md5s, counts=counts, extended=extended)

@@ -1,0 +1,118 @@
+"""Against dotime 0.2.0 itself. `tests/conformance/run` sets it up."""
+
+import importlib.util
+import json
+import os
+import pickle
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dotime
+from dotime.release.errata import STRUCTURES
+from tests.support import SHARED, needs_shared, random_suite
+
+PYTHON = os.environ.get("DOTIME_REFERENCE_PYTHON")
+pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the peers: tests/conformance/run")
+SUITES = [str(path.relative_to(SHARED)) for path in sorted(SHARED.glob("*/dot-*"))]
+
+
+@pytest.fixture
+def reference(tmp_path):
+    def read(folder):
+        script, out = Path(__file__).with_name("reference_side.py"), tmp_path / "episodes.pickle"
+        subprocess.run([PYTHON, "-I", script, folder, out], check=True)
+        episodes = pickle.loads(out.read_bytes())
+        for episode in episodes:
+            for name, value in episode["fields"].items():
+                if isinstance(value, tuple):
+                    episode["fields"][name] = np.frombuffer(value[2], value[0]).reshape(value[1])
+        return episodes
+
+    return read
+
+
+def assert_same_episodes(suite, theirs, *, same_dtype=True):
+    for ours, their in zip(suite, theirs, strict=True):
+        for name, expected in their["fields"].items():
+            found = getattr(ours, name)
+            if isinstance(expected, np.ndarray):
+                assert found.dtype == expected.dtype or not same_dtype, name
+                found = found.astype(expected.dtype)  # it reads everything as float32
+            np.testing.assert_equal(found, expected, name)
+        np.testing.assert_equal(
+            {key: ours.metadata[key] for key in their["metadata"]}, their["metadata"]
+        )
+        spec = dotime.InterventionSpec.from_dict(json.loads(their["intervention"]))
+        assert (spec.targets, spec.times) == (ours.intervention.targets, ours.intervention.times)
+        assert spec.intervention_type == ours.intervention.intervention_type
+        np.testing.assert_allclose(spec(spec.times), ours.intervention(spec.times), rtol=1e-6)
+
+
+@needs_shared
+@pytest.mark.parametrize("key", SUITES)
+def test_our_episodes_are_its_episodes_but_for_the_repair(key, reference):
+    theirs = reference(SHARED / key)
+    assert_same_episodes(dotime.open_suite(SHARED / key, repair=False), theirs)
+    if key.endswith("Identifiability-v1-1.0.0"):
+        for fields in (episode["fields"] for episode in theirs):
+            structure = STRUCTURES[fields["structure"]]
+            shown = [name != "U" for name in structure.columns]
+            fields["x_obs"] = np.where(
+                shown, fields["x_obs"][:, structure.misordered], np.float32(0)
+            )
+    assert_same_episodes(dotime.open_suite(SHARED / key), theirs)
+
+
+@needs_shared
+@pytest.mark.parametrize("key", SUITES)
+def test_it_opens_what_save_writes(key, reference, tmp_path):
+    saved = dotime.open_suite(SHARED / key)[:300].save(tmp_path / "saved", name="renamed")
+    assert_same_episodes(saved, reference(saved.path))
+
+
+def test_it_opens_ragged_suites_of_our_own(reference):
+    suite, _ = random_suite(1, n=80)
+    assert_same_episodes(suite, reference(suite.path))
+
+
+@needs_shared
+def test_it_opens_the_converted_interfere_files(reference):
+    suite = dotime.open_suite(SHARED / "interfere" / "InterfereBenchmark-sample.zip")
+    assert_same_episodes(suite, reference(suite.path), same_dtype=False)
+
+
+@pytest.fixture
+def their_baselines():
+    """Its baselines module, loaded by path: it imports torch, and nothing of its own package."""
+    pytest.importorskip("torch")
+    path = next(Path(PYTHON).parents[1].glob("lib/*/site-packages/dotime/baselines.py"))
+    spec = importlib.util.spec_from_file_location("their_baselines", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("name", ["Zero", "Mean", "AR1"])
+def test_its_models_run_on_the_torch_format(their_baselines, demo, name):
+    theirs = dotime.evaluate(their_baselines.get(name), demo.with_format("torch"))
+    assert theirs.pooled["rmse"] == pytest.approx(dotime.evaluate(name, demo).pooled["rmse"])
+
+
+def test_its_var_model_reads_the_future_so_it_needs_observed_future(their_baselines, demo):
+    model, suite = their_baselines.get("VAR-OLS"), demo.with_format("torch")
+    with pytest.raises(dotime.ModelError, match="observed_future=True"):
+        dotime.evaluate(model, suite)
+    results = dotime.evaluate(model, suite, observed_future=True)
+    assert results.queries["prediction"][0] == model.predict(suite[0]).item()
+
+
+def test_a_data_loader_with_workers_gives_tensors(demo):
+    torch = pytest.importorskip("torch")
+    suite = demo.with_format("torch")
+    loader = torch.utils.data.DataLoader(suite, 64, num_workers=2, collate_fn=dotime.collate)
+    for found, expected in zip(loader, demo.batches(64), strict=True):
+        assert torch.equal(found["x_int"], torch.from_numpy(expected["x_int"]))
+    assert list(dotime.BenchmarkSuite(suite.meta, suite[:3])) == list(demo[:3])
