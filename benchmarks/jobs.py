@@ -108,8 +108,10 @@ CONVERT = """
 import os, tempfile, time
 from dotime import convert
 with tempfile.TemporaryDirectory(dir=os.environ["DOTIME_CACHE"]) as cache:
+    files = os.environ["DOTIME_CACHE"] + "/json"
+    convert(files + "/0/*/Deterministic/Lorenz1.json", cache_dir=cache)  # for the lazy imports
     start = time.perf_counter()
-    convert(os.environ["DOTIME_CACHE"] + "/json", cache_dir=cache)
+    convert(files, cache_dir=cache)
     print(time.perf_counter() - start)
 """
 

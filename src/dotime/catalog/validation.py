@@ -18,7 +18,7 @@ from dotime.release.shards import count_episodes, read_batches, verify_md5
 from dotime.store.admission import admit
 from dotime.store.decode import EpisodeError
 
-VIEW_BATCH_ROWS = 1 << 20
+VIEW_BATCH_ROWS = 1 << 19
 EPISODE_VIEWS = [view for view in VIEWS if view != "suites"]
 
 

@@ -81,15 +81,16 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise DataError("; ".join(causes).replace("Field required", "the key is missing")) from None
     except ValueError as error:
         raise DataError(f"not valid JSON in UTF-8: {error}") from None
+    has_booleans = b"true" in content or b"false" in content
     for key, value in document.items():
         if key in ARRAY_KEYS:
-            document[key] = _to_array(key, value)
+            document[key] = _to_array(key, value, has_booleans)
         elif _nested_deeper(value, MAX_NESTING):
             raise DataError(f"{key}: nested deeper than the limit of {MAX_NESTING} levels")
     return document
 
 
-def _to_array(key: str, values: Any) -> NDArray[Any]:
+def _to_array(key: str, values: Any, has_booleans: bool) -> NDArray[Any]:
     is_table = key.endswith("_states")
     try:
         rows = pa.array(values if is_table else [values], pa.list_(pa.float64()))
@@ -97,11 +98,12 @@ def _to_array(key: str, values: Any) -> NDArray[Any]:
         raise DataError(_first_fault(key, values) or f"{key}: not a list of numbers") from None
     cells, widths = rows.values.to_numpy(zero_copy_only=False), np.diff(rows.offsets.to_numpy())
     # pyarrow lets null through as NaN, and true and false as 1 and 0.
-    suspect = rows.null_count or rows.values.null_count or ((cells == 0) | (cells == 1)).any()
+    suspect = rows.null_count or rows.values.null_count
+    suspect = suspect or (has_booleans and ((cells == 0) | (cells == 1)).any())
     if (suspect or not isinstance(values, list)) and (fault := _first_fault(key, values)):
         raise DataError(fault)
     if not is_table:
-        whole = len(values) and all(type(time) is int for time in values)
+        whole = values and type(values[0]) is int and set(map(type, values)) == {int}
         return np.array(cells, dtype=np.int64 if whole else np.float64)
     if len(ragged := np.flatnonzero(widths != widths[:1])):
         row = ragged[0]

@@ -1,0 +1,43 @@
+"""Write the published contracts from the Python types: python -m schemas.generate"""
+
+import json
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from dotime.interfere.document import InterfereDocument
+from dotime.release import contracts, documents
+
+
+def table_contract(model):
+    schema = model.to_schema()
+    columns = {
+        name: {
+            "type": str(column.dtype.type),
+            "nullable": column.nullable,
+            "checks": [check.error for check in column.checks] + ["unique"] * column.unique,
+        }
+        for name, column in schema.columns.items()
+    }
+    rules = sorted(check.name for check in schema.checks)
+    return {"row": model.__doc__, "columns": columns, "rules": rules}
+
+
+def published():
+    """The text of each file in this folder."""
+    tables = {f"view-{name}": model for name, model in contracts.VIEW_CONTRACTS.items()}
+    tables |= {"shard-schema-1": contracts.Schema1Rows, "shard-schema-2": contracts.ReleaseRows}
+    types = {
+        "manifest": documents.ManifestDocument,
+        "intervention_json": documents.InterventionCell,
+        "metadata_json": documents.MetadataCell,
+        "interfere": InterfereDocument,
+    }
+    contents = {f"{name}.json": table_contract(model) for name, model in tables.items()}
+    contents |= {f"{name}.schema.json": TypeAdapter(t).json_schema() for name, t in types.items()}
+    return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
+
+
+if __name__ == "__main__":
+    for name, text in published().items():
+        Path(__file__).with_name(name).write_text(text)

@@ -1,0 +1,94 @@
+"""Every python, sql and console example runs, page by page. Any output shown is checked."""
+
+import importlib.util
+import re
+import shlex
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+import dotime
+from dotime.catalog.source import VIEWS
+from dotime.cli import main
+from dotime.release.contracts import VIEW_CONTRACTS
+from dotime.release.registry import get_release
+from tests.store.server import Services
+from tests.support import (
+    ROOT,
+    SHARED,
+    interfere_document,
+    row,
+    run_python,
+    snapshot,
+    write_json,
+    write_release,
+)
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REAL = SHARED / "released" / "dot-Continuous-v1-1.0.0"
+ABSENT_PEERS = [name for name in ("torch", "interfere") if not importlib.util.find_spec(name)]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture
+def reader(tmp_path, cache, monkeypatch):
+    """What a reader has: a folder with the Interfere archive, and Zenodo, here on loopback."""
+    monkeypatch.chdir(tmp_path)
+    if SHARED.exists():
+        shutil.copyfile(
+            SHARED / "interfere" / "InterfereBenchmark-sample.zip", "InterfereBenchmark.zip"
+        )
+    else:
+        for seed, name in enumerate(["Deterministic/Lorenz1", "Deterministic/LotkaVoltera3"]):
+            write_json(tmp_path / "in" / f"{name}.json", interfere_document(seed))
+        shutil.make_archive("InterfereBenchmark", "zip", "in")
+    rows = [row(seed, structure="back_door") for seed in range(4)]
+    suite = (
+        REAL if SHARED.exists() else write_release(tmp_path / "s", rows, name="dot-Continuous-v1")
+    )
+    with Services(get_release("dot-Continuous-v1"), snapshot(suite)).running() as services:
+        monkeypatch.setenv("DOTIME_ZENODO_URL", services.urls["zenodo"])
+        yield
+
+
+@pytest.mark.usefixtures("reader")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "(?:python|console)")], ids=lambda p: p.name
+)
+def test_a_pages_examples_run(page):
+    """Its Python runs first, as one program, and then its commands."""
+    absent = tuple(f"import {name}" for name in ABSENT_PEERS)
+    code = [block for block in blocks(page, "python") if not any(line in block for line in absent)]
+    run_python("\n".join(code))
+    for session in blocks(page, "console"):
+        for command, shown in re.findall(
+            r'^\$ dotime ((?:[^"\n]|"[^"]*")*)\n([^$]*)', session, re.M
+        ):
+            words = shlex.split(command)
+            result = CliRunner().invoke(main, words, catch_exceptions=False)
+            assert result.exit_code == 0, result.output
+            if shown and (SHARED.exists() or "demo" in words):
+                assert sorted(result.stdout.splitlines()) == sorted(shown.splitlines())
+
+
+@pytest.mark.parametrize("sql", blocks(ROOT / "docs" / "sql.md", "sql"))
+def test_each_query_has_an_answer(sql):
+    assert len(dotime.query(sql, suites="demo"))
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_each_column_of_each_view_is_documented(view):
+    section = (ROOT / "docs" / "sql.md").read_text().split(f"### {view}\n")[1].split("\n#")[0]
+    columns = set(VIEW_CONTRACTS[view].to_schema().columns) - {"suite", "episode"}
+    assert columns <= set(re.findall(r"`(\w+)`", section))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve_and_no_page_installs_the_reference_by_mistake(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    assert "pip install dotime" not in page.read_text()
