@@ -111,7 +111,8 @@ def test_the_same_inputs_give_the_same_shards_in_any_order(benchmark_folder, tmp
 def test_litter_and_the_way_a_file_is_saved_make_no_difference(benchmark_folder, tmp_path):
     members = {".DS_Store": "x", "__MACOSX/bench/Low/._A.json": "x", "bench/Low/._A.json": "x"}
     for path in benchmark_folder.glob("*/*.json"):
-        text = json.dumps(json.loads(path.read_text()), indent=2, ensure_ascii=False)
+        content = json.loads(path.read_text(), parse_int=float)
+        text = json.dumps(content, indent=2, ensure_ascii=False)
         members[f"bench/{path.parent.name}/{path.stem}.JSON"] = "\ufeff" + text.replace(
             "\n", "\r\n"
         )

@@ -1,4 +1,5 @@
 import datetime
+import unicodedata
 
 import numpy as np
 import polars as pl
@@ -71,6 +72,11 @@ def test_windows_queries_and_attributes():
     np.testing.assert_array_equal(suite[0].intervention([1, 2]).ravel(), [100.25, 251.625])
 
 
+def test_names_that_differ_in_case_alone_can_be_two_variables():
+    rows = OBSERVATIONS.with_columns(pl.col("var").replace("zero", "Level"))
+    assert dotime.from_frame(rows, INTERVENTIONS)[0].n_vars == 3
+
+
 def test_dates_are_seconds_since_1970():
     day = (pl.lit(datetime.date(1970, 1, 1)) + pl.duration(days=pl.col("time") * 2)).alias("time")
     suite = dotime.from_frame(OBSERVATIONS.with_columns(day), INTERVENTIONS.with_columns(day))
@@ -113,6 +119,11 @@ def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_pat
         (OBSERVATIONS.with_columns(regime=pl.lit("x")), INTERVENTIONS, "must be 'obs' or 'int'"),
         (OBSERVATIONS.with_columns(suite="episode"), INTERVENTIONS, "mixes the suites"),
         (OBSERVATIONS.with_columns(value=pl.lit("high")), INTERVENTIONS, "'high' is not a number"),
+        (
+            pl.concat([OBSERVATIONS[0].with_columns(var=pl.lit("Dose")), OBSERVATIONS[1:]]),
+            INTERVENTIONS,
+            "'Dose' and 'dose' never occur at one time",
+        ),
         (OBSERVATIONS, INTERVENTIONS[1:], "episode '007': has no intervention"),
         (OBSERVATIONS[:24], INTERVENTIONS, "episode it's ü has no observations"),
         (OBSERVATIONS, INTERVENTIONS.with_columns(time=2.4), "no observations at time 2.4"),
@@ -128,6 +139,7 @@ def test_bad_tables_are_refused_with_the_episode_and_cause(observations, interve
 
 SAVED_AS = {
     "clean": lambda frame: frame.write_csv(),
+    "mac accents": lambda frame: unicodedata.normalize("NFD", frame.write_csv()),
     "european": lambda frame: frame.write_csv(separator=";", decimal_comma=True),
     "quoted decimal commas": lambda frame: frame.write_csv(decimal_comma=True),
     "tabs and case": lambda frame: frame.rename(lambda name: f" {name.title()}").write_csv(

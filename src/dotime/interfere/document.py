@@ -5,12 +5,12 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import IO, Any, NotRequired
+from typing import IO, Annotated, Any, NotRequired
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import SkipValidation, StrictInt, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, SkipValidation, StrictInt, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
@@ -24,6 +24,10 @@ MAX_NESTING = 100
 # pyarrow checks these as it converts them, in half the time.
 Times = SkipValidation[list[float]]
 States = SkipValidation[list[list[float]]]
+# Some JSON writers have only floats.
+Column = Annotated[
+    StrictInt, BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
+]
 
 
 class InterfereDocument(TypedDict):
@@ -33,14 +37,14 @@ class InterfereDocument(TypedDict):
     initial_condition_states: States
     train_times: Times
     train_states: States
-    train_exog_idxs: list[StrictInt]
+    train_exog_idxs: list[Column]
     forecast_times: Times
     forecast_states: States
-    forecast_exog_idxs: list[StrictInt]
+    forecast_exog_idxs: list[Column]
     causal_resp_times: Times
     causal_resp_states: States
-    causal_resp_exog_idxs: list[StrictInt]
-    target_idx: NotRequired[StrictInt | None]
+    causal_resp_exog_idxs: list[Column]
+    target_idx: NotRequired[Column | None]
 
 
 _keys = TypeAdapter(InterfereDocument)
@@ -75,7 +79,7 @@ def _collector_paused() -> Iterator[None]:
 def _parse(content: bytes) -> dict[str, Any]:
     try:
         document: dict[str, Any] = from_json(content)
-        _keys.validate_python(document)
+        document.update(_keys.validate_python(document))
     except ValidationError as error:
         causes = (describe(fault).lstrip(".: ") for fault in error.errors()[:5])
         raise DataError("; ".join(causes).replace("Field required", "the key is missing")) from None

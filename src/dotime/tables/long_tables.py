@@ -1,6 +1,7 @@
 """Reading a set of long tables an episode at a time, whatever the order of their rows."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ def read_episodes(
         raise values.fault("a row has no episode or no var")
     for table in tables.values():
         _check_keys(table, {str(key) for key in sizes})
+    _check_spellings(values, labels)
     ids, variables = _in_order(list(sizes)), [str(label) for label in _in_order(labels)]
     # Keys that only count from 0 are positions. Any others are names, and are kept.
     named = [str(key) for key in ids] != _counting(len(ids))
@@ -87,6 +89,21 @@ def _check_keys(table: Table, known: set[str]) -> None:
     keys = table.collect(table.rows.select(col("episode").unique()))["episode"]
     if strays := sorted({str(key) for key in keys} - known):
         raise table.fault(f"episode {first_few(strays)} has no observations")
+
+
+def _check_spellings(table: Table, labels: list[Any]) -> None:
+    """`x` and `X` are two variables if they share a cell somewhere. If not, one may be a slip."""
+    spellings: dict[str, list[Any]] = {}
+    for label in sorted(labels):
+        folded = unicodedata.normalize("NFKC", str(label)).casefold().strip(" .")
+        spellings.setdefault(folded, []).append(label)
+    for alike in (group for group in spellings.values() if len(group) > 1):
+        cells = table.rows.filter(col("var").is_in(alike)).group_by("episode", "time", "regime")
+        if table.collect(cells.len().select(col("len").max())).item() == 1:
+            raise table.fault(
+                f"the variables {alike[0]!r} and {alike[1]!r} never occur at one time, so they may "
+                "be one; spell them alike, or more differently"
+            )
 
 
 def _counting(n: int) -> list[str]:

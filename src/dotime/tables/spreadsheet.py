@@ -45,7 +45,7 @@ def read_csv(path: Path, required: Collection[str]) -> tuple[pl.DataFrame, str]:
         cause = str(error).partition("\n")[0]
         raise DataError(f"{path}: a row does not fit the header {names}: {cause}") from None
     cells = (
-        cells.select(pl.all().str.strip_chars().replace("", None))
+        cells.select(pl.all().str.strip_chars().str.normalize("NFC").replace("", None))
         .with_row_index(LINE, above + 1)
         .filter(pl.any_horizontal(pl.exclude(LINE).is_not_null()))
     )

@@ -67,7 +67,8 @@ def with_regimes(table: Table) -> Table:
     spellings = table.collect(table.rows.select(col("regime").cast(pl.String).unique()))["regime"]
     meaning = {text: REGIMES.get(str(text).strip().lower()) for text in spellings}
     if strays := [text for text, regime in meaning.items() if regime is None]:
-        raise table.fault(f"regime must be 'obs' or 'int', not {strays[0]!r}")
+        found = "empty" if strays[0] is None else repr(strays[0])
+        raise table.fault(f"regime must be 'obs' or 'int', not {found}")
     regime = col("regime").cast(pl.String).replace_strict(meaning, return_dtype=pl.String)
     return Table(table.origin, table.rows.with_columns(regime))
 
