@@ -30,4 +30,10 @@ FROM (
         explicit_cardinality = 1000000000000
     )
 ) AS shard
-JOIN ({stored_index}) AS indexed USING (shard, shard_row)
+JOIN (
+    FROM ({stored_index})
+    -- A connection can outlive its files, and this index must not meet other shards.
+    WHERE (
+        SELECT CASE WHEN ({stamps}) = {stamps_when_opened} THEN true ELSE error({changed}) END
+    )
+) AS indexed USING (shard, shard_row)

@@ -9,13 +9,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dotime.errors import DotimeError, UsageError, unknown
+from dotime.errors import UsageError, unknown
 from dotime.model import annotations
 from dotime.model.episode import Episode
 from dotime.model.tensors import to_numpy
 from dotime.scoring.results import Results
 from dotime.suite.batches import collate
-from dotime.tables.predictions import read_predictions
+from dotime.tables.predictions import keyed_rows, of_episode, open_predictions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -108,8 +108,10 @@ def _draw(
     asked = (arrays["query_target"] == var) & arrays["query_mask"]
     if asked.any():
         at, answers = times[arrays["query_time_idx"][asked]], arrays["y_true"][asked]
-        size = 7 if len(at) < 20 else 1.5
-        axes.plot(at, answers, "o", color="k", fillstyle="none", markersize=size, label="query")
+        if len(at) < 20:
+            axes.plot(at, answers, "o", color="k", fillstyle="none", markersize=7, label="query")
+        else:  # as a halo under the line, which rings would hide
+            axes.plot(at, answers, "o", color="#F0D442", markersize=5, zorder=1.5, label="query")
     for regime, cells in predicted.items():
         if len(steps := np.flatnonzero(np.isfinite(cells[:, var]))):
             shape = "x" if len(steps) < 20 else "--"
@@ -130,27 +132,43 @@ def _predicted(episode: Episode, predictions: Any) -> dict[str, NDArray[Any]]:
     steps, columns = to_numpy(episode.query_time_idx), to_numpy(episode.query_target)
     cells = {regime: np.full((episode.length, episode.n_vars), np.nan) for regime in COLOURS}
     if isinstance(predictions, Results):
-        predictions = predictions.queries.select("episode", "query", "prediction")
+        predictions = _own_results(episode, predictions)
+    is_table = isinstance(predictions, str | os.PathLike | dict) or hasattr(predictions, "columns")
+    rows = _own_rows(episode, predictions) if is_table else None
     try:
-        if not isinstance(predictions, str | os.PathLike | dict) and not hasattr(
-            predictions, "columns"
-        ):
+        if rows is None:
             cells["int"][steps, columns] = to_numpy(predictions).reshape(len(steps))
             return cells
-        table, rows = read_predictions(predictions, only=episode)
-        if rows.is_empty():
-            raise table.fault(f"has no prediction for episode {episode.id}")
         if "step" not in rows:
             queries = rows["query"].to_numpy() if "query" in rows else [0]
             rows = rows.with_columns(step=steps[queries], var=columns[queries])
         for regime, grid in cells.items():
             part = rows.filter(pl.col("regime") == regime if "regime" in rows else regime == "int")
             grid[part["step"].to_numpy(), part["var"].to_numpy()] = part["prediction"].to_numpy()
-    except DotimeError:
-        raise
     except (IndexError, ValueError) as error:
         raise UsageError(f"the predictions do not fit episode {episode.id}: {error}") from None
     return cells
+
+
+def _own_results(episode: Episode, results: Results) -> NDArray[Any]:
+    own = results.queries.filter(episode=episode.id)
+    truth, scored = to_numpy(episode.y_true).ravel(), own["y_true"].to_numpy()
+    if len(truth) != len(scored) or ((truth != scored) & np.isfinite(scored)).any():
+        raise UsageError(f"these results, on {results.run.suite}, did not score this episode")
+    return own["prediction"].to_numpy()
+
+
+def _own_rows(episode: Episode, predictions: Any) -> pl.DataFrame:
+    table = of_episode(open_predictions(predictions), episode.id, episode.name)
+    names = pl.Series(
+        annotations.var_names(episode.metadata, episode.n_vars) or [None] * episode.n_vars,
+        dtype=pl.String,
+    )
+    itself = pl.DataFrame([(episode.id, episode.name)], {"episode": int, "name": str}, orient="row")
+    variables = pl.LazyFrame(
+        {"episode": [episode.id] * len(names), "var": range(len(names)), "name": names}
+    )
+    return keyed_rows(table, itself, variables)
 
 
 def _chosen(variables: Sequence[int | str] | None, names: list[str], n_vars: int) -> list[int]:

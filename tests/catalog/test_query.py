@@ -22,6 +22,7 @@ from tests.support import assert_engines_agree, assert_same_rows, row, write_rel
         "WITH m AS (SELECT tier, max(onset_step) a FROM episodes {}) SELECT 1 AS one FROM m",
         "SELECT tier, max(a) FROM (SELECT tier, structure, min(effect) a FROM episodes {0}) {0}",
         "SELECT tier, count(*) FROM episodes {} UNION ALL SELECT tier, 0 FROM episodes",
+        "SELECT 'é;', tier, count(*) FROM episodes {}; /* the end; */ -- really",
         "CREATE VIEW v AS FROM episodes; SELECT tier, count(*) FROM v {}",
     ],
 )
@@ -68,6 +69,11 @@ def test_parameters_and_table_names_stay_text(demo):
         assert demo.query(sql, tables={'a"b': given}).item() == 3
     with pytest.raises(dotime.UsageError, match="is a view's"):
         demo.query("SELECT 1", tables={"Episodes": frame})
+
+
+def test_our_own_values_can_be_parameters(demo):
+    sql = "SELECT episode FROM queries WHERE y_true = ? AND var = ? AND episode IN ?"
+    assert demo.query(sql, [demo[3].y_true[0], demo[3].query_target[0], demo[:5].ids]).item() == 3
 
 
 def test_results_that_polars_would_reject(demo):

@@ -43,11 +43,12 @@ def test_results_go_to_stdout_and_the_suites_covered_to_stderr(cache):
     assert "largest gap" in result.stderr
 
 
-def test_each_format_holds_every_row_and_type():
+def test_each_format_holds_every_row_and_type(monkeypatch):
+    monkeypatch.setattr("dotime.catalog.query.STREAM_ROWS", 64)
     sql = "SELECT episode, treated, INTERVAL 1 DAY i, 0 / 0 x FROM episodes WHERE tier < ?"
     query = ("query", "-", "-s", "demo", "-p", "9")
     assert json.loads(run(*query, "--format", "json", stdin=sql).stdout)[199]["treated"] == [0]
-    assert "100 of 200 rows shown" in run(*query, stdin=sql).stderr
+    assert "the first 100 rows" in run(*query, stdin=sql).stderr
     for name, read in (
         ("o.csv", pl.read_csv),
         ("o.json", pl.read_json),
@@ -55,6 +56,24 @@ def test_each_format_holds_every_row_and_type():
     ):
         assert run(*query, "-o", name, stdin=sql).stdout == ""
         assert read(name)["episode"].to_list() == list(range(200))
+
+
+def test_a_numeric_parameter_is_a_number():
+    sql = "SELECT min(tier), ? AS a, ? AS b FROM episodes WHERE tier > ?"
+    result = run("query", sql, "-s", "demo", "-p007", '-p"5"', "-p1.6", "--format", "json")
+    assert json.loads(result.stdout) == [{"min(tier)": 2, "a": "007", "b": "5"}]
+
+
+@pytest.mark.parametrize(("format", "text"), [("csv", "tier\n"), ("json", "[]\n")])
+def test_an_empty_result(format, text):
+    sql = "SELECT tier FROM episodes WHERE false"
+    assert run("query", sql, "-s", "demo", "--format", format).stdout == text
+
+
+def test_an_error_late_in_a_result_leaves_no_file(tmp_path):
+    sql = "SELECT if(range < 4000000, 1, error('late')) FROM range(5000000)"
+    assert "late" in run("query", sql, "-s", "demo", "-o", "x.parquet", status=2).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
 def test_text_stays_text_in_a_spreadsheet_and_a_terminal():
@@ -87,6 +106,8 @@ def test_text_stays_text_in_a_spreadsheet_and_a_terminal():
         (["export", "demo", "--out", "x", "--view", "edge"], 2, "did you mean edges"),
         (["evaluate", "demo", "-m", "mean"], 2, "did you mean Mean"),
         (["evaluate", "demo", "-m", "no.such:Model"], 2, "cannot import"),
+        (["evaluate", "demo", "-m", "sys:exit"], 1, "failed on episode 0: SystemExit"),
+        (["evaluate", "demo", "-m", "Mean", "--save", "r.csv"], 2, ".parquet"),
         (["evaluate", "demo", "-m", "math:sqrt"], 1, "failed on episode 0"),
         (["evaluate", "demo", "-m", "Mean", "--by", "colour"], 2, "colour"),
         (["compare", "broken/manifest.json"], 1, "not a file of results"),
@@ -158,11 +179,10 @@ def test_the_cache_is_listed_verified_cleaned_and_pruned(cache):
     assert run("cache", "dir").stdout == f"{cache}\n"
     assert "mine@1.0.0: ok" in run("cache", "verify").stdout
     run("cache", "clean")
-    assert {path.name for path in cache.iterdir()} == {
-        "mine-1.0.0",
-        "dot-Wide-v1-1.0.0",
-        "notes.txt",
-    }
+    kept = {"mine-1.0.0", "dot-Wide-v1-1.0.0", "notes.txt", ".downloads"}
+    assert {path.name for path in cache.iterdir()} == kept
+    assert states()["dot-Observed-v1@1.0.0"] == "not downloaded"
+    assert dotime.load_benchmark("mine")[0].scm_id == 0
     with (mine / "shard-0000.parquet").open("r+b") as shard:
         shard.seek(50)
         shard.write(b"edited")
@@ -173,6 +193,7 @@ def test_the_cache_is_listed_verified_cleaned_and_pruned(cache):
     assert mine.exists()
     run("cache", "remove", "mine", stdin="y\n")
     assert "mine@1.0.0" not in states()
+    assert {path.suffix for path in cache.glob(".derived/*/*")} <= {".lock"}
 
 
 def test_import_and_help_load_no_engine():

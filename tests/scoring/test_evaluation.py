@@ -91,6 +91,13 @@ def test_diverged_episodes_and_self_queries_are_set_apart_unless_published(tmp_p
     assert "1 diverged episodes left out" in repr(results)
 
 
+def test_an_answer_in_the_history_or_in_a_driver_is_set_apart_too(tmp_path):
+    driver = {"query_time_idx": [7], "dotime": {"drivers": [2]}}
+    suite = write_release(tmp_path, [row(), row(step=4), row(metadata=driver)])
+    pooled = dotime.evaluate("AR1", suite).pooled
+    assert (pooled["n"], pooled["n_self_queries"]) == (1, 2)
+
+
 def test_by_takes_columns_and_expressions(demo):
     table = dotime.evaluate("AR1", demo).by("structure", (pl.col("tier") > 1).alias("hard"))
     cell = dotime.evaluate("AR1", demo.where("structure = 'mediator' AND tier > 1")).pooled
@@ -118,6 +125,7 @@ def test_results_are_saved_whole(tmp_path):
         (lambda: 1 / 0, "ZeroDivisionError"),
         (lambda: math.nan, "not finite"),
         (lambda: [1, 2], "2 predictions for 1 queries"),
+        (lambda: np.ma.masked_all(1), "not finite"),
         (lambda: None, "returned None"),
     ],
 )
@@ -169,6 +177,7 @@ def test_a_failed_stage_scores_as_holding_the_last_row(benchmark_folder, demo):
         1,
         0,
     )
+    assert (pooled["relative_rmse"], pooled["win_rate"]) == (1, 0)
     with pytest.raises(dotime.UsageError, match="Interfere files only"):
         dotime.evaluate(Drift(), demo)
 

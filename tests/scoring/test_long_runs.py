@@ -5,6 +5,7 @@ import pickle
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -73,8 +74,20 @@ def test_tasks_carry_references_not_arrays(benchmark_folder):
 def test_a_workers_failure_is_a_clear_error(demo):
     with pytest.raises(dotime.ModelError, match="episode 7: ZeroDivisionError"):
         dotime.evaluate(lambda problem: 1 / (problem.id - 7), demo[:20], workers=2)
-    with pytest.raises(dotime.ModelError, match="a worker process died"):
+    with pytest.raises(dotime.ModelError, match="a worker died"):
         dotime.evaluate(lambda _: os._exit(1), demo[:2], workers=2)
+
+
+def test_workers_end_with_a_killed_run():
+    """They hold the pipes, so this returns only once they are gone."""
+    code = """
+        import os, time, dotime
+        def model(problem, parent=os.getpid()):
+            os.kill(parent, 9)
+            time.sleep(600)
+        dotime.evaluate(model, "demo", workers=2)
+    """
+    assert run_python(code, status=-signal.SIGKILL) == ""
 
 
 def test_a_killed_run_resumes_where_it_stopped(demo, tmp_path):
@@ -106,6 +119,18 @@ class Constant:
         return self.value
 
 
+class Configured:
+    def __init__(self, **settings):
+        self._settings = settings
+
+    def predict(self, problem):
+        return self._settings["value"]
+
+
+def wrapping(model):
+    return lambda problem: model.predict(problem)
+
+
 def scaled(problem, by):
     return by
 
@@ -114,6 +139,8 @@ def scaled(problem, by):
     ("first", "second"),
     [
         (Constant(1), Constant(2)),
+        (Configured(value=np.int64(1)), Configured(value=np.int64(2))),
+        (wrapping(Constant(1)), wrapping(Constant(2))),
         ("Mean", "AR1"),
         (lambda _: 1, lambda _: 2),
         (functools.partial(scaled, by=1), functools.partial(scaled, by=2)),

@@ -1,6 +1,9 @@
+import itertools
+
 import numpy as np
 import polars as pl
 import pytest
+from matplotlib import pyplot
 from polars.testing import assert_frame_equal
 
 import dotime
@@ -41,9 +44,12 @@ def test_files_score_like_frames(demo, results, table, tmp_path):
     [
         (lambda t: t[7:], r"no prediction for \(episode, query\) = \(0, 0\), .* and 2 more"),
         (lambda t: pl.concat([t, t[3]]), r"duplicate predictions for .* = \(3, 0\)"),
-        (lambda t: t.with_columns(pl.col("episode") + 1), r"the suite has no .* = \(8, 0\)"),
-        (lambda t: t.with_columns(query=1), r"the suite has no .* = \(0, 1\)"),
-        (lambda t: t.with_columns(pl.col("episode") / 2), "unknown episode '0.5'"),
+        (
+            lambda t: t.with_columns(pl.col("episode") + 1),
+            r"the selected episodes have no .* = \(8, 0\)",
+        ),
+        (lambda t: t.with_columns(query=1), r"the selected episodes have no .* = \(0, 1\)"),
+        (lambda t: t.with_columns(pl.col("episode") / 2), "ambiguous episode '0.5'"),
         (lambda t: t.with_columns(prediction=np.inf), "not finite"),
         (lambda t: t.with_columns(prediction=None), "empty or not finite"),
         (lambda t: t.drop("episode"), "lacks the column episode"),
@@ -57,3 +63,34 @@ def test_bad_keys_and_values_are_named(demo, table, change, message):
 def test_query_is_needed_where_an_episode_has_several(benchmark_folder):
     with pytest.raises(dotime.DataError, match="needs a query column, since episode 0 has 5"):
         dotime.score({"episode": [0, 1, 2, 3], "prediction": [0.0] * 4}, benchmark_folder)
+
+
+@pytest.fixture
+def numbered():
+    """Episodes named 1 to 3, and variables named 1 to 3. Each value spells out both names."""
+    cells = itertools.product([1, 2, 3], [0, 1], [1, 2, 3], ["obs", "int"])
+    rows = pl.DataFrame(list(cells), ["episode", "time", "var", "regime"], orient="row")
+    rows = rows.with_columns(value=10.0 * pl.col("episode") + pl.col("var"))
+    suite = dotime.from_frame(rows, {"episode": [1, 2, 3], "var": 3, "time": 1})
+    return suite, rows.rename({"time": "step", "value": "prediction"})
+
+
+def test_numeric_names_are_not_taken_for_indices(numbered):
+    suite, by_name = numbered
+    assert dotime.score(by_name, suite).pooled["rmse"] == 0
+    untreated = by_name.filter(pl.col("var") < 3)
+    with pytest.raises(dotime.DataError, match="var keys could be indices or names"):
+        dotime.score(untreated, suite)
+    by_index = suite.query("SELECT *, value AS prediction FROM observations")
+    assert dotime.score(by_index, suite).pooled["rmse"] == 0
+
+
+def test_a_plot_draws_its_own_episodes_predictions(numbered, demo):
+    suite, by_name = numbered
+    figure = dotime.plot(suite[1], dotime.score(by_name, suite))
+    assert figure.axes[0].lines[-1].get_ydata() == [21]
+    pyplot.close(figure)
+    with pytest.raises(dotime.DataError, match="episode keys could be indices or names"):
+        dotime.plot(suite[1], by_name)
+    with pytest.raises(dotime.UsageError, match="did not score this episode"):
+        dotime.plot(demo[1], dotime.score(by_name, suite))

@@ -3,6 +3,7 @@ import os
 import pickle
 import shutil
 
+import duckdb
 import pytest
 
 import dotime
@@ -107,10 +108,13 @@ def test_a_damaged_shard_is_refused(folder, damage, message, opened_before):
 
 def test_a_replaced_suite_is_read_afresh_and_its_old_handles_refuse(folder):
     old = dotime.open_suite(folder)
-    reference = pickle.dumps(old)
-    write_release(folder, [row(9)])
+    reference, frame = pickle.dumps(old), old.scan("effects")
+    with dotime.connect(old) as connection:
+        write_release(folder, [row(9), row(8)], [row(7), row(6)])
+        with pytest.raises(duckdb.Error, match="changed after it was opened"):
+            connection.sql("SELECT avg(effect) FROM effects").fetchall()
     assert dotime.open_suite(folder)[0].scm_id == 9
-    for use in (lambda: old[0], lambda: pickle.loads(reference)):
+    for use in (lambda: old[0], lambda: pickle.loads(reference), frame.collect):
         with pytest.raises(dotime.DataError, match="replaced after it was opened"):
             use()
 
@@ -126,6 +130,19 @@ def test_derived_files_are_disposable_and_never_in_the_suite(folder, cache):
     assert suite.query("SELECT count(*) FROM episodes").item() == 4
     assert suite[0].scm_id == 0
     assert snapshot(folder) == before
+
+
+def test_a_damaged_index_is_rebuilt(folder, cache):
+    expected = dotime.query("FROM episodes", suites=folder)
+    with next(cache.glob(".derived/index/*.parquet")).open("r+b") as index:
+        index.seek(4)
+        index.write(bytes(500))
+    assert dotime.query("FROM episodes", suites=folder).equals(expected)
+
+
+@pytest.mark.parametrize("cells", [{"file_index": 1}, {"x_obs": [1] * 30}])
+def test_a_column_that_the_engines_would_misread_is_refused(tmp_path, cells):
+    refused(write_release(tmp_path, [row(**cells)]), f"the column .*{next(iter(cells))}")
 
 
 def test_a_warm_query_imports_only_its_engines(folder):

@@ -14,6 +14,7 @@ from dotime.cli import main
 from dotime.release.registry import get_release, releases
 from dotime.store.download import http
 from dotime.store.download.fetch import fetch
+from dotime.store.inventory import clean
 from tests.store import server
 from tests.store.server import Services, cut, flipped, page, stall, status
 from tests.support import (
@@ -227,6 +228,25 @@ def test_the_reference_loaders_partial_folder_is_completed(services, cache, file
         assert services.asked("zenodo", LAST)[0].headers["Range"] == "bytes=1000-"
 
 
+@pytest.mark.parametrize("name", [NAME, "another"])
+def test_other_data_in_the_folder_is_not_replaced_unasked(services, cache, name):
+    folder = write_release(cache / FOLDER, [row(0)], [row(1)], name=name)
+    (folder / FIRST).unlink()
+    before = snapshot(folder)
+    with pytest.raises(dotime.DownloadError, match="holds other data"):
+        dotime.load_benchmark(NAME)
+    assert snapshot(folder) == before
+
+
+def test_a_linked_folder_is_filled_where_it_points(services, cache, files, tmp_path):
+    for folder in (cache, tmp_path / "large disk"):
+        folder.mkdir()
+    (cache / FOLDER).symlink_to(tmp_path / "large disk")
+    dotime.load_benchmark(NAME)
+    assert snapshot(tmp_path / "large disk") == files
+    assert (cache / FOLDER).is_symlink()
+
+
 @pytest.mark.parametrize(
     ("variable", "value"), [("DOTIME_OFFLINE", "1"), ("HF_HUB_OFFLINE", "yEs")]
 )
@@ -283,9 +303,16 @@ def start_and_stall(services, cache, code=LOAD):
     return process
 
 
-def test_a_killed_download_resumes_and_finished_shards_stay(services, cache, files):
-    with start_and_stall(services, cache) as process:
-        process.kill()
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_download_resumes_and_finished_shards_stay(
+    services, cache, files, monkeypatch, stop
+):
+    monkeypatch.setenv("DOTIME_TIMEOUT", "600")
+    code = f"import signal; signal.signal(2, signal.default_int_handler); {LOAD}"
+    with start_and_stall(services, cache, code) as process:
+        clean(cache)  # which leaves a download in progress alone
+        process.send_signal(stop)
+        process.wait(50)
     assert not (cache / FOLDER).exists()
     assert snapshot(dotime.load_benchmark(NAME).path) == files
     assert len(services.asked("zenodo", FIRST)) == 1

@@ -37,6 +37,8 @@ def test_take_goes_from_a_query_back_to_arrays(demo):
     assert demo.take(pl.concat([cells.select(other.columns), other])).ids == [150, 4]
     with pytest.raises(dotime.UsageError, match="belong to the suite other"):
         demo.take(other)
+    with pytest.raises(dotime.UsageError, match="not a mask"):
+        demo.take([True, False])
     with pytest.raises(KeyError, match="has no episode 2, -1"):
         demo[3:].take([2, 3, -1])
 
@@ -142,11 +144,16 @@ def test_polars_in_a_forked_worker_is_an_error_not_a_hang():
         suite = dotime.load_benchmark("demo")
         suite.scan().collect()
         if not os.fork():
-            try:
-                suite.scan()
-            except dotime.UsageError as error:
-                print(error, flush=True)
+            frame = suite.query("FROM queries")
+            for use, argument in (
+                (suite.scan, "edges"), (suite.take, frame), (suite.save, "x"),
+                (dotime.validate, suite), (lambda rows: dotime.from_frame(rows, rows), frame),
+            ):
+                try:
+                    use(argument)
+                except dotime.UsageError as error:
+                    print(error, flush=True)
             os._exit(0)
         os.wait()
     """
-    assert "start them with 'spawn'" in run_python(code)
+    assert run_python(code).count("start them with 'spawn'") == 5

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -61,11 +62,19 @@ def test_an_unknown_suite_lists_near_names(filled, name, version, message):
         dotime.benchmarks.load_benchmark(name, version)
 
 
-def test_an_unfinished_download_is_passed_over_or_named(filled):
-    (filled / "dot-Wide-v1-1.0.0" / "shard-0000.parquet").unlink()
+def test_an_unfinished_download_is_not_a_suite_yet(filled):
+    (filled / "dot-Wide-v1-1.0.0" / "manifest.json").unlink()
     assert dotime.query(COVERED).rows() == [("mine", 2)]
-    with pytest.raises(dotime.DataError, match=r"shard-0000\.parquet missing"):
-        dotime.query(COVERED, suites="dot-Wide-v1")
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "shard-0000.parquet"])
+@pytest.mark.parametrize("folder", ["mine-1.10.0", "dot-Wide-v1-1.0.0"])
+def test_a_damaged_suite_is_never_passed_over(filled, folder, file):
+    os.truncate(filled / folder / file, 20)
+    for suites in (None, folder.rpartition("-")[0]):
+        with pytest.raises(dotime.DataError, match=f"{folder}/{file}") as error:
+            dotime.query(COVERED, suites=suites)
+        assert ("dotime download dot-Wide-v1@1.0.0" in str(error.value)) == (folder[0] == "d")
 
 
 def test_a_folder_with_no_suite_is_refused(tmp_path):

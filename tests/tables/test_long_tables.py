@@ -77,6 +77,42 @@ def test_names_that_differ_in_case_alone_can_be_two_variables():
     assert dotime.from_frame(rows, INTERVENTIONS)[0].n_vars == 3
 
 
+def test_times_that_differ_by_rounding_are_one_time():
+    nudged = OBSERVATIONS.with_columns(pl.col("time") * (1 + 1e-15 * (pl.col("regime") == "int")))
+    assert_same_views(*(dotime.from_frame(rows, INTERVENTIONS) for rows in (nudged, OBSERVATIONS)))
+
+
+def test_a_missing_last_value_is_counted_not_dropped():
+    rows = OBSERVATIONS.remove(episode="007", time=12, var="level")
+    assert (
+        dotime.evaluate("Mean", dotime.from_frame(rows, INTERVENTIONS)).pooled["n_without_truth"]
+        == 1
+    )
+
+
+def test_attributes_keep_their_meaning():
+    episodes = {"episode": ["007", "it's ü"], "unit": ["1", None], "length": [9, 9]}
+    suite = dotime.from_frame(OBSERVATIONS, INTERVENTIONS, episodes=episodes)
+    assert suite.query("SELECT count(DISTINCT unit) FROM episodes").item() == 2
+    assert suite[0].metadata["length"] == 9
+    with pytest.raises(dotime.DataError, match="'graph' means something else"):
+        dotime.from_frame(OBSERVATIONS, INTERVENTIONS, episodes=episodes | {"graph": "a"})
+
+
+def test_every_table_in_a_folder_is_read_and_time_zones_are_honoured(tmp_path):
+    start = pl.lit(datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC))
+    stamp = (start + pl.duration(milliseconds=pl.col("time") * 1000)).dt.convert_time_zone(
+        "Asia/Tokyo"
+    )
+    for name, rows in (
+        ("a", OBSERVATIONS[:24]),
+        ("b", OBSERVATIONS[24:]),
+        ("Interventions", INTERVENTIONS),
+    ):
+        rows.with_columns(time=stamp).write_csv(tmp_path / f"{name}.csv")
+    assert_same_views(dotime.convert(tmp_path), dotime.from_frame(OBSERVATIONS, INTERVENTIONS))
+
+
 def test_dates_are_seconds_since_1970():
     day = (pl.lit(datetime.date(1970, 1, 1)) + pl.duration(days=pl.col("time") * 2)).alias("time")
     suite = dotime.from_frame(OBSERVATIONS.with_columns(day), INTERVENTIONS.with_columns(day))
@@ -123,6 +159,19 @@ def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_pat
             pl.concat([OBSERVATIONS[0].with_columns(var=pl.lit("Dose")), OBSERVATIONS[1:]]),
             INTERVENTIONS,
             "'Dose' and 'dose' never occur at one time",
+        ),
+        (OBSERVATIONS, INTERVENTIONS.with_columns(end=12), "needs the columns start and end"),
+        (OBSERVATIONS, INTERVENTIONS.rename({"time": "start"}), "needs the columns start and end"),
+        (OBSERVATIONS, INTERVENTIONS.with_columns(start=0, end=3), "start 0.0 is not within"),
+        (
+            OBSERVATIONS,
+            INTERVENTIONS.with_columns(type=pl.lit("soft"), value=None),
+            "needs its value",
+        ),
+        (
+            OBSERVATIONS.with_columns(value=pl.when(regime="obs").then("value")),
+            INTERVENTIONS,
+            "has no value in its 'int' arm",
         ),
         (OBSERVATIONS, INTERVENTIONS[1:], "episode '007': has no intervention"),
         (OBSERVATIONS[:24], INTERVENTIONS, "episode it's ü has no observations"),

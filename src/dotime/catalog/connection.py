@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
     indexes = [_index(connection, number, source) for number, source in enumerate(sources)]
     parts = {
         "stored.index": indexes,
-        "stored.runs": map(_runs, sources, indexes),
+        "stored.runs": map(partial(_runs, connection), sources, indexes),
         "stored.suites": map(_description, sources),
     }
     for name, selects in parts.items():
@@ -55,14 +55,19 @@ def _index(connection: duckdb.DuckDBPyConnection, number: int, source: Source) -
     )
 
 
-def _runs(source: Source, index: str) -> str:
+def _runs(connection: duckdb.DuckDBPyConnection, source: Source, index: str) -> str:
     stored = source.stored
     if not stored.starts[-1]:  # no shard to read, but the columns must still have their types
         arrays = "levels AS x_obs, levels AS x_int, levels AS obs_times, [true] AS obs_mask"
         return f"SELECT *, {arrays} FROM ({index})"
+    shards = f"[{', '.join(map(_file, stored.shards))}]"
+    stamps = f"SELECT bit_xor(hash(filename, size, last_modified)) FROM read_blob({shards})"
     return _sql("stored_runs").format(
+        stamps=stamps,
+        stamps_when_opened=connection.execute(stamps).fetchall()[0][0],
+        changed=literal(f"{stored.folder}: its shards changed after it was opened; open it again"),
         stored_index=index,
-        shards=f"[{', '.join(map(_file, stored.shards))}]",
+        shards=shards,
         repaired=literal(stored.repaired),
         extended=literal(stored.extended),
         obs_times="obs_times" if stored.extended else "NULL",

@@ -1,12 +1,15 @@
 """Running SQL over the views, for a Polars frame."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import duckdb
 import polars as pl
 
 from dotime.catalog.connection import identifier, open_connection
+from dotime.catalog.frames import for_polars
 from dotime.catalog.grouping import with_group_by_all
 from dotime.catalog.source import VIEWS, Source
 from dotime.errors import UsageError
@@ -14,30 +17,76 @@ from dotime.errors import UsageError
 Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
 Tables: TypeAlias = Mapping[str, Any] | None
 
-# Types that Polars has no counterpart for, or would get as raw bytes.
-_AS_TEXT = {"interval", "union", "bit", "bignum", "variant", "time with time zone", "geometry"}
+STREAM_ROWS = 1 << 17
 
 
-def run_query(sources: Sequence[Source], sql: str, params: Params, tables: Tables) -> pl.DataFrame:
-    """The last statement's result, from a connection that no other thread or fork shares."""
+def run_query(
+    sources: Sequence[Source], sql: str, params: Params, tables: Tables, limit: int | None = None
+) -> pl.DataFrame:
+    with _answer(sources, sql, params, tables) as relation:
+        if relation is None:
+            return pl.DataFrame()
+        relation, restore = for_polars(relation if limit is None else relation.limit(limit))
+        return restore(pl.DataFrame(relation))
+
+
+def stream_query(sources: Sequence[Source], sql: str, params: Params) -> Iterator[pl.DataFrame]:
+    """The result in one or more pieces, for when it may not fit in memory."""
+    with _answer(sources, sql, params, None) as relation:
+        if relation is None:
+            yield pl.DataFrame()
+            return
+        relation, restore = for_polars(relation)
+        batches = relation.to_arrow_reader(STREAM_ROWS)
+        try:
+            yield restore(pl.DataFrame(next(batches, batches.schema.empty_table())))
+            yield from (restore(pl.DataFrame(batch)) for batch in batches)
+        except OSError as error:  # how Arrow passes on DuckDB's errors
+            raise duckdb.Error(str(error)) from None
+
+
+@contextmanager
+def _answer(
+    sources: Sequence[Source], sql: str, params: Params, tables: Tables
+) -> Iterator[duckdb.DuckDBPyRelation | None]:
+    """The last statement's result, on a connection that no other thread or fork shares."""
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
+    if re.search("[\ud800-\udfff]", sql):
+        raise UsageError("the query is not UTF-8 text")
     with open_connection(sources) as connection:
         try:
             connection.execute("SET python_enable_replacements = false")  # our variables
             for name, frame in (tables or {}).items():
                 _add_table(connection, name, frame)
-            statements = [statement.query for statement in connection.extract_statements(sql)]
+            statements = [_bare(one.query) for one in connection.extract_statements(sql)]
             if not statements:
                 raise UsageError("the query is empty")
             for statement in statements[:-1]:
                 _run(connection, statement, None)
-            relation = _run(connection, statements[-1], params)
-            return pl.DataFrame() if relation is None else _to_polars(relation)
+            yield _run(connection, statements[-1], _plain(params))
         except duckdb.Error as error:
             for source in sources:
                 source.stored.current()  # a shard that changed meanwhile is the real cause
             raise UsageError(str(error)) from None
+
+
+def _bare(statement: str) -> str:
+    """Without a closing semicolon and the comments after it, which a relation cannot wrap."""
+    text, tokens = statement.encode(), duckdb.tokenize(statement)  # their offsets are in bytes
+    starts = [start for start, kind in tokens if kind != duckdb.token_type.comment]
+    while starts and text.startswith(b";", starts[-1]):
+        text = text[: starts.pop()]
+    return text.decode()
+
+
+def _plain(value: Any) -> Any:
+    """DuckDB binds neither NumPy's values nor a range."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _run(
@@ -59,36 +108,3 @@ def _add_table(connection: duckdb.DuckDBPyConnection, name: str, frame: Any) -> 
     connection.register("incoming frame", frame.collect() if hasattr(frame, "collect") else frame)
     connection.execute(f'CREATE TABLE {identifier(name)} AS FROM "incoming frame"')
     connection.unregister("incoming frame")
-
-
-def _to_polars(relation: duckdb.DuckDBPyRelation) -> pl.DataFrame:
-    columns: dict[str, str] = {}
-    durations, sums = [], []
-    for number, (label, kind) in enumerate(zip(relation.columns, relation.types, strict=True), 1):
-        name, repeat = label, 0
-        while name in columns or (repeat and name in relation.columns):
-            name = f"{label}_{(repeat := repeat + 1)}"
-        columns[name] = f"#{number}"
-        if kind.id == "interval":
-            columns[name] = f"epoch_us(#{number})"
-            durations.append(name)
-        elif kind.id == "hugeint":
-            sums.append(name)
-        elif _needs_text(kind):
-            columns[name] += "::VARCHAR"
-    selected = ", ".join(f"{value} AS c{number}" for number, value in enumerate(columns.values()))
-    frame = pl.DataFrame(relation.project(selected))
-    frame.columns = list(columns)
-    for name in durations:
-        frame.replace_column(frame.get_column_index(name), frame[name].cast(pl.Duration("us")))
-    for name in sums:  # DuckDB sums integers in 128 bits, which arrive as decimals
-        narrow = frame[name].cast(pl.Int64, strict=False)
-        if narrow.null_count() == frame[name].null_count():
-            frame.replace_column(frame.get_column_index(name), narrow)
-    return frame
-
-
-def _needs_text(kind: Any) -> bool:
-    if kind.id in ("list", "array", "struct", "map"):
-        return any(hasattr(child, "id") and _needs_text(child) for _, child in kind.children)
-    return kind.id in _AS_TEXT

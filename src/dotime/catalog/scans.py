@@ -49,6 +49,14 @@ def _scan_runs(source: Source) -> list[pl.LazyFrame]:
     stored, index = source.stored, scan_index(source)
     absent = {name: pl.lit(None, kind) for name, kind in _ARRAYS.items()}
     present = list(_ARRAYS) if stored.extended else ["x_obs", "x_int"]
+
+    def unchanged(rows: pl.DataFrame) -> pl.DataFrame:
+        stored.current()  # a LazyFrame can outlive its files, and must not meet other shards
+        return rows
+
+    index = index.map_batches(
+        unchanged, predicate_pushdown=True, projection_pushdown=True, validate_output_schema=False
+    )
     runs = []
     for shards in _neighbours(source.shards):
         rows = pl.scan_parquet(

@@ -17,6 +17,7 @@ from dotime.release.report import Report
 from dotime.release.shards import count_episodes, read_batches, verify_md5
 from dotime.store.admission import admit
 from dotime.store.decode import EpisodeError
+from dotime.store.forks import require_polars
 
 VIEW_BATCH_ROWS = 1 << 19
 EPISODE_VIEWS = [view for view in VIEWS if view != "suites"]
@@ -26,6 +27,7 @@ def validate_folder(
     folder: Path, root: Path, *, repair: bool = True, episodes: Sequence[int] | None = None
 ) -> Report:
     """Rule failures are reported. A file that cannot be read at all raises DataError."""
+    require_polars("validating")
     manifest = read_manifest(folder)
     starts = [0, *accumulate(count_episodes(folder, manifest)[0])]
     shards = [folder / shard.file for shard in manifest.shards]

@@ -1,5 +1,6 @@
 """Commands that read and write data: query, convert and export."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import click
 
 import dotime
-from dotime.cli.output import emit, note, output_options
+from dotime.cli.output import TABLE_ROWS, emit, note, output_options
 from dotime.cli.suites import announce
 
 
@@ -22,7 +23,7 @@ from dotime.cli.suites import announce
     help="Repeatable. Default: the newest of each cached suite.",
 )
 @click.option(
-    "-p", "--param", "params", multiple=True, help="The text for the next ? in the query."
+    "-p", "--param", "params", multiple=True, help="The value of the next ?: JSON, or else text."
 )
 @output_options
 def query(
@@ -38,18 +39,27 @@ def query(
       dotime query "SELECT structure, avg(effect) FROM episodes" --suite demo
       dotime query "FROM observations WHERE episode = ?" -p 7 -s demo -o seven.csv
     """
-    from dotime.catalog.query import run_query
+    from dotime.catalog.query import run_query, stream_query
     from dotime.store.cache import cache_root
     from dotime.suite.locate import sources_of
 
     sources = sources_of(suites or None, cache_root())
     for source in sources:
         announce(source)
-    emit(
-        run_query(sources, sys.stdin.read() if sql == "-" else sql, list(params), None),
-        format,
-        output,
-    )
+    sql = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sql == "-" else sql
+    values = [_parameter(text) for text in params]
+    if format == "table" and not output:
+        emit(run_query(sources, sql, values, None, limit=TABLE_ROWS + 1), format, output)
+    else:
+        emit(stream_query(sources, sql, values), format, output)
+
+
+def _parameter(text: str) -> Any:
+    """As text, 1.6 would be rounded to fit an integer column."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 @click.command()

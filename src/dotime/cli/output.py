@@ -1,9 +1,10 @@
 """Results go to stdout or a file; notes go to stderr."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -42,22 +43,32 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
-def emit(frame: "pl.DataFrame", format: str, output: Path | None) -> None:
+def emit(frames: "pl.DataFrame | Iterator[pl.DataFrame]", format: str, output: Path | None) -> None:
+    """Print or write a frame, or the pieces of one."""
+    frames = frames if isinstance(frames, Iterator) else iter([frames])
     if output is None:
-        click.echo(_TEXT[format](frame).encode(), nl=False)  # as bytes, which click leaves alone
-        if format == "table" and len(frame) > TABLE_ROWS:
-            note(f"{TABLE_ROWS} of {len(frame):,} rows shown; --format csv or --output gives all")
+        for text in _TEXT[format](frames):
+            click.echo(text.encode(), nl=False)  # as bytes, which click leaves alone
         return
     from dotime.release.publish import atomic_file
 
     if output.exists() and not output.is_file():
         raise UsageError(f"{output} exists and is not a file")
-    with atomic_file(output) as draft:
+    with atomic_file(output) as draft, draft.open("wb") as file:
         if (kind := output.suffix.lower()[1:]) == "parquet":
-            frame.write_parquet(draft)
+            _write_parquet(frames, file)
         else:
-            draft.write_text(_TEXT[kind](frame), encoding="utf-8", newline="")
-    note(f"wrote {len(frame):,} rows to {output}")
+            file.writelines(text.encode() for text in _TEXT[kind](frames))
+    note(f"wrote {output}")
+
+
+def _write_parquet(frames: "Iterator[pl.DataFrame]", file: IO[bytes]) -> None:
+    import pyarrow.parquet as pq
+
+    first = next(frames)
+    with pq.ParquetWriter(file, first.to_arrow().schema) as writer:
+        for frame in chain([first], frames):
+            writer.write_table(frame.to_arrow())
 
 
 def human_size(size: int) -> str:
@@ -65,22 +76,29 @@ def human_size(size: int) -> str:
     return f"{size / 1000**power:.{min(power, 1)}f} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
 
 
-def _table(frame: "pl.DataFrame") -> str:
+def _table(frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
     def cell(value: object) -> str:
         text = printable(
             "NULL" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
         )
         return text if len(text) <= CELL_WIDTH else text[: CELL_WIDTH - 1] + "…"
 
-    columns = []
+    frame, columns = next(frames), []
     for column in frame.head(TABLE_ROWS):
         cells = [cell(column.name), *map(cell, column.to_list())]
         width, align = max(map(len, cells)), str.rjust if column.dtype.is_numeric() else str.ljust
         columns.append([align(text, width) for text in (cells[0], "-" * width, *cells[1:])])
-    return "".join("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
+    yield "".join("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
+    if len(frame) > TABLE_ROWS:
+        note(f"these are the first {TABLE_ROWS} rows; --format csv or --output gives all")
 
 
-def _csv(frame: "pl.DataFrame") -> str:
+def _csv(frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
+    for number, frame in enumerate(frames):
+        yield _for_spreadsheets(frame).write_csv(include_header=not number)
+
+
+def _for_spreadsheets(frame: "pl.DataFrame") -> "pl.DataFrame":
     import polars as pl
 
     def defused(text: pl.Series) -> pl.Series:
@@ -99,11 +117,13 @@ def _csv(frame: "pl.DataFrame") -> str:
         is_text = column.dtype in (pl.String, pl.Categorical, pl.Enum)
         columns.append(defused(column.cast(pl.String)) if is_text else column)
     names = defused(pl.Series(frame.columns, dtype=pl.String))
-    return pl.DataFrame(dict(zip(names, columns, strict=True))).write_csv()
+    return pl.DataFrame(dict(zip(names, columns, strict=True)))
 
 
-def _json(frame: "pl.DataFrame") -> str:
-    return "[" + ",\n ".join(map(_dumps, frame.iter_rows(named=True))) + "]\n"
+def _json(frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
+    for number, frame in enumerate(frames):
+        yield (",\n " if number else "[") + ",\n ".join(map(_dumps, frame.iter_rows(named=True)))
+    yield "]\n"
 
 
 def _dumps(value: Any) -> str:

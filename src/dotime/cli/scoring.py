@@ -2,6 +2,8 @@
 
 import pkgutil
 import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,9 +82,14 @@ def evaluate(
       dotime evaluate demo --model Mean --by structure
       dotime evaluate interfere --model interfere:SINDy --workers 2 --save sindy.parquet
     """
-    found = _import_model(model) if ":" in model else model
     opened = _open(suite, where).with_format("torch" if torch else "numpy")
-    _report(dotime.evaluate(found, opened, **options), by, save, format, output)
+
+    def run() -> "Results":
+        with redirect_stdout(sys.stderr):  # what the model prints is no result
+            found = _import_model(model) if ":" in model else model
+            return dotime.evaluate(found, opened, **options)
+
+    _report(run, by, save, format, output)
 
 
 @click.command()
@@ -107,7 +114,9 @@ def score(
     Example:
       dotime score predictions.csv demo --save mine.parquet
     """
-    _report(dotime.score(predictions, _open(suite, where), **options), by, save, format, output)
+    _report(
+        lambda: dotime.score(predictions, _open(suite, where), **options), by, save, format, output
+    )
 
 
 @click.command()
@@ -182,18 +191,30 @@ def _import_model(path: str) -> Any:
 
 
 def _report(
-    results: "Results", by: tuple[str, ...], save: Path | None, format: str, output: Path | None
+    run: Callable[[], "Results"],
+    by: tuple[str, ...],
+    save: Path | None,
+    format: str,
+    output: Path | None,
 ) -> None:
     import polars as pl
 
-    if save:
-        results.save(save)
-        note(f"saved the results to {save}")
-    table = results.by(*by) if by else pl.DataFrame([results.pooled]).fill_nan(None)
+    if save and (save.suffix.lower() not in (".parquet", ".pq") or save == output):
+        raise UsageError("--save takes a .parquet file, and not the one that --output takes")
+    results = run()
+    summary = "\n".join(map(printable, repr(results).split("\n")))
+    try:
+        if save:
+            results.save(save)
+            note(f"saved the results to {save}")
+        table = results.by(*by) if by else pl.DataFrame([results.pooled]).fill_nan(None)
+    except (UsageError, OSError):
+        note(summary)  # the run may have taken hours
+        raise
     if format != "table" or output:
         emit(table, format, output)
         return
-    click.echo("\n".join(map(printable, repr(results).split("\n"))))
+    click.echo(summary)
     if by:
         raw = [
             name

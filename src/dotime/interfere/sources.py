@@ -12,7 +12,7 @@ from typing import Any
 
 from dotime.errors import DataError
 from dotime.interfere.document import read_document
-from dotime.release.manifest import MANIFEST, stays_inside
+from dotime.release.manifest import is_suite_folder, stays_inside
 
 MAX_ARCHIVE_MEMBERS = 1_000_000
 
@@ -60,8 +60,7 @@ def json_files_in(folder: Path) -> Iterator[Path]:
 
     visited = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        is_suite = MANIFEST in names and any(name.endswith(".parquet") for name in names)
-        if is_suite or (real := os.path.realpath(parent)) in visited:
+        if is_suite_folder(Path(parent)) or (real := os.path.realpath(parent)) in visited:
             folders.clear()
             continue
         visited.add(real)

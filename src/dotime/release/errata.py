@@ -48,7 +48,7 @@ _SELF_QUERIES = "Some queries read the treatment itself and inflate effects; see
 # Under a name for all of its versions, or under name@version.
 _CAVEATS = {
     "dot-Identifiability-v1@1.0.0": [
-        "As stored, x_obs has its columns in another order than x_int; dotime repairs that.",
+        "As stored, x_obs has its columns in another order than x_int; repaired by default.",
         "4.7% of episodes diverged; their effect is NULL.",
         _SECOND_DRAW,
     ],

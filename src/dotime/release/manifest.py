@@ -1,7 +1,9 @@
 """A suite folder's `manifest.json`."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -34,6 +36,15 @@ class Manifest:
         return dict(self.document.get("dotime") or {})
 
 
+def is_suite_folder(folder: Path) -> bool:
+    """Whether it is meant as a suite, sound or not: other programs write a manifest.json too."""
+    if not os.path.isfile(folder / MANIFEST):  # noqa: PTH113 (False, too, where access is denied)
+        return False
+    with suppress(DataError, OSError):
+        return bool(read_manifest(folder))
+    return any(folder.glob("*.parquet"))
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
@@ -61,6 +72,7 @@ def _checked(document: Any) -> Manifest:
     ours = _field(document, "dotime", dict, required=False) or {}
     if ours.get("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise DataError(f"written in dotime format {ours['format']!r}; upgrade dotime to read it")
+    _field(ours, "caveats", list, required=False)
     for key, kind in (("n_episodes", int), ("structures", list), ("license", str)):
         _field(document, key, kind, required=False)
     shards = tuple(

@@ -26,6 +26,10 @@ def atomic_file(path: Path) -> Iterator[Path]:
     try:
         yield draft
         draft.replace(path)
+    except OSError as error:
+        if error.filename in (draft, str(draft)):
+            error.filename = str(path)  # the name that the user knows
+        raise
     finally:
         draft.unlink(missing_ok=True)
 
@@ -49,7 +53,9 @@ def check_destination(destination: Path, *, overwrite: bool) -> None:
     except DataError:
         raise UsageError(f"{destination} exists and is not a suite; choose another path") from None
     if not overwrite:
-        raise UsageError(f"{destination} already holds a suite; replace it with --overwrite")
+        raise UsageError(
+            f"{destination} already holds a suite; replace it with --overwrite (overwrite=True)"
+        )
 
 
 def publish(staged: Path, destination: Path, *, replace: bool) -> None:
@@ -111,7 +117,9 @@ def new_files(folder: Path, *, overwrite: bool) -> Iterator[Path]:
             files = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
             taken = sorted(str(file) for file in files if (folder / file).exists())
             if taken and not overwrite:
-                raise UsageError(f"{folder} already has {first_few(taken)}; use --overwrite")
+                raise UsageError(
+                    f"{folder} already has {first_few(taken)}; use --overwrite (overwrite=True)"
+                )
             for file in files:
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 (staged / file).replace(folder / file)

@@ -71,6 +71,14 @@ def find_release(name: str, version: str = "latest") -> Release | None:
     return next(iter(versions.values()), None) if version == "latest" else versions.get(version)
 
 
+def release_in(folder_name: str) -> Release | None:
+    """The release that a cache folder of this name is kept for, in any letter case."""
+    published = (release for versions in releases().values() for release in versions.values())
+    return next(
+        (r for r in published if f"{r.name}-{r.version}".lower() == folder_name.lower()), None
+    )
+
+
 def get_release(name: str, version: str = "latest") -> Release:
     if name not in releases():
         raise unknown("published suite", name, available_suites())

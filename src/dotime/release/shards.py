@@ -86,10 +86,15 @@ def _inspect(path: Path) -> tuple[int, bool]:
     for name in SCHEMA.names:
         if name not in schema.names and (extended or name not in SCHEMA_2_COLUMNS):
             raise DataError(f"{path}: the column {name!r} is missing")
-    for name in ("x_obs", "x_int"):
-        kind = schema.field(name).type
-        if n_episodes and getattr(kind, "value_type", None) != pa.float64():
-            raise DataError(f"{path}: the column {name!r} is {kind}, not a list of doubles")
+    # These are read by DuckDB and Polars too, which convert less freely than `read_batches`.
+    for name in {"x_obs", "x_int", *SCHEMA_2_COLUMNS} & set(schema.names):
+        kind, items = schema.field(name).type, SCHEMA.field(name).type.value_type
+        is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+        if n_episodes and kind != pa.null() and not (is_list and kind.value_type == items):
+            raise DataError(f"{path}: the column {name!r} is {kind}, not a list of {items}")
+    for name in schema.names:
+        if name.lower() in ("file_index", "file_row_number"):
+            raise DataError(f"{path}: the column name {name!r} is one that DuckDB reserves")
     return n_episodes, extended
 
 

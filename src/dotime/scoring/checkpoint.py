@@ -1,37 +1,40 @@
 """A run's finished episodes, as JSON lines after a header that says what the run was."""
 
-import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dotime.errors import DataError, UsageError
 from dotime.release.publish import atomic_file
 from dotime.scoring.job import Outcome
-from dotime.store.cache import digest
 
 FORMAT = "dotime checkpoint 1"
+SAMPLE = 8  # episodes
 
 
 @contextmanager
 def open_checkpoint(
-    path: Path, run: dict[str, Any]
+    path: Path, run: dict[str, Any], state: str, rerun: Callable[[list[int]], Iterable[Outcome]]
 ) -> Iterator[tuple[list[Outcome], Callable[[Outcome], None]]]:
-    """Yield the outcomes so far, and a function that adds one."""
+    """Yield the outcomes so far, and a function that adds one.
+
+    `state` is the model's digest. If that has changed, `rerun` must show that its answers have not.
+    """
     header = {"format": FORMAT, **run}
     if not path.exists() or not path.stat().st_size:
         with atomic_file(path) as draft:
-            draft.write_text(json.dumps(header) + "\n")
+            draft.write_text(json.dumps({**header, "state": state}) + "\n")
     with path.open("r+b") as file:
-        _check_header(path, file.readline(1 << 20), header)
+        found = _check_header(path, file.readline(1 << 20), header)
         outcomes, end = [], file.tell()
         for number, line in enumerate(file, 2):
             if line.endswith(b"\n"):  # a kill can tear the last line
                 outcomes.append(_parse(path, number, line))
                 end += len(line)
+        if found.get("state") != state:
+            _check_answers(path, outcomes, rerun)
         file.truncate(end)
     with path.open("ab", buffering=0) as log:
 
@@ -41,7 +44,7 @@ def open_checkpoint(
         yield outcomes, add
 
 
-def _check_header(path: Path, line: bytes, expected: dict[str, Any]) -> None:
+def _check_header(path: Path, line: bytes, expected: dict[str, Any]) -> dict[str, Any]:
     try:
         found = json.loads(line)
     except ValueError:
@@ -54,6 +57,20 @@ def _check_header(path: Path, line: bytes, expected: dict[str, Any]) -> None:
                 f"{path} is the checkpoint of another run: its {key} is {found.get(key)!r}, "
                 f"not {value!r}; delete it or choose another path"
             )
+    return found
+
+
+def _check_answers(
+    path: Path, outcomes: list[Outcome], rerun: Callable[[list[int]], Iterable[Outcome]]
+) -> None:
+    answered = [outcome for outcome in outcomes if "error" not in outcome and outcome["prediction"]]
+    sample = {outcome["episode"]: outcome for outcome in answered[:: len(answered) // SAMPLE + 1]}
+    for outcome in rerun(sorted(sample)):
+        if json.dumps(outcome) != json.dumps(sample[outcome["episode"]]):
+            raise UsageError(
+                f"{path} is the checkpoint of another run: its model gave other predictions for "
+                f"episode {outcome['episode']}; delete it or choose another path"
+            )
 
 
 def _parse(path: Path, number: int, line: bytes) -> Outcome:
@@ -64,30 +81,3 @@ def _parse(path: Path, number: int, line: bytes) -> Outcome:
     except (ValueError, AttributeError):
         pass
     raise DataError(f"{path}: line {number} is damaged; delete that line, or the checkpoint")
-
-
-def identity(model: Any) -> str:
-    """What tells two models apart: the name and the plain parameters, though not the weights."""
-    if isinstance(model, partial):
-        return f"{identity(model.func)} with {_plain([*model.args, model.keywords])}"
-    if inspect.ismethod(model):
-        return f"{identity(model.__self__)}.{model.__name__}"
-    if inspect.isfunction(model):
-        closed = inspect.getclosurevars(model).nonlocals.values()
-        # Not the lists that it closes over, which tend to be logs that grow.
-        numbers = [value for value in closed if isinstance(value, int | float | str)]
-        name, code = model.__qualname__, model.__code__
-        if model.__name__ == "<lambda>":
-            name += digest(code.co_code, code.co_names, _plain(code.co_consts))[:8]
-        return f"{name}{_plain([*(model.__defaults__ or ()), *numbers])}"
-    names = inspect.signature(type(model).__init__).parameters
-    settings = {name: getattr(model, name) for name in names if hasattr(model, name)}
-    return f"{type(model).__qualname__}{_plain(settings)}"
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return value if isinstance(value, int | float | str | None) else type(value).__name__

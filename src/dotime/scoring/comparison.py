@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -28,7 +29,7 @@ def compare(
     pairwise: bool = False,
     seed: int = 0,
 ) -> pl.DataFrame:
-    """A leaderboard, best first, of results or their saved files.
+    """A leaderboard, best first, of results or their saved files, or a dict that names them.
 
     `difference` is from the best, with a 95% interval from resampling the same units for both.
     `win_rate` is the share of units won, averaged over the other models; a tie is half a win.
@@ -91,6 +92,9 @@ def _loaded(given: Iterable[Results | StrPath | Iterable[Results | StrPath]]) ->
     for item in given:
         if isinstance(item, Results):
             runs.append(item)
+        elif isinstance(item, Mapping):
+            for name, results in zip(item, _loaded(item.values()), strict=True):
+                runs.append(Results(replace(results.run, model=str(name)), results.rows))
         elif isinstance(item, str | os.PathLike):
             runs.append(Results.load(item))
         else:

@@ -1,15 +1,18 @@
 """Running a model over a suite and scoring it."""
 
+import inspect
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from dotime.errors import UsageError, unknown
+from dotime.errors import ModelError, UsageError, unknown
 from dotime.progress import progress
 from dotime.scoring.baselines import BASELINES
-from dotime.scoring.checkpoint import identity, open_checkpoint
+from dotime.scoring.checkpoint import open_checkpoint
 from dotime.scoring.job import Job, Outcome
+from dotime.scoring.model_state import state_digest
 from dotime.scoring.parallel import executor_for, run_job
 from dotime.scoring.results import Results
 from dotime.scoring.stages import is_method
@@ -44,26 +47,25 @@ def evaluate(
         getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
     )
     task = Task(opened, protocol, observed_future)
-    if is_method(model) and (not task.scenarios or observed_future):
+    in_stages = is_method(model) and task.scenarios and not observed_future
+    if is_method(model) and not in_stages and not _predicts_problems(model):
         raise UsageError(
             "a method with fit and simulate runs on converted Interfere files only, "
             "and without observed_future; for other uses give it a predict(problem) of its own"
         )
     reference = replace(task.source, episodes=range(0))  # each task brings its own episodes
-    job = Job(model, reference, opened.format, observed_future, on_error == "record", seed)
+    job = Job(
+        model, reference, opened.format, observed_future, on_error == "record", seed, in_stages
+    )
     done: dict[int, Outcome] = {}
     with ExitStack() as stack:
         pool, remember = stack.enter_context(executor_for(workers, executor)), None
         if checkpoint is not None:
-            run = {
-                **task.data,
-                **task.settings,
-                "model": f"{name}: {identity(model)}",
-                "seed": seed,
-            }
+            run = {**task.data, **task.settings, "model": name, "seed": seed}
             run["mask_aware"] = bool(getattr(model, "mask_aware", False))
+            path, rerun = Path(checkpoint).expanduser(), partial(run_job, job, executor=pool)
             earlier, remember = stack.enter_context(
-                open_checkpoint(Path(checkpoint).expanduser(), run)
+                open_checkpoint(path, run, state_digest(model), rerun)
             )
             done = {o["episode"]: o for o in earlier if job.record_errors or "error" not in o}
         advance = stack.enter_context(progress(f"Scoring {name}", len(task.ids), "episodes"))
@@ -77,6 +79,14 @@ def evaluate(
     return task.results(done.values(), name, seed)
 
 
+def _predicts_problems(model: Any) -> bool:
+    """Interfere's own methods have a `predict` too, which takes more arguments."""
+    try:
+        return bool(inspect.signature(model.predict).bind(None))
+    except (AttributeError, TypeError):
+        return False
+
+
 def _as_model(model: Any) -> Any:
     if isinstance(model, str):
         if model not in BASELINES:
@@ -85,9 +95,10 @@ def _as_model(model: Any) -> Any:
     if isinstance(model, type):
         try:
             model = model()
-        except TypeError as error:
-            raise UsageError(
-                f"cannot make a {model.__name__} with no arguments: {error}"
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise ModelError(
+                f"cannot make a {model.__name__} with no arguments: {cause}"
             ) from error
     if not (is_method(model) or callable(getattr(model, "predict", model))):
         raise UsageError(

@@ -36,9 +36,10 @@ class Job:
     observed_future: bool = False
     record_errors: bool = False
     seed: int = 0
+    in_stages: bool = False
 
     def run(self, ids: Sequence[int]) -> Iterator[Outcome]:
-        solve = self._simulate if stages.is_method(self.model) else self._predict
+        solve = self._simulate if self.in_stages else self._predict
         for episode in BenchmarkSuite.over(Source(self.source.label, self.source.stored, ids)):
             problem = Problem.from_episode(episode, observed_future=self.observed_future)
             # The baselines go first, since the model may change the arrays.
@@ -61,16 +62,18 @@ class Job:
         try:
             answer = getattr(self.model, "predict", self.model)(problem)
             outcome["prediction"] = self._checked(answer, len(outcome["mean"]))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._fail(episode, outcome, error)
-            outcome["prediction"] = outcome[
-                "hold" if annotations.is_scenario(episode.metadata) else "mean"
-            ]
+            is_scenario = annotations.is_scenario(episode.metadata)
+            outcome["prediction"] = outcome["hold"] if is_scenario else outcome["mean"]
 
     def _checked(self, answer: Any, n_queries: int) -> list[float]:
         if answer is None:
             raise ValueError("it returned None")
-        values = to_numpy(answer).astype(np.float64).ravel()
+        values = (
+            answer.astype(float).filled(np.nan) if hasattr(answer, "filled") else to_numpy(answer)
+        )
+        values = values.astype(np.float64).ravel()
         if len(values) != n_queries:
             raise ValueError(f"it returned {len(values)} predictions for {n_queries} queries")
         if not np.isfinite(values).all():
@@ -81,19 +84,23 @@ class Job:
 
     def _simulate(self, episode: Episode, problem: Problem, outcome: Outcome) -> None:
         scenario, outcome["stages"] = episode.scenario, {}
+        held = np.array(stages.held_answers(episode))
+        outcome["hold"] = np.where(np.isfinite(held), held, outcome["hold"]).tolist()
         for stage in stages.STAGES:
             try:
                 states = stages.run_stage(
                     self.model, scenario, stage, [self.seed, outcome["episode"]]
                 )
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._fail(episode, outcome, error, f" in the {stage} stage")
                 states = stages.hold(scenario, stage)
             outcome["stages"] |= stages.stage_errors(scenario, stage, states)
         response = states[problem.query_time_idx - problem.onset, problem.query_target]
         outcome["prediction"] = np.where(np.isfinite(response), response, outcome["hold"]).tolist()
 
-    def _fail(self, episode: Episode, outcome: Outcome, error: Exception, when: str = "") -> None:
+    def _fail(
+        self, episode: Episode, outcome: Outcome, error: BaseException, when: str = ""
+    ) -> None:
         cause = f"{type(error).__name__}{when}: {error}"
         if not self.record_errors:
             name = f" ({episode.name})" if episode.name else ""

@@ -1,12 +1,16 @@
 """Spreading a job over an executor. A task carries the model, a path and episode ids."""
 
+import os
 import pickle
+import sys
+import threading
+import time
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from typing import Any
 
-from dotime.errors import ModelError, UsageError
+from dotime.errors import DotimeError, ModelError, UsageError, first_few
 from dotime.scoring.job import Job, Outcome
 
 TASKS = 128  # enough to balance the load, and to lose little to a kill
@@ -23,11 +27,21 @@ def executor_for(workers: int, executor: Any) -> Iterator[Executor | None]:
     # Unlike the standard pool, it needs no `if __name__ == "__main__"` and works in a notebook.
     from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(workers)
+    pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
     try:
         yield pool
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _start_worker(parent: int) -> None:
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)  # a killed run would otherwise leave its workers, and their models, behind
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    sys.stdout = sys.stderr  # the parent's may be carrying results
 
 
 def run_job(
@@ -39,15 +53,16 @@ def run_job(
         return
     parcel = job if isinstance(executor, ThreadPoolExecutor) else _packed(job)
     size = min(max(len(ids) // TASKS, 1), MAX_TASK_EPISODES)
-    tasks = [
-        executor.submit(_run_task, parcel, ids[start : start + size])
-        for start in range(0, len(ids), size)
-    ]
+    chunks = (ids[start : start + size] for start in range(0, len(ids), size))
+    tasks = {executor.submit(_run_task, parcel, chunk): chunk for chunk in chunks}
     try:
         for task in as_completed(tasks):
+            if (error := task.exception()) and not isinstance(error, DotimeError):
+                raise ModelError(
+                    f"a worker died or failed ({type(error).__name__}: {error}); "
+                    f"it may have been on episode {first_few(tasks[task])}"
+                ) from error
             yield from task.result()
-    except BrokenExecutor as error:
-        raise ModelError("a worker process died; the model may have crashed it") from error
     finally:
         for task in tasks:
             task.cancel()

@@ -1,5 +1,6 @@
 """Scoring predictions that were made elsewhere. Rows match by key, never by position."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from dotime.scoring.results import Results
 from dotime.scoring.task import Protocol, Task
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
-from dotime.tables.predictions import CELL_KEYS, read_predictions, refuse
+from dotime.tables.predictions import CELL_KEYS, keyed_rows, open_predictions, refuse
 from dotime.tables.table import Table
 
 REGIME_OF_STAGE = {"forecast": "obs", "response": "int"}
@@ -37,8 +38,10 @@ def score(
     """
     opened = as_suite(suite)
     task = Task(opened, protocol, observed_future)
-    names = task.episodes.select("name", "episode").iter_rows()
-    table, rows = read_predictions(predictions, names, source=task.source)
+    table = open_predictions(predictions)
+    table = replace(table, rows=task.source.own_rows(table.rows))
+    variables = opened.scan("variables").select("episode", "var", "name")
+    rows = keyed_rows(table, task.episodes.select("episode", "name"), variables)
     is_cells = "step" in rows
     answers = _match_cells(table, rows, task) if is_cells else _match_queries(table, rows, task)
     by_episode = dict(
@@ -50,6 +53,7 @@ def score(
     if task.scenarios and "regime" in rows and (rows["regime"] == "obs").any():
         parts = rows.partition_by("episode", as_dict=True)
         for outcome, episode in zip(outcomes, opened.take(task.ids), strict=True):
+            outcome["hold"] = stages.held_answers(episode)
             outcome["stages"] = _stage_errors(
                 table, parts.get((episode.id,), rows.clear()), episode
             )
@@ -63,7 +67,11 @@ def _match_queries(table: Table, rows: pl.DataFrame, task: Task) -> pl.DataFrame
             raise table.fault(f"needs a query column, since episode {episode} has {count} queries")
         rows = rows.with_columns(query=pl.lit(0, pl.Int64))
     keys = ["episode", "query"]
-    refuse(table, "the suite has no", rows.select(keys).join(task.queries, on=keys, how="anti"))
+    refuse(
+        table,
+        "the selected episodes have no",
+        rows.select(keys).join(task.queries, on=keys, how="anti"),
+    )
     return _answers(table, rows, task, keys)
 
 
@@ -74,7 +82,7 @@ def _match_cells(table: Table, rows: pl.DataFrame, task: Task) -> pl.DataFrame:
     )
     shapes = task.episodes.select("episode", "length", "n_vars")
     strays = rows.join(shapes, on="episode", how="left").filter(~inside.fill_null(False))
-    refuse(table, "the suite has no", strays.select(keys))
+    refuse(table, "the selected episodes have no", strays.select(keys))
     return _answers(table, rows, task, keys)
 
 

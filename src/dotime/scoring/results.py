@@ -16,6 +16,7 @@ from dotime.scoring.stages import STAGE_COLUMNS, STAGES
 from dotime.store.cache import StrPath
 
 FORMAT_VERSION = 1
+POSITION = "position of the row"
 QUERY_COLUMNS = ("query", "var", "step", "time", "self_query", "y_true", "y_obs", "effect")
 QUERY_COLUMNS_OF_MODELS = ("prediction", "mean", "hold")
 
@@ -69,12 +70,13 @@ class Results:
             "n_diverged": self.run.n_diverged,
             "n_self_queries": int(queries["self_query"].sum()),
             "n_without_truth": queries["y_true"].null_count(),
+            "n_without_queries": self.rows["query"].null_count(),
             "n_failed": int(self.episodes["error"].count()),
         }
 
     @cached_property
     def self_queries(self) -> dict[str, float]:
-        """The metrics over the queries that read a treated variable."""
+        """The metrics over the queries whose answer the Problem gives away."""
         return self.tally(self.rows.filter("self_query"), stages=False).summary(self.run.seed)
 
     def by(self, *keys: str | pl.Expr) -> pl.DataFrame:
@@ -85,13 +87,15 @@ class Results:
         if not keys:
             raise UsageError("by() needs a column or an expression; `pooled` has the totals")
         try:
-            cells = self.rows.select(*keys)
+            cells = self.rows.select(pl.int_range(pl.len()).alias(POSITION), *keys)
         except pl.exceptions.PolarsError as error:
             cause = str(error).partition("\n\n")[0]
             raise UsageError(cause) from None
-        names, rows = cells.columns, self._scored(with_self_queries="self_query" in cells)
-        groups = cells.with_row_index("\0").group_by(names).agg("\0").sort(names, nulls_last=True)
-        summaries = [self.tally(rows[members]).summary(self.run.seed) for members in groups["\0"]]
+        names, rows = cells.columns[1:], self._scored(with_self_queries="self_query" in cells)
+        groups = cells.group_by(names).agg(POSITION).sort(names, nulls_last=True)
+        summaries = [
+            self.tally(rows[members]).summary(self.run.seed) for members in groups[POSITION]
+        ]
         metrics = pl.DataFrame(summaries).fill_nan(None).drop(names, strict=False)
         table = groups.select(names).hstack(metrics)
         return table.filter(col("n_episodes") > 0)
@@ -150,6 +154,7 @@ class Results:
         counts = {
             "n_diverged": "diverged episodes left out",
             "n_without_truth": "queries with no true value left out",
+            "n_without_queries": "episodes have no query",
             "n_failed": "episodes failed, and score the baseline's prediction",
         }
         lines += [f"  {pooled[key]:,} {text}" for key, text in counts.items() if pooled[key]]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dotime.model.episode import Episode
 from dotime.model.scenario import Scenario
 from dotime.model.tensors import to_numpy
 
@@ -52,6 +53,12 @@ def hold(scenario: Scenario, stage: str) -> Floats:
     states: Floats = np.tile(scenario.train_states[-1], (len(truth), 1))
     states[:, intervention.iv_idxs] = truth[:, intervention.iv_idxs]
     return states
+
+
+def held_answers(episode: Episode) -> list[float]:
+    """The baseline at the queries. A method is given one row more than a Problem's history."""
+    answers: list[float] = episode.scenario.train_states[-1, episode.query_target].tolist()
+    return answers
 
 
 def stage_errors(scenario: Scenario, stage: str, states: Floats) -> dict[str, float | None]:

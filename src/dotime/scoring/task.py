@@ -1,6 +1,6 @@
 """Which episodes and queries a protocol scores, and against which values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -9,7 +9,6 @@ from polars import col
 
 from dotime.catalog import scans
 from dotime.errors import UsageError, unknown
-from dotime.scoring.job import Outcome
 from dotime.scoring.results import QUERY_COLUMNS, QUERY_COLUMNS_OF_MODELS, Results, Run
 from dotime.scoring.stages import STAGE_COLUMNS
 from dotime.store.admission import admit
@@ -45,11 +44,15 @@ class Task:
                 query_effect=col("y_true") - col("y_obs")
             )
         numbers = col("y_true", "y_obs", "effect")
+        # As with a treated variable, the Problem gives these answers away.
+        is_shown = (col("step") < col("onset_step")) | col("drivers").list.contains(col("var"))
         # All of the selection. `ids` are the episodes that count.
         self.queries = (
             scans.queries(index)
             .with_columns(pl.when(numbers.is_finite()).then(numbers))
-            .drop("suite")
+            .join(index.select("episode", "onset_step", "drivers"), on="episode")
+            .with_columns(col("self_query") | is_shown.fill_null(False))
+            .drop("suite", "onset_step", "drivers")
             .collect()
         )
         self.episodes = index.select("episode", *EPISODE_COLUMNS, "is_scenario").collect()
@@ -67,9 +70,8 @@ class Task:
             "selection": digest(sorted(self.source.episodes), self.ids)[:16],
         }
 
-    def results(self, outcomes: Iterable[Outcome], model: str, seed: int) -> Results:
-        outcomes = sorted(outcomes, key=lambda outcome: outcome["episode"])
-        found: list[Any] = outcomes  # read by computed keys
+    def results(self, finished: Iterable[Mapping[str, Any]], model: str, seed: int) -> Results:
+        outcomes = sorted(finished, key=lambda outcome: outcome["episode"])
         per_episode = {
             "episode": self.ids,
             "error": pl.Series([o.get("error") for o in outcomes], dtype=pl.String),
@@ -84,7 +86,7 @@ class Task:
         )
         queries = self.queries.join(episodes, on="episode", how="semi").sort("episode", "query")
         queries = queries.select("episode", *QUERY_COLUMNS).with_columns(
-            pl.Series(name, [value for outcome in found for value in outcome[name]], pl.Float64)
+            pl.Series(name, [value for outcome in outcomes for value in outcome[name]], pl.Float64)
             for name in QUERY_COLUMNS_OF_MODELS
         )
         rows = episodes.join(queries, on="episode", how="left").sort("episode", "query")

@@ -105,7 +105,7 @@ class Admitted:
 def admit(folder: Path, root: Path, *, repair: bool = True, hashed: bool = False) -> Admitted:
     restore_interrupted(folder)
     manifest = read_manifest(folder)
-    receipt = f"receipts/{cache.digest(cache.DECODING_VERSION, str(folder), repair)}.json"
+    receipt = _receipt(folder, repair)
     for base in (root, cache.scratch()):
         with suppress(OSError, ValueError, KeyError, TypeError):
             facts = json.loads((base / cache.DERIVED / receipt).read_bytes())
@@ -128,6 +128,19 @@ def readmit(folder: Path, root: Path, repair: bool, fingerprint: str) -> Admitte
     if admitted.fingerprint != fingerprint:
         raise DataError(f"{folder}: the suite was replaced after it was opened; open it again")
     return admitted
+
+
+def forget(folder: Path, root: Path) -> None:
+    """Delete what was derived from a suite."""
+    for receipt in (root / cache.DERIVED / _receipt(folder, repair) for repair in (True, False)):
+        with suppress(OSError, ValueError, KeyError):
+            key = json.loads(receipt.read_bytes())["key"]
+            for path in [*root.glob(f"{cache.DERIVED}/*/{key}*"), receipt]:
+                path.unlink()
+
+
+def _receipt(folder: Path, repair: bool) -> str:
+    return f"receipts/{cache.digest(cache.DECODING_VERSION, str(folder.resolve()), repair)}.json"
 
 
 def _stamps(folder: Path, manifest: Manifest, *derived: Path) -> list[list[int]]:

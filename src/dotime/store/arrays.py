@@ -5,6 +5,7 @@ Only pyarrow and NumPy are used here, because both keep working in a forked work
 
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from dotime.model.episode import Episode
 from dotime.model.intervention import InterventionSpec
 from dotime.release.shards import Lists, read_ahead, read_batches
 from dotime.store.admission import Admitted
-from dotime.store.cache import derive
+from dotime.store.cache import derive, ends_with
 
 _FROM_SHARD = ("intervention_json", "query_target", "query_time", "y_true", "obs_times", "obs_mask")
 _FROM_INDEX = ("structure", "scm_id", "n_vars", "last_step", "metadata")
@@ -128,7 +129,7 @@ class EpisodeReader:
         self._mapped: dict[int, tuple[list[int], list[Block]]] = {}
 
     def __getitem__(self, episode: int) -> Episode:
-        shard = bisect_right(self._suite.starts, episode) - 1
+        shard = self._suite.shard_of(episode)
         starts, blocks = self._mapped.get(shard) or self._map(shard)
         block = bisect_right(starts, episode) - 1
         found = StoredEpisode.__new__(StoredEpisode)
@@ -138,7 +139,12 @@ class EpisodeReader:
     def _map(self, shard: int) -> tuple[list[int], list[Block]]:
         suite = self._suite.current()
         name = f"arrays/{suite.key}-{suite.dtype}-{shard:04d}.arrow"
-        path = derive(suite.root, name, lambda draft: _write_copy(suite, shard, draft), b"ARROW1")
+        path = derive(
+            suite.root,
+            name,
+            partial(_write_copy, suite, shard),
+            partial(ends_with, magic=b"ARROW1"),
+        )
         with pa.memory_map(str(path)) as file:
             batches = pa.ipc.open_file(file).read_all().to_batches()
         starts = list(accumulate(map(len, batches), initial=suite.starts[shard]))

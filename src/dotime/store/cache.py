@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from dotime.errors import DataError, UsageError
-from dotime.release.manifest import MANIFEST, Manifest, folder_name, read_manifest
+from dotime.errors import DataError
+from dotime.release.manifest import MANIFEST, Manifest, is_suite_folder, read_manifest
 from dotime.release.publish import PREVIOUS_SUFFIX, atomic_file, restore_interrupted
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -27,16 +27,26 @@ def cache_root(cache_dir: StrPath | None = None) -> Path:
     return Path(chosen).expanduser().resolve()
 
 
-def cached_suites(root: Path) -> dict[Path, Manifest]:
-    """The folders named after their manifest, by name and then from oldest to newest."""
+class Cached(NamedTuple):
+    name: str
+    version: str
+    manifest: Manifest | None  # None if it cannot be read
+
+
+def cached_suites(root: Path) -> dict[Path, Cached]:
+    """By name, and then from oldest to newest. Damaged ones too, so that none is passed over."""
     for previous in root.glob(f".*{PREVIOUS_SUFFIX}"):
         restore_interrupted(root / previous.name[1:].removesuffix(PREVIOUS_SUFFIX))
     found = {}
-    for folder in root.glob("[!.]*"):
-        with suppress(DataError, UsageError, PermissionError):
+    for folder in filter(is_suite_folder, root.glob("[!.]*")):
+        try:
             manifest = read_manifest(folder)
-            if folder.name == folder_name(manifest.name, manifest.version):
-                found[folder] = manifest
+        except (DataError, OSError):
+            if named := re.fullmatch(r"(.+)-([0-9].*)", folder.name):
+                found[folder] = Cached(named[1], named[2], None)
+        else:
+            if folder.name == f"{manifest.name}-{manifest.version}":  # not someone's backup
+                found[folder] = Cached(manifest.name, manifest.version, manifest)
     return dict(sorted(found.items(), key=lambda item: (item[1].name, _age(item[1].version))))
 
 
@@ -52,7 +62,7 @@ def missing_files(folder: Path) -> list[str]:
         shards = read_manifest(folder).shards
     except DataError:
         return [MANIFEST]
-    return [shard.file for shard in shards if not _ends_with(folder / shard.file, b"PAR1")]
+    return [shard.file for shard in shards if not ends_with(folder / shard.file, b"PAR1")]
 
 
 def digest(*parts: object) -> str:
@@ -95,19 +105,21 @@ def writable_derived(root: Path, name: str) -> Path:
     return scratch() / DERIVED / name
 
 
-def derive(root: Path, name: str, build: Callable[[Path], object], magic: bytes) -> Path:
-    """A derived file, built if there is none that ends with its format's `magic` bytes."""
-    if _ends_with(path := root / DERIVED / name, magic):
+def derive(
+    root: Path, name: str, build: Callable[[Path], object], is_sound: Callable[[Path], bool]
+) -> Path:
+    """A derived file, built if there is none that is sound."""
+    if is_sound(path := root / DERIVED / name):
         return path
     path = writable_derived(root, name)
-    with one_at_a_time(path.with_suffix(".lock")):
-        if not _ends_with(path, magic):
+    with one_at_a_time(path):
+        if not is_sound(path):
             with atomic_file(path) as draft:
                 build(draft)
     return path
 
 
-def _ends_with(path: Path, magic: bytes) -> bool:
+def ends_with(path: Path, magic: bytes) -> bool:
     try:
         with path.open("rb") as file:
             file.seek(-len(magic), os.SEEK_END)
@@ -117,12 +129,18 @@ def _ends_with(path: Path, magic: bytes) -> bool:
 
 
 @contextmanager
-def one_at_a_time(lock_file: Path) -> Iterator[None]:
-    """Spare other processes the same work. Results must not depend on it: flock can be absent."""
-    from filelock import FileLock
+def one_at_a_time(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Spare other processes the same work. Results must not depend on it: flock can be absent.
+
+    Without `wait`, yields False if another process is at work on `path`.
+    """
+    from filelock import FileLock, Timeout
 
     with ExitStack() as held:
-        with suppress(OSError):
+        is_free = True
+        try:
             # A soft lock would outlive a killed process and stop every later one.
-            held.enter_context(FileLock(lock_file, fallback_to_soft=False))
-        yield
+            held.enter_context(FileLock(f"{path}.lock", blocking=wait, fallback_to_soft=False))
+        except OSError as error:
+            is_free = not isinstance(error, Timeout)
+        yield is_free

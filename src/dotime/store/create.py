@@ -7,13 +7,14 @@ from typing import Any
 
 from dotime.errors import DataError, UsageError
 from dotime.model.episode import Episode
-from dotime.release.manifest import folder_name, read_manifest
+from dotime.release.manifest import read_manifest
 from dotime.release.publish import check_destination, publish, staging_folder
-from dotime.release.registry import releases
+from dotime.release.registry import release_in, releases
 from dotime.release.writer import write_suite
 from dotime.store import cache
 from dotime.store.admission import Admitted, admit
 from dotime.store.decode import EpisodeError
+from dotime.store.forks import require_polars
 from dotime.store.verification import ensure_index
 
 
@@ -28,6 +29,7 @@ def create_suite(
     repair: bool = True,
 ) -> Admitted:
     """`header` is the manifest's name, version and free keys; `ours` its "dotime" section."""
+    require_polars("writing a suite")
     _refuse_reserved_name(destination, root, header["name"])
     check_destination(destination, overwrite=overwrite)
     with staging_folder(destination) as staged:
@@ -52,12 +54,9 @@ def create_temporary(
 
 def _refuse_reserved_name(destination: Path, root: Path, name: str) -> None:
     """Whoever loads a published name from a cache must get the published data."""
-    if destination.parent not in (root, cache.cache_root()):
-        return
-    for reserved in (*releases(), "demo"):
-        folders = [folder_name(reserved, version) for version in releases().get(reserved, ())]
-        if name.lower() == reserved.lower() or destination.name.lower() in map(str.lower, folders):
-            raise UsageError(
-                f"in the cache, the name {reserved} is kept for that suite's own data; "
-                "choose another name, or a path outside the cache"
-            )
+    reserved = name.lower() in map(str.lower, (*releases(), "demo")) or release_in(destination.name)
+    if reserved and destination.parent in (root, cache.cache_root()):
+        raise UsageError(
+            f"{destination}: in the cache, a published name is kept for that suite's own data; "
+            "choose another name, or a path outside the cache"
+        )

@@ -35,7 +35,11 @@ def write_index(
 
     empty = complete([], 0, 0)
     episodes = [_episodes(empty)]
-    options = {"use_dictionary": False, "write_statistics": ["shard", "episode"]}
+    options = {
+        "use_dictionary": False,
+        "write_page_checksum": True,
+        "write_statistics": ["shard", "episode"],
+    }
     with (
         pq.ParquetWriter(path, empty.to_arrow().schema, **options) as writer,
         progress(f"Checking {manifest.name}", starts[-1], "episodes") as advance,

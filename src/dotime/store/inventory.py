@@ -1,14 +1,14 @@
 """What is in the cache, and removing what is not wanted."""
 
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dotime.release.manifest import Manifest, folder_name, read_manifest
+from dotime.release.manifest import folder_name, read_manifest
 from dotime.release.publish import PARTIAL_SUFFIX, PREVIOUS_SUFFIX, discard, previous_copy
 from dotime.release.registry import find_release, releases
 from dotime.store import cache
+from dotime.store.admission import forget
 
 
 class Entry(NamedTuple):
@@ -45,17 +45,17 @@ def inventory(root: Path) -> list[Entry]:
                 Entry(release.name, release.version, release.n_episodes, size, state, folder)
             )
         local.pop(folder, None)
-    return entries + [_entry(folder, manifest) for folder, manifest in local.items()]
+    return entries + [_entry(folder, suite) for folder, suite in local.items()]
 
 
-def _entry(folder: Path, manifest: Manifest) -> Entry:
-    if release := find_release(manifest.name, manifest.version):
-        official = release.has_shards(shard.md5 for shard in manifest.shards)
-        state = "downloaded" if official else "unofficial"
-    else:
-        state = "damaged" if cache.missing_files(folder) else "local"
-    episodes = manifest.document.get("n_episodes")
-    return Entry(manifest.name, manifest.version, episodes, size_of(folder), state, folder)
+def _entry(folder: Path, suite: cache.Cached) -> Entry:
+    manifest, state = suite.manifest, "local"
+    if manifest is None or cache.missing_files(folder):
+        state = "damaged"
+    elif release := find_release(suite.name, suite.version):
+        state = "downloaded" if release.has_shards(s.md5 for s in manifest.shards) else "unofficial"
+    episodes = manifest.document.get("n_episodes") if manifest else None
+    return Entry(suite.name, suite.version, episodes, size_of(folder), state, folder)
 
 
 def verify_suite(entry: Entry) -> None:
@@ -72,23 +72,27 @@ def size_of(folder: Path) -> int:
 
 
 def clean(root: Path) -> int:
-    """Delete derived and partial files, and return their size."""
+    """Delete derived and partial files, but no download in progress, and return their size."""
+    cache.cached_suites(root)  # puts back any suite whose replacement was cut short
     freed = 0
-    for folder in _disposable(root):
-        freed += size_of(folder)
-        shutil.rmtree(folder)
+    for pattern in (cache.DERIVED, f".*{PARTIAL_SUFFIX}", f".*{PREVIOUS_SUFFIX}"):
+        freed += sum(map(_delete, list(root.glob(pattern))))
+    for pool in list(root.glob(f"{cache.DOWNLOADS}/*/")):
+        with cache.one_at_a_time(pool, wait=False) as is_idle:
+            freed += _delete(pool) if is_idle else 0
     return freed
 
 
-def _disposable(root: Path) -> Iterator[Path]:
-    cache.cached_suites(root)  # puts back any suite whose replacement was cut short
-    for pattern in (cache.DERIVED, cache.DOWNLOADS, f".*{PARTIAL_SUFFIX}", f".*{PREVIOUS_SUFFIX}"):
-        yield from (
-            path for path in list(root.glob(pattern)) if path.is_dir() and not path.is_symlink()
-        )
+def _delete(folder: Path) -> int:
+    if folder.is_symlink() or not folder.is_dir():
+        return 0
+    size = size_of(folder)
+    shutil.rmtree(folder)
+    return size
 
 
 def remove(entry: Entry, root: Path) -> None:
+    forget(entry.folder, root)
     discard(previous_copy(entry.folder))
     discard(root / cache.DOWNLOADS / entry.folder.name)
     if entry.folder.is_symlink():

@@ -116,7 +116,7 @@ class BenchmarkSuite:
         They keep the order given, and each is taken once.
         """
         keys: Any = self._ids_in(episodes) if hasattr(episodes, "collect_schema") else episodes
-        ids = [self._id_of(key) if isinstance(key, str) else operator.index(key) for key in keys]
+        ids = [self._id_of(key) for key in keys]
         present = self.ids if isinstance(self.ids, range) else set(self.ids)
         if strays := [episode for episode in ids if episode not in present]:
             raise NotFoundError(f"{self!r} has no episode {first_few(strays)}")
@@ -232,7 +232,11 @@ class BenchmarkSuite:
     def _named(self) -> dict[str, list[int]]:
         return {name: ids for name, ids in self._groups("name").items() if name != NO_STRUCTURE}
 
-    def _id_of(self, name: str) -> int:
+    def _id_of(self, name: Any) -> int:
+        if isinstance(name, bool | np.bool_):
+            raise UsageError("take() wants ids or names, not a mask; select with where()")
+        if not isinstance(name, str):
+            return operator.index(name)
         if name not in self._named:
             raise unknown("episode name", name, self._named)
         if len(ids := self._named[name]) > 1:
@@ -240,6 +244,7 @@ class BenchmarkSuite:
         return ids[0]
 
     def _ids_in(self, frame: Any) -> Iterable[Any]:
+        require_polars("taking a frame's episodes")
         if "episode" not in frame.collect_schema():
             raise UsageError("the frame has no `episode` column")
         rows = self.source.own_rows(frame.lazy())

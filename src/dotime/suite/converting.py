@@ -10,7 +10,7 @@ from dotime.catalog.source import VIEWS, Source
 from dotime.errors import NotFoundError, UsageError, first_few
 from dotime.interfere import episodes as interfere
 from dotime.model.episode import Episode
-from dotime.release.manifest import MANIFEST, folder_name
+from dotime.release.manifest import folder_name, is_suite_folder
 from dotime.store.cache import StrPath, cache_root
 from dotime.store.create import create_suite, create_temporary
 from dotime.suite.benchmark_suite import BenchmarkSuite
@@ -51,7 +51,7 @@ def convert(
     side = {"interventions": interventions, "queries": queries, "episodes": episodes}
     if tables := [table for path in paths for table in _tables_at(path)]:
         if others := [path for path in paths if not _tables_at(path)]:
-            raise UsageError(f"convert tables and Interfere files ({first_few(others)}) separately")
+            raise UsageError(f"convert tables ({first_few(tables)}) apart from {first_few(others)}")
         found = _from_table_files(tables, side)
     elif any(table is not None for table in side.values()):
         raise UsageError("interventions, queries and episodes go with a CSV or Parquet source")
@@ -98,20 +98,18 @@ def _expand(source: StrPath) -> list[Path]:
         raise NotFoundError(
             f"{source}: no such file or folder, and nothing matches it as a pattern"
         )
-    if suites := [
-        match for match in found if (match / MANIFEST).exists() and any(match.glob("*.parquet"))
-    ]:
+    if suites := list(filter(is_suite_folder, found)):
         raise UsageError(f"{suites[0]} is a suite already; open it by its path")
     return found
 
 
 def _tables_at(path: Path) -> list[Path]:
-    """A table file, or the tables of a folder like the one that `export` writes."""
+    """A table file, or all those of a folder that has observations or interventions."""
     if not path.is_dir():
         return [path] if path.suffix.lower() in TABLE_SUFFIXES else []
     files = [file for file in sorted(path.iterdir()) if file.suffix.lower() in TABLE_SUFFIXES]
-    views = [file for file in files if file.stem.lower() in VIEWS]
-    return views if any(file.stem.lower() == "observations" for file in views) else []
+    visible = [file for file in files if not file.name.startswith((".", "~$"))]
+    return visible if {"observations", "interventions"} & {f.stem.lower() for f in visible} else []
 
 
 def _from_table_files(files: list[Path], side: dict[str, Any]) -> Iterator[Episode]:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from dotime.catalog.source import Source
-from dotime.errors import DataError, NotFoundError, UsageError, first_few, unknown
-from dotime.release.manifest import MANIFEST, folder_name
+from dotime.errors import DataError, NotFoundError, UsageError, unknown
+from dotime.release.manifest import MANIFEST
 from dotime.release.publish import restore_interrupted
-from dotime.release.registry import available_suites, get_release, releases
+from dotime.release.registry import available_suites, get_release, release_in, releases
 from dotime.store import cache
 from dotime.store.admission import admit
 from dotime.suite import derived
@@ -42,31 +42,32 @@ def find_cached(name: str, version: str, root: Path) -> Path | None:
 
 
 def newest(root: Path, version: str = "latest") -> dict[str, Path]:
-    """The newest of each cached suite, passing over downloads that never finished."""
-    return {
-        manifest.name: folder
-        for folder, manifest in cache.cached_suites(root).items()
-        if version in ("latest", manifest.version)
-        and not (manifest.name in releases() and cache.missing_files(folder))
-    }
+    local = cache.cached_suites(root)
+    return {suite.name: at for at, suite in local.items() if version in ("latest", suite.version)}
 
 
-def not_cached(name: str, version: str, root: Path) -> Exception:
+def not_cached(name: str, version: str, root: Path) -> NotFoundError:
     if name in releases():
         release = get_release(name, version)
-        folder = root / folder_name(name, release.version)
-        if folder.exists():
-            missing = first_few(cache.missing_files(folder) or [MANIFEST])
-            return DataError(
-                f"{folder}: {missing} missing or cut short; run: dotime download {release}"
-            )
         return NotFoundError(
             f"{release} is not in the cache at {root}; run: dotime download {release}"
         )
     local = cache.cached_suites(root).values()
-    if versions := [manifest.version for manifest in local if manifest.name == name]:
+    if versions := [suite.version for suite in local if suite.name == name]:
         return unknown(f"{name} version", version, versions)
-    return unknown("suite", name, [derived.DEMO, *available_suites(), *(m.name for m in local)])
+    return unknown("suite", name, [derived.DEMO, *available_suites(), *(s.name for s in local)])
+
+
+def admit_whole(folder: Path, root: Path, *, repair: bool = True) -> Source:
+    """A fault in a downloaded suite comes with its cure."""
+    try:
+        return Source.whole(admit(folder, root, repair=repair))
+    except DataError as error:
+        release = release_in(folder.name)
+        if release is None or folder.parent != root:
+            raise
+        force = "" if cache.missing_files(folder) else " --force"
+        raise DataError(f"{error}. To mend it: dotime download {release}{force}") from None
 
 
 def folder_at(path: Path, root: Path) -> Path:
@@ -85,7 +86,7 @@ def folder_at(path: Path, root: Path) -> Path:
 
 def source_of(suite: SuiteLike, root: Path, *, repair: bool = True) -> Source:
     if isinstance(suite, str | os.PathLike):
-        return Source.whole(admit(find_folder(suite, root), root, repair=repair))
+        return admit_whole(find_folder(suite, root), root, repair=repair)
     if not isinstance(getattr(suite, "source", None), Source):
         raise UsageError(f"expected a suite, its name or its path, not {type(suite).__name__}")
     return suite.source
@@ -119,8 +120,7 @@ def _labelled(sources: list[Source]) -> list[Source]:
         other = labelled.setdefault(source.label, source)
         if (other.stored.key, other.episodes) != (source.stored.key, source.episodes):
             raise UsageError(
-                f"two different suites would both be called {source.label!r} "
-                f"({other.stored.folder} and {source.stored.folder}); "
-                "label them in a dict, as in suites={'a': ..., 'b': ...}"
+                f"two suites or selections would both be called {source.label!r}; save one under "
+                "another name, or label them in a dict, as in suites={'a': ..., 'b': ...}"
             )
     return list(labelled.values())

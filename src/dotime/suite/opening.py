@@ -2,12 +2,9 @@
 
 from pathlib import Path
 
-from dotime.catalog.source import Source
-from dotime.errors import DataError
 from dotime.release.manifest import folder_name
 from dotime.release.registry import find_release
-from dotime.store.admission import admit
-from dotime.store.cache import StrPath, cache_root
+from dotime.store.cache import StrPath, cache_root, cached_suites, missing_files
 from dotime.suite import locate
 from dotime.suite.benchmark_suite import BenchmarkSuite
 
@@ -27,21 +24,17 @@ def load_benchmark(
     root = cache_root(cache_dir)
     if "@" in name and version == "latest":
         name, _, version = name.partition("@")
-    folder = locate.find_cached(name, version, root)
-    if (release := find_release(name, version)) and (
-        force_download or folder != root / folder_name(name, release.version)
-    ):
-        from dotime.store.download.fetch import fetch  # `requests` is slow to import
+    if release := find_release(name, version):
+        folder = root / folder_name(name, release.version)
+        if force_download or folder not in cached_suites(root) or missing_files(folder):
+            from dotime.store.download.fetch import fetch  # `requests` is slow to import
 
-        folder = fetch(release, root, force=force_download)
-    if folder is None:
+            fetch(release, root, force=force_download)
+    elif found := locate.find_cached(name, version, root):
+        folder = found
+    else:
         raise locate.not_cached(name, version, root)
-    try:
-        return BenchmarkSuite.over(Source.whole(admit(folder, root, repair=repair)))
-    except DataError as error:
-        if release is None:
-            raise
-        raise DataError(f"{error}. To fetch it again: dotime download {release} --force") from None
+    return BenchmarkSuite.over(locate.admit_whole(folder, root, repair=repair))
 
 
 def open_suite(

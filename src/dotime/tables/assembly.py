@@ -1,5 +1,6 @@
 """One episode from its rows in the long tables."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,21 +8,25 @@ from numpy.typing import NDArray
 
 from dotime.model import annotations
 from dotime.model.episode import Episode, shares_noise
-from dotime.model.intervention import InterventionSpec, InterventionType
+from dotime.model.intervention import InterventionSpec
 from dotime.tables.attributes import Attributes
-from dotime.tables.parts import Grid, Part
+from dotime.tables.driven_cells import read_intervention
+from dotime.tables.parts import Grid, Part, rounding
 
 MAX_CELLS = 50_000_000  # of one arm
-MAX_CELLS_PER_ROW = 1000  # beyond this an episode is nearly all missing, by some mistake
+MAX_CELLS_PER_ROW = 100  # beyond this an episode is nearly all missing, by some mistake
 
 
 def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | None) -> Episode:
-    attributes = Attributes(parts.get("episodes"))
+    attributes = Attributes(parts.get("episodes") or replace(parts["observations"], rows=None))
     metadata = attributes.metadata
     grid, (x_obs, x_int) = _arms(parts["observations"], var_names, metadata)
-    intervention = _intervention(parts["interventions"], grid, x_int, attributes)
+    intervention = read_intervention(parts["interventions"], grid, x_int, attributes)
     attributes.record(name)
     _restore_placeholders(x_obs, x_int, metadata)
+    for regime, arm in (("obs", x_obs), ("int", x_int)):
+        if not attributes.is_exported and np.isnan(arm).all():
+            raise parts["observations"].fault(f"has no value in its {regime!r} arm")
     onset = intervention.steps[0] if intervention.steps else None
     if "shared_noise" in attributes.values:
         shown = None if metadata.get("diverged") else shares_noise(x_obs, x_int, onset)
@@ -65,7 +70,8 @@ def _arms(
     else:
         labels = recorded if set(present) <= set(recorded) else var_names
         annotations.annotate(metadata, "graph", columns=labels)
-    times, steps = np.unique(clock, return_inverse=True)
+    columns = Grid(clock, labels).columns(part, rows)
+    times, steps = _distinct_times(clock, arm * len(labels) + columns)
     shape = (2, len(times), len(labels))
     if shape[1] * shape[2] > min(MAX_CELLS, MAX_CELLS_PER_ROW * len(rows)):
         raise part.fault(
@@ -73,7 +79,7 @@ def _arms(
             f"limit of {MAX_CELLS:,} cells, or of {MAX_CELLS_PER_ROW} cells a row"
         )
     grid = Grid(times, labels)
-    cells = np.ravel_multi_index((arm.astype(int), steps, grid.columns(part, rows)), shape)
+    cells = np.ravel_multi_index((arm.astype(int), steps, columns), shape)
     if (repeated := np.bincount(cells)[cells] > 1).any():
         cell = rows.row(int(repeated.argmax()), named=True)
         raise part.fault(
@@ -84,56 +90,19 @@ def _arms(
     return grid, arms
 
 
-def _intervention(
-    part: Part, grid: Grid, x_int: NDArray[Any], attributes: Attributes
-) -> InterventionSpec:
-    if part.rows is None:
-        if (
-            attributes.values.get("onset_step", 0) is not None
-            and attributes.values.get("treated") != []
-        ):
-            raise part.fault("has no intervention")
-        return InterventionSpec([], [], attributes.kind(), 0.0)
-    columns, values = grid.columns(part, part.rows), part.numbers("value")
-    if (starts := part.numbers("start")) is None:
-        steps = grid.steps(part)
-    else:
-        ends = part.numbers("end")
-        windows = grid.windows(
-            starts, starts + np.inf if ends is None else np.nan_to_num(ends, nan=np.inf)
-        )
-        if not all(windows):
-            raise part.fault("has no observations between an intervention's start and end")
-        sizes = [len(window) for window in windows]
-        steps, columns = np.concatenate(windows), columns.repeat(sizes)
-        values = None if values is None else values.repeat(sizes)
-    kinds = (
-        {str(kind).lower() for kind in part.rows["type"].drop_nulls()}
-        if "type" in part.rows
-        else set()
+def _distinct_times(clock: NDArray[Any], series: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The times and each row's step. 0.1 * 3 and 0.3 are one time, unless a series has both."""
+    times, steps = np.unique(clock, return_inverse=True)
+    is_new = np.diff(times, prepend=-np.inf) > rounding(
+        np.linspace(times[0], times[-1], len(times))
     )
-    if len(kinds) > 1 or not kinds <= set(InterventionType):
-        raise part.fault(f"needs one type of {', '.join(InterventionType)}, not {sorted(kinds)}")
-    if values is None and "soft" in kinds and "value" not in part.rows:
-        raise part.fault("a soft intervention needs its value")
-    times, targets = np.unique(steps), np.unique(columns)
-    levels = np.full((len(times), len(targets)), np.nan)
-    cells = np.searchsorted(times, steps) * len(targets) + np.searchsorted(targets, columns)
-    if len(np.unique(cells)) < len(cells):
-        raise part.fault("duplicate cell: a variable is driven twice at one time")
-    if len(cells) < levels.size:
-        raise part.fault("its variables are driven at different times; they must share them")
-    if values is not None:
-        levels.flat[cells] = values
-    elif "soft" not in kinds:
-        levels.flat[cells] = x_int[steps, columns]
-    order = attributes.values.get("treated")
-    if not isinstance(order, list) or sorted(order) != targets.tolist():
-        order = targets.tolist()
-    constant = bool((levels == levels.flat[0]).all())
-    kind = InterventionType(kinds.pop() if kinds else "hard" if constant else "time_varying")
-    stored = float(levels.flat[0]) if constant else levels[:, np.searchsorted(targets, order)]
-    return InterventionSpec(order, times.tolist(), kind, stored)
+    if not is_new.all():
+        merged = (is_new.cumsum() - 1)[steps]
+        if len(np.unique(series * len(times) + merged)) == len(
+            np.unique(series * len(times) + steps)
+        ):
+            return times[is_new], merged
+    return times, steps
 
 
 def _queries(
@@ -147,7 +116,7 @@ def _queries(
     given: dict[str, Any] = {"y_true": None, "y_obs": None}
     if part is None:  # each untreated variable at the last time
         excluded = intervention.targets + annotations.hidden_vars(metadata)
-        columns = np.setdiff1d(np.flatnonzero(np.isfinite(x_int[-1])), excluded)
+        columns = np.setdiff1d(np.flatnonzero(np.isfinite(x_int).any(axis=0)), excluded)
         steps = np.full_like(columns, len(x_int) - 1)
     elif part.rows is None:
         steps = columns = np.empty(0, np.int64)

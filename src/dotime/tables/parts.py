@@ -44,19 +44,20 @@ class Grid:
     def steps(self, part: Part) -> NDArray[np.int64]:
         for column, clock in (("time", self.times), ("step", np.arange(len(self.times)))):
             if (wanted := part.numbers(column)) is not None:
-                steps: NDArray[Any] = np.searchsorted(clock, wanted - self._rounding(clock)).clip(
+                steps: NDArray[Any] = np.searchsorted(clock, wanted - rounding(clock)).clip(
                     max=len(clock) - 1
                 )
-                if (off := ~(np.abs(clock[steps] - wanted) <= self._rounding(clock))).any():
+                if (off := ~(np.abs(clock[steps] - wanted) <= rounding(clock))).any():
                     raise part.fault(f"has no observations at {column} {wanted[off][0]}")
                 return steps.astype(np.int64)
         raise part.fault("needs a time or a step in each row")
 
     def windows(self, starts: NDArray[Any], ends: NDArray[Any]) -> list[range]:
-        slack = self._rounding(self.times)
+        slack = rounding(self.times)
         firsts = np.searchsorted(self.times, starts - slack)
         return list(map(range, firsts, np.searchsorted(self.times, ends + slack, side="right")))
 
-    @staticmethod
-    def _rounding(clock: NDArray[Any]) -> float:
-        return 1e-4 * float(np.diff(clock).min()) if len(clock) > 1 else 0.0
+
+def rounding(clock: NDArray[Any]) -> float:
+    """How far apart two spellings of one time may be."""
+    return 1e-4 * float(np.diff(clock).min()) if len(clock) > 1 else 0.0

@@ -44,8 +44,10 @@ def read_csv(path: Path, required: Collection[str]) -> tuple[pl.DataFrame, str]:
     except pl.exceptions.PolarsError as error:
         cause = str(error).partition("\n")[0]
         raise DataError(f"{path}: a row does not fit the header {names}: {cause}") from None
+    tidy = pl.all().str.strip_chars().str.normalize("NFC")
+    tidy = tidy.str.replace(r"^'([=+\-@])", "$1")  # the mark that keeps text from being a formula
     cells = (
-        cells.select(pl.all().str.strip_chars().str.normalize("NFC").replace("", None))
+        cells.select(tidy.replace("", None))
         .with_row_index(LINE, above + 1)
         .filter(pl.any_horizontal(pl.exclude(LINE).is_not_null()))
     )

@@ -11,10 +11,12 @@ import polars as pl
 from polars import col
 
 from dotime.errors import DataError, NotFoundError, UsageError
+from dotime.store.forks import require_polars
 from dotime.tables.spreadsheet import LINE, column_key, parse_numbers, read_csv
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".csv", ".tsv")
+ISO_DATE = r"^\d{4}-\d\d-\d\d"
 REGIMES = {"obs": "obs", "observational": "obs", "int": "int", "interventional": "int"}
 
 
@@ -44,6 +46,7 @@ def read_table(
     labels: Collection[str] = (),
 ) -> Table:
     """`numbers` become floats and `labels` integers or text. Both match in any letter case."""
+    require_polars("reading a table")
     is_file = isinstance(source, str | os.PathLike)
     origin = str(source) if is_file else role
     with _blaming(origin):
@@ -95,8 +98,12 @@ def _with_numbers(
     schema = rows.collect_schema()
     if text := [name for name in names if schema[name] == pl.String]:
         cells = rows.collect()
-        dates = [name for name in text if cells[name].str.contains(r"^\d{4}-\d\d-\d\d").any()]
-        cells = cells.with_columns(col(dates).str.to_datetime())
+        dates = [
+            name
+            for name in text
+            if cells[name].str.contains(ISO_DATE).all(ignore_nulls=True) and cells[name].count()
+        ]
+        cells = cells.with_columns(col(dates).str.to_datetime(time_zone="UTC"))
         rows = parse_numbers(cells, [n for n in text if n not in dates], separator, origin).lazy()
         schema = rows.collect_schema()
     return rows.with_columns(_number(name, schema[name]) for name in names)

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from dotime.errors import DataError, DownloadError, first_few, unknown
@@ -14,7 +15,7 @@ from dotime.release.shards import count_episodes
 from dotime.store import cache
 from dotime.store.download.http import ServiceError
 from dotime.store.download.pool import obtain
-from dotime.store.download.services import SERVICES, TITLES, Offer
+from dotime.store.download.services import SERVICES, TITLES, Offer, RemoteShard
 
 CONNECTIONS = 4
 
@@ -23,7 +24,8 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
     """The release's folder in the cache, from `source` or else the first service that has it."""
     if source not in (None, *SERVICES):
         raise unknown("source", source, SERVICES)
-    folder = root / folder_name(release.name, release.version)
+    name = folder_name(release.name, release.version)
+    folder = (root / name).resolve()  # a link to a larger disk stays a link
     restore_interrupted(folder)
     old_manifest = cache.stamp(folder / MANIFEST)
 
@@ -31,12 +33,14 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
         is_new = not force or cache.stamp(folder / MANIFEST) != old_manifest
         return is_new and not cache.missing_files(folder)
 
+    if not force:
+        _refuse_other_data(folder, release)
     if arrived():
         return folder
     _refuse_offline(release, folder)
-    pool = root / cache.DOWNLOADS / folder.name
+    pool = root / cache.DOWNLOADS / name
     try:
-        with cache.one_at_a_time(pool.with_name(f"{pool.name}.lock")):
+        with cache.one_at_a_time(pool):
             replace = folder.exists()  # looked at first: a folder that comes later is a good one
             if not arrived():
                 _try_each(
@@ -49,8 +53,8 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
         if isinstance(error, DownloadError):
             raise
         raise DownloadError(
-            f"cannot store {release} in {root}: {error.strerror or error}. Finished shards are "
-            "kept; make room there, or set DOTIME_CACHE to another folder"
+            f"cannot store {release} in {root}: {error.strerror or error}; "
+            "mend that and run it again, or set DOTIME_CACHE to another folder"
         ) from None
     return folder
 
@@ -67,6 +71,18 @@ def _refuse_offline(release: Release, folder: Path) -> None:
             )
 
 
+def _refuse_other_data(folder: Path, release: Release, md5s: list[str] | None = None) -> None:
+    """Only the start of this same download is completed. Anything else may be irreplaceable."""
+    with suppress(DataError):
+        found = read_manifest(folder)
+        is_ours = (found.name, found.version) == (release.name, release.version)
+        if not is_ours or md5s not in (None, [shard.md5 for shard in found.shards]):
+            raise DownloadError(
+                f"{folder} holds other data than the published {release}; move it away, "
+                f"or replace it with: dotime download {release} --force"
+            )
+
+
 def _try_each(
     release: Release, services: list[str], pool: Path, folder: Path, force: bool, replace: bool
 ) -> None:
@@ -74,6 +90,8 @@ def _try_each(
     for service in services:
         try:
             offer = SERVICES[service](release)
+            if not force:
+                _refuse_other_data(folder, release, [shard.md5 for shard in offer.shards])
             pool.mkdir(parents=True, exist_ok=True)
             shards = _obtain_all(offer, pool, None if force else folder, str(release))
             with staging_folder(folder) as staged:
@@ -87,20 +105,23 @@ def _try_each(
 
 def _obtain_all(offer: Offer, pool: Path, partial: Path | None, label: str) -> list[Path]:
     total = sum(shard.size or 0 for shard in offer.shards)  # the mirror gives no sizes
-    with progress(label, total, "B") as advance, ThreadPoolExecutor(CONNECTIONS) as threads:
-        jobs = [
-            threads.submit(
-                obtain, shard, pool, partial and partial / shard.file, offer.client, advance
-            )
-            for shard in offer.shards
-        ]
+    # This pool's threads are daemons, so a stalled one does not hold up Ctrl-C.
+    with progress(label, total, "B") as advance, ThreadPool(CONNECTIONS) as threads:
+
+        def job(shard: RemoteShard) -> tuple[str, Path]:
+            leftover = partial and partial / shard.file
+            return shard.file, obtain(shard, pool, leftover, offer.client, advance)
+
         try:
-            for job in as_completed(jobs):
-                job.result()
+            found = dict(threads.imap_unordered(job, offer.shards))
+        except Exception:
+            offer.client.cancelled.set()
+            threads.close()
+            threads.join()  # before another service's threads take over their files
+            raise
         finally:
             offer.client.cancelled.set()
-            threads.shutdown(cancel_futures=True)
-    return [job.result() for job in jobs]
+    return [found[shard.file] for shard in offer.shards]
 
 
 def _assemble(offer: Offer, shards: list[Path], staged: Path) -> None:

@@ -4,6 +4,7 @@ Messages are built from status codes and exception types alone, never from what 
 `requests` says: that could hold a token or a signed URL.
 """
 
+import logging
 import os
 import re
 import threading
@@ -62,6 +63,8 @@ class Client:
                 )
             if wait > MAX_PAUSE:
                 raise ServiceError(f"{what}: {cause}, and asks for a wait of {wait:.0f} s")
+            if wait > 5:
+                logging.getLogger("dotime").warning("%s: %s; waiting %.0f s", what, cause, wait)
             pause = max(wait, FIRST_PAUSE * 2 ** (failures - 1))
             if failures == ATTEMPTS or count == MAX_ATTEMPTS or self.cancelled.wait(pause):
                 break
@@ -98,6 +101,8 @@ class Client:
 
     @contextmanager
     def _get(self, url: str, offset: int) -> Iterator[requests.Response]:
+        if self.cancelled.is_set():
+            raise ServiceError("cancelled")
         headers = {"User-Agent": USER_AGENT, "Accept-Encoding": "identity"}
         if offset:
             headers["Range"] = f"bytes={offset}-"
