@@ -60,7 +60,9 @@ def complete(findings: list[pa.StructArray], shard: int, first_episode: int) -> 
 
     position = pl.int_range(pl.len())
     return (
-        pl.LazyFrame(pa.Table.from_struct_array(pa.chunked_array(findings, FINDINGS)))
+        pl.LazyFrame(
+            pa.Table.from_struct_array(pa.chunked_array(findings or [pa.array([], FINDINGS)]))
+        )
         .select(
             pl.lit(shard, pl.Int64).alias("shard"),
             position.alias("shard_row"),
