@@ -3,7 +3,6 @@
 import inspect
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ from dotime.scoring.baselines import BASELINES
 from dotime.scoring.checkpoint import open_checkpoint
 from dotime.scoring.job import Job, Outcome
 from dotime.scoring.model_state import state_digest
-from dotime.scoring.parallel import executor_for, run_job
+from dotime.scoring.parallel import runner
 from dotime.scoring.results import Results
 from dotime.scoring.stages import is_method
 from dotime.scoring.task import Protocol, Task
@@ -59,19 +58,19 @@ def evaluate(
     )
     done: dict[int, Outcome] = {}
     with ExitStack() as stack:
-        pool, remember = stack.enter_context(executor_for(workers, executor)), None
+        solve, remember = stack.enter_context(runner(job, workers, executor)), None
         if checkpoint is not None:
             run = {**task.data, **task.settings, "model": name, "seed": seed}
             run["mask_aware"] = bool(getattr(model, "mask_aware", False))
-            path, rerun = Path(checkpoint).expanduser(), partial(run_job, job, executor=pool)
+            path = Path(checkpoint).expanduser()
             earlier, remember = stack.enter_context(
-                open_checkpoint(path, run, state_digest(model), rerun)
+                open_checkpoint(path, run, state_digest(model), solve)
             )
             done = {o["episode"]: o for o in earlier if job.record_errors or "error" not in o}
         advance = stack.enter_context(progress(f"Scoring {name}", len(task.ids), "episodes"))
         advance(len(done))
         remaining = [episode for episode in task.ids if episode not in done]
-        for outcome in stack.enter_context(closing(run_job(job, remaining, pool))):
+        for outcome in stack.enter_context(closing(solve(remaining))):
             done[outcome["episode"]] = outcome
             if remember:
                 remember(outcome)

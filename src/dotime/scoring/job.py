@@ -1,6 +1,6 @@
 """Running a model on episodes. Workers run this, so it uses neither Polars nor DuckDB."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
@@ -38,7 +38,7 @@ class Job:
     seed: int = 0
     in_stages: bool = False
 
-    def run(self, ids: Sequence[int]) -> Iterator[Outcome]:
+    def run(self, ids: Sequence[int]) -> Generator[Outcome, None, None]:
         solve = self._simulate if self.in_stages else self._predict
         for episode in BenchmarkSuite.over(Source(self.source.label, self.source.stored, ids)):
             problem = Problem.from_episode(episode, observed_future=self.observed_future)

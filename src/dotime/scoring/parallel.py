@@ -5,31 +5,38 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from dotime.errors import DotimeError, ModelError, UsageError, first_few
 from dotime.scoring.job import Job, Outcome
+
+Runner = Callable[[Sequence[int]], Generator[Outcome, None, None]]
 
 TASKS = 128  # enough to balance the load, and to lose little to a kill
 MAX_TASK_EPISODES = 256
 
 
 @contextmanager
-def executor_for(workers: int, executor: Any) -> Iterator[Executor | None]:
+def runner(job: Job, workers: int, executor: Any) -> Iterator[Runner]:
+    """Yield a function from episode ids to their outcomes, in the order in which they finish."""
     if workers < 1 or (workers > 1 and executor is not None):
         raise UsageError("give workers of 1 or more, or an executor, but not both")
+    if hasattr(executor, "get_executor"):  # a Dask client
+        executor = executor.get_executor(pure=False)
     if workers == 1:
-        yield executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
+        yield job.run if executor is None else partial(_spread, job, executor, cancel_rest=True)
         return
     # Unlike the standard pool, it needs no `if __name__ == "__main__"` and works in a notebook.
     from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
     try:
-        yield pool
+        # Shutting down drops the other tasks, and trips over any that were cancelled.
+        yield partial(_spread, job, pool, cancel_rest=False)
     finally:
         pool.shutdown(kill_workers=True)
 
@@ -44,13 +51,9 @@ def _start_worker(parent: int) -> None:
     sys.stdout = sys.stderr  # the parent's may be carrying results
 
 
-def run_job(
-    job: Job, ids: Sequence[int], executor: Executor | None
+def _spread(
+    job: Job, executor: Executor, ids: Sequence[int], *, cancel_rest: bool
 ) -> Generator[Outcome, None, None]:
-    """The outcomes, in the order in which they finish."""
-    if executor is None:
-        yield from job.run(ids)
-        return
     parcel = job if isinstance(executor, ThreadPoolExecutor) else _packed(job)
     size = min(max(len(ids) // TASKS, 1), MAX_TASK_EPISODES)
     chunks = (ids[start : start + size] for start in range(0, len(ids), size))
@@ -64,7 +67,7 @@ def run_job(
                 ) from error
             yield from task.result()
     finally:
-        for task in tasks:
+        for task in tasks if cancel_rest else ():
             task.cancel()
 
 
