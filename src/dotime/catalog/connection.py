@@ -27,7 +27,9 @@ def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
     )
     # Parquet statistics skip NaN, which would hide rows from filters on users' own files.
     connection.execute("SET GLOBAL parquet_can_have_nan = true")
-    connection.execute("SET enable_progress_bar = false")  # it would be written to stdout
+    # The bar would be written to stdout. Where a notebook cannot show one, setting it fails.
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+        connection.execute("SET enable_progress_bar = false")
     connection.execute("CREATE SCHEMA stored")
     indexes = [_index(connection, number, source) for number, source in enumerate(sources)]
     parts = {

@@ -36,7 +36,7 @@ def validate_folder(
     report = Report(f"{manifest.name}@{manifest.version}", shards, starts)
     episodes = range(starts[-1]) if episodes is None else episodes
     with progress(
-        "Validating", starts[-1] + len(EPISODE_VIEWS) * len(episodes), "episodes"
+        "Validating", starts[-1] + len(EPISODE_VIEWS) * len(episodes), "checks"
     ) as advance:
         try:
             source = Source(manifest.name, admit(folder, root, repair=repair), episodes)
