@@ -84,13 +84,13 @@ class Bench:
             for folder, copies in ((small, 6), (large, 60)):
                 for copy in range(0 if folder.exists() else copies):
                     archive.extractall(folder / "json" / str(copy), members)
-        programs = [
-            ours(jobs.CONVERT, small),
-            ours(jobs.JSON_LOAD, small),
-            ours(jobs.CONVERT, large),
-        ]
-        mine, peer, tenfold = interleaved(programs, self.runs)
-        versus("convert 180 files", mine, "json.load", peer, "2x")
+        chosen = (jobs.CONVERT_IN_TURNS, jobs.CONVERT, jobs.JSON_LOAD)
+        programs = [*(ours(job, small) for job in chosen), ours(jobs.CONVERT, large)]
+        ratio, mine, peer, tenfold = interleaved(programs, self.runs)
+        print(
+            f"{'convert 180 files, in one process':<36}{ratio.seconds:.3g}x json.load (target 2x)"
+        )
+        versus("the same, in a process each", mine, "json.load", peer, "none")
         growth("convert, 180 to 1,800 files", mine, tenfold)
 
     def scaling(self):

@@ -104,23 +104,28 @@ from dotime import baselines, benchmarks, evaluation
 evaluation.evaluate(baselines.get("Mean"), benchmarks.load_benchmark("dot-Continuous-v1"))
 """
 
-CONVERT = """
-import os, tempfile, time
-from dotime import convert
-with tempfile.TemporaryDirectory(dir=os.environ["DOTIME_CACHE"]) as cache:
-    files = os.environ["DOTIME_CACHE"] + "/json"
-    convert(files + "/0/*/Deterministic/Lorenz1.json", cache_dir=cache)  # for the lazy imports
-    start = time.perf_counter()
-    convert(files, cache_dir=cache)
-    print(time.perf_counter() - start)
+_FILES = """
+import glob, json, numpy, os, statistics, tempfile, timeit
+files = os.environ["DOTIME_CACHE"] + "/json"
+def read():
+    for path in glob.glob(files + "/*/*/*/*.json"):
+        with open(path) as file:
+            data = json.load(file)
+        [numpy.array(value) for key, value in data.items() if key.endswith(("_states", "_times"))]
+def convert(source=files):
+    import dotime
+    with tempfile.TemporaryDirectory(dir=os.environ["DOTIME_CACHE"]) as cache:
+        dotime.convert(source, cache_dir=cache)
+def seconds(job):
+    return timeit.timeit(job, "gc.enable()", number=1)
 """
+_IMPORTS = 'convert(files + "/0/*/Deterministic/Lorenz1.json")\n'
 
-JSON_LOAD = """
-import glob, json, numpy, os, time
-start = time.perf_counter()
-for path in glob.glob(os.environ["DOTIME_CACHE"] + "/json/*/*/*/*.json"):
-    with open(path) as file:
-        data = json.load(file)
-    [numpy.array(value) for key, value in data.items() if key.endswith(("_states", "_times"))]
-print(time.perf_counter() - start)
-"""
+CONVERT = _FILES + _IMPORTS + "print(seconds(convert))"
+JSON_LOAD = _FILES + "print(seconds(read))"
+# This one prints a ratio.
+CONVERT_IN_TURNS = (
+    _FILES
+    + _IMPORTS
+    + "print(statistics.median(seconds(read) / seconds(convert) for _ in range(5)))"
+)

@@ -85,30 +85,33 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise DataError("; ".join(causes).replace("Field required", "the key is missing")) from None
     except ValueError as error:
         raise DataError(f"not valid JSON in UTF-8: {error}") from None
-    has_booleans = b"true" in content or b"false" in content
     for key, value in document.items():
         if key in ARRAY_KEYS:
-            document[key] = _to_array(key, value, has_booleans)
+            document[key] = _to_array(key, value)
         elif _nested_deeper(value, MAX_NESTING):
             raise DataError(f"{key}: nested deeper than the limit of {MAX_NESTING} levels")
     return document
 
 
-def _to_array(key: str, values: Any, has_booleans: bool) -> NDArray[Any]:
+def _to_array(key: str, values: Any) -> NDArray[Any]:
     is_table = key.endswith("_states")
+    lists = values if is_table else [values]
     try:
-        rows = pa.array(values if is_table else [values], pa.list_(pa.float64()))
+        rows = pa.array(lists, pa.list_(pa.float64()))
     except (pa.ArrowException, TypeError, OverflowError):
-        raise DataError(_first_fault(key, values) or f"{key}: not a list of numbers") from None
-    cells, widths = rows.values.to_numpy(zero_copy_only=False), np.diff(rows.offsets.to_numpy())
+        raise DataError(_first_fault(key, values)) from None
+    cells, offsets = rows.values.to_numpy(zero_copy_only=False), rows.offsets.to_numpy()
     # pyarrow lets null through as NaN, and true and false as 1 and 0.
-    suspect = rows.null_count or rows.values.null_count
-    suspect = suspect or (has_booleans and ((cells == 0) | (cells == 1)).any())
-    if (suspect or not isinstance(values, list)) and (fault := _first_fault(key, values)):
-        raise DataError(fault)
+    sound = isinstance(values, list) and not rows.null_count and not rows.values.null_count
+    if sound and len(doubtful := np.flatnonzero((cells == 0) | (cells == 1))):
+        at = np.unique(offsets.searchsorted(doubtful, "right") - 1).tolist()
+        sound = bool not in map(type, chain.from_iterable(lists[row] for row in at))
+    if not sound:
+        raise DataError(_first_fault(key, values))
     if not is_table:
         whole = values and type(values[0]) is int and set(map(type, values)) == {int}
         return np.array(cells, dtype=np.int64 if whole else np.float64)
+    widths = np.diff(offsets)
     if len(ragged := np.flatnonzero(widths != widths[:1])):
         row = ragged[0]
         raise DataError(
@@ -117,12 +120,10 @@ def _to_array(key: str, values: Any, has_booleans: bool) -> NDArray[Any]:
     return np.array(cells).reshape(len(rows), widths[0] if len(rows) else 0)
 
 
-def _first_fault(key: str, values: Any) -> str | None:
+def _first_fault(key: str, values: Any) -> str:
     if not isinstance(values, list):
         return f"{key}: expected a list, found {values!r:.40}"
     rows = values if key.endswith("_states") else [values]
-    if set(map(type, rows)) <= {list} and set(map(type, chain.from_iterable(rows))) <= {float}:
-        return None
     for number, row in enumerate(rows):
         place = f"{key}[{number}]" if rows is values else key
         if not isinstance(row, list):
@@ -132,7 +133,7 @@ def _first_fault(key: str, values: Any) -> str | None:
                 return f"{place}[{column}]: {to_json(cell).decode():.40} is not a number"
             if type(cell) is int and abs(cell) > 2**53:
                 return f"{place}[{column}]: {cell!s:.40} is too large an integer for float64"
-    return None
+    return f"{key}: not a list of numbers"
 
 
 def _nested_deeper(value: Any, levels: int) -> bool:
