@@ -14,6 +14,8 @@ from dotime.cli import main
 from dotime.release.registry import get_release, releases
 from dotime.store.download import http
 from dotime.store.download.fetch import fetch
+from dotime.store.download.pool import obtain
+from dotime.store.download.services import ask_zenodo
 from dotime.store.inventory import clean
 from tests.store import server
 from tests.store.server import Services, cut, flipped, page, stall, status
@@ -358,6 +360,18 @@ def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
         print(status, nth > 15)
     """
     assert run_python(code, tmp_path / "old", cwd=ROOT) == "0 True\n"
+
+
+def test_another_process_keeps_its_part_while_it_waits(services, tmp_path, files):
+    offer = ask_zenodo(services.release)
+    shard = offer.shards[0]
+    waiting, abandoned = (tmp_path / f"{shard.md5}.{owner}.part" for owner in "ab")
+    waiting.write_bytes(b"")
+    abandoned.write_bytes(files[FIRST][:100])
+    os.utime(abandoned, (0, 0))
+    assert obtain(shard, tmp_path, None, offer.client, lambda _: None).read_bytes() == files[FIRST]
+    assert (waiting.exists(), abandoned.exists()) == (True, False)
+    assert services.asked("zenodo", FIRST)[0].headers["Range"] == "bytes=100-"
 
 
 FLOCKS = {

@@ -6,6 +6,7 @@ final name only once it has been verified.
 
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from dotime.store.download.http import Client, Transient
 from dotime.store.download.services import RemoteShard
 
 MAX_SHARD_BYTES = 16 << 30
+ABANDONED_SECONDS = 3600  # a newer part may belong to a process that is only waiting
 
 
 def obtain(
@@ -31,19 +33,18 @@ def obtain(
         if whole and whole.is_file() and md5_of(whole) == shard.md5:
             advance(whole.stat().st_size)
             return whole
-    starts = {path: stamp(path) for path in pool.glob(f"{shard.md5}.*.part")}
+    starts = list(pool.glob(f"{shard.md5}.*.part"))
     part = pool / f"{shard.md5}.{os.urandom(8).hex()}.part"
     part.touch()
     candidates = [*starts, *([leftover] if leftover and leftover.is_file() else [])]
     with suppress(FileNotFoundError, ValueError):
         shutil.copyfile(max(candidates, key=stamp), part)
+    for path in starts:
+        with suppress(FileNotFoundError):
+            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                path.unlink()
     advance(part.stat().st_size)
-    try:
-        client.retrying(shard.file, _attempts(shard, part, client, advance))
-    finally:
-        for path, before in starts.items():
-            if stamp(path) == before:  # nobody is writing it, and ours has taken its place
-                path.unlink(missing_ok=True)
+    client.retrying(shard.file, _attempts(shard, part, client, advance))
     return part.replace(finished)
 
 
