@@ -14,7 +14,7 @@ from dotime.progress import progress
 from dotime.release.contracts import VIEW_CONTRACTS, ReleaseRows, Schema1Rows
 from dotime.release.manifest import Manifest, read_manifest
 from dotime.release.report import Report
-from dotime.release.shards import count_episodes, read_batches, verify_md5
+from dotime.release.shards import read_batches, verify_shards
 from dotime.store.admission import admit
 from dotime.store.decode import EpisodeError
 from dotime.store.forks import require_polars
@@ -29,10 +29,9 @@ def validate_folder(
     """Rule failures are reported. A file that cannot be read at all raises DataError."""
     require_polars("validating")
     manifest = read_manifest(folder)
-    starts = [0, *accumulate(count_episodes(folder, manifest)[0])]
+    # Even if it was admitted before: stamps do not show a disk's own errors.
+    starts = [0, *accumulate(verify_shards(folder, manifest))]
     shards = [folder / shard.file for shard in manifest.shards]
-    for path, shard in zip(shards, manifest.shards, strict=True):
-        verify_md5(path, shard.md5)  # again: stamps do not show a disk's own errors
     report = Report(f"{manifest.name}@{manifest.version}", shards, starts)
     episodes = range(starts[-1]) if episodes is None else episodes
     with progress(

@@ -35,7 +35,11 @@ def output_options(command: Command) -> Command:
 
 
 def note(text: str) -> None:
-    click.echo("\n".join(map(printable, text.split("\n"))), err=True)
+    click.echo(printable_lines(text), err=True)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def printable(text: str) -> str:

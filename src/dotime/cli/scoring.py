@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dotime
-from dotime.cli.output import Command, emit, note, output_options, printable
+from dotime.cli.output import Command, emit, note, output_options, printable_lines
 from dotime.cli.suites import announce
 from dotime.errors import ModelError, UsageError
 
@@ -202,7 +202,7 @@ def _report(
     if save and (save.suffix.lower() not in (".parquet", ".pq") or save == output):
         raise UsageError("--save takes a .parquet file, and not the one that --output takes")
     results = run()
-    summary = "\n".join(map(printable, repr(results).split("\n")))
+    summary = printable_lines(repr(results))
     try:
         if save:
             results.save(save)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 import dotime
-from dotime.cli.output import emit, human_size, note, output_options, printable
+from dotime.cli.output import emit, human_size, note, output_options, printable, printable_lines
 
 if TYPE_CHECKING:
     from dotime.catalog.source import Source
@@ -134,7 +134,7 @@ def validate(suite: str, format: str, output: Path | None) -> None:
 
     report = dotime.validate(suite)
     if format == "table" and not output:
-        click.echo("\n".join(map(printable, str(report).split("\n"))))
+        click.echo(printable_lines(str(report)))
     else:
         columns = ["table", "rule", "count", "episodes", "file"]
         emit(pl.DataFrame([vars(failure) for failure in report.failures], columns), format, output)

@@ -159,3 +159,11 @@ def verify_md5(path: Path, expected: str | None) -> str:
             "the shard was changed or damaged"
         )
     return actual
+
+
+def verify_shards(folder: Path, manifest: Manifest) -> list[int]:
+    """Check every shard's columns, count and md5, and return the counts."""
+    counts, _ = count_episodes(folder, manifest)
+    for shard in manifest.shards:
+        verify_md5(folder / shard.file, shard.md5)
+    return counts

@@ -59,12 +59,9 @@ def _entry(folder: Path, suite: cache.Cached) -> Entry:
 
 
 def verify_suite(entry: Entry) -> None:
-    from dotime.release.shards import count_episodes, verify_md5
+    from dotime.release.shards import verify_shards
 
-    manifest = read_manifest(entry.folder)
-    count_episodes(entry.folder, manifest)
-    for shard in manifest.shards:
-        verify_md5(entry.folder / shard.file, shard.md5)
+    verify_shards(entry.folder, read_manifest(entry.folder))
 
 
 def size_of(folder: Path) -> int:
