@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 
 from dotime.catalog.source import VIEWS, Source
-from dotime.store.cache import scratch
+from dotime.files import scratch
 
 
 def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:

@@ -54,7 +54,7 @@ def emit(frames: "pl.DataFrame | Iterator[pl.DataFrame]", format: str, output: P
         for text in _TEXT[format](frames):
             click.echo(text.encode(), nl=False)  # as bytes, which click leaves alone
         return
-    from dotime.release.publish import atomic_file
+    from dotime.files import atomic_file
 
     if output.exists() and not output.is_file():
         raise UsageError(f"{output} exists and is not a file")

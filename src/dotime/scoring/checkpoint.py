@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dotime.errors import DataError, UsageError
-from dotime.release.publish import atomic_file
+from dotime.files import atomic_file
 from dotime.scoring.job import Outcome
 
 FORMAT = "dotime checkpoint 1"

@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 
 from dotime.errors import UsageError, unknown
+from dotime.files import StrPath
 from dotime.scoring.metrics import interval
 from dotime.scoring.results import Results
-from dotime.store.cache import StrPath
 
 # Those that one unit has a value of, which a win rate needs. 1 means that lower is better.
 DIRECTIONS = {

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dotime.errors import ModelError, UsageError, unknown
+from dotime.files import StrPath
 from dotime.progress import progress
 from dotime.scoring.baselines import BASELINES
 from dotime.scoring.checkpoint import open_checkpoint
@@ -16,7 +17,6 @@ from dotime.scoring.parallel import runner
 from dotime.scoring.results import Results
 from dotime.scoring.stages import is_method
 from dotime.scoring.task import Protocol, Task
-from dotime.store.cache import StrPath
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 

@@ -10,10 +10,9 @@ import polars as pl
 from polars import col
 
 from dotime.errors import DataError, NotFoundError, UsageError
-from dotime.release.publish import atomic_file
+from dotime.files import StrPath, atomic_file
 from dotime.scoring.metrics import Tally
 from dotime.scoring.stages import STAGE_COLUMNS, STAGES
-from dotime.store.cache import StrPath
 
 FORMAT_VERSION = 1
 POSITION = "position of the row"

@@ -9,10 +9,10 @@ from polars import col
 
 from dotime.catalog import scans
 from dotime.errors import UsageError, unknown
+from dotime.files import digest
 from dotime.scoring.results import QUERY_COLUMNS, QUERY_COLUMNS_OF_MODELS, Results, Run
 from dotime.scoring.stages import STAGE_COLUMNS
 from dotime.store.admission import admit
-from dotime.store.cache import digest
 from dotime.store.forks import require_polars
 from dotime.suite.benchmark_suite import BenchmarkSuite
 

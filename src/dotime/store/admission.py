@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from dotime.errors import DataError
+from dotime.files import atomic_file, digest, scratch, stamp
 from dotime.release import errata
 from dotime.release.manifest import MANIFEST, Manifest, read_manifest
-from dotime.release.publish import atomic_file, restore_interrupted
+from dotime.release.publish import restore_interrupted
 from dotime.release.registry import Release, SuiteMetadata, find_release
 from dotime.store import cache
 
@@ -45,7 +46,7 @@ class Admitted:
 
     @property
     def fingerprint(self) -> str:
-        return cache.digest(*self.md5s)[:16]
+        return digest(*self.md5s)[:16]
 
     @property
     def dtype(self) -> str:
@@ -106,7 +107,7 @@ def admit(folder: Path, root: Path, *, repair: bool = True, hashed: bool = False
     restore_interrupted(folder)
     manifest = read_manifest(folder)
     receipt = _receipt(folder, repair)
-    for base in (root, cache.scratch()):
+    for base in (root, scratch()):
         with suppress(OSError, ValueError, KeyError, TypeError):
             facts = json.loads((base / cache.DERIVED / receipt).read_bytes())
             facts["index"] = Path(facts["index"])
@@ -117,7 +118,7 @@ def admit(folder: Path, root: Path, *, repair: bool = True, hashed: bool = False
 
     before = _stamps(folder, manifest)
     facts = ensure_index(folder, manifest, root, repair=repair, hashed=hashed)
-    facts["stamps"] = [*before, cache.stamp(facts["index"])]
+    facts["stamps"] = [*before, stamp(facts["index"])]
     with atomic_file(cache.writable_derived(root, receipt)) as draft:
         draft.write_text(json.dumps(facts, default=str))
     return Admitted(folder, root, repair, manifest, **facts)
@@ -140,9 +141,9 @@ def forget(folder: Path, root: Path) -> None:
 
 
 def _receipt(folder: Path, repair: bool) -> str:
-    return f"receipts/{cache.digest(cache.DECODING_VERSION, str(folder.resolve()), repair)}.json"
+    return f"receipts/{digest(cache.DECODING_VERSION, str(folder.resolve()), repair)}.json"
 
 
 def _stamps(folder: Path, manifest: Manifest, *derived: Path) -> list[list[int]]:
     files = [MANIFEST, *(shard.file for shard in manifest.shards)]
-    return [cache.stamp(path) for path in (*(folder / file for file in files), *derived)]
+    return [stamp(path) for path in (*(folder / file for file in files), *derived)]

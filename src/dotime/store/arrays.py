@@ -16,11 +16,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from dotime.files import ends_with
 from dotime.model.episode import Episode
 from dotime.model.intervention import InterventionSpec
 from dotime.release.shards import Lists, read_ahead, read_batches
 from dotime.store.admission import Admitted
-from dotime.store.cache import derive, ends_with
+from dotime.store.cache import derive
 
 _FROM_SHARD = ("intervention_json", "query_target", "query_time", "y_true", "obs_times", "obs_mask")
 _FROM_INDEX = ("structure", "scm_id", "n_vars", "last_step", "metadata")

@@ -1,21 +1,16 @@
 """Where things live: suites in the cache root, and disposable files below it."""
 
-import hashlib
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from dotime.errors import DataError
+from dotime.files import StrPath, atomic_file, ends_with, one_at_a_time, scratch
 from dotime.release.manifest import MANIFEST, Manifest, is_suite_folder, read_manifest
-from dotime.release.publish import PREVIOUS_SUFFIX, atomic_file, restore_interrupted
-
-StrPath: TypeAlias = str | os.PathLike[str]
+from dotime.release.publish import PREVIOUS_SUFFIX, restore_interrupted
 
 DERIVED = ".derived"
 DOWNLOADS = ".downloads"
@@ -65,30 +60,6 @@ def missing_files(folder: Path) -> list[str]:
     return [shard.file for shard in shards if not ends_with(folder / shard.file, b"PAR1")]
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
-
-
-def stamp(path: Path) -> list[int]:
-    """What changes when a file does. The ctime catches an edit that restored the mtime."""
-    try:
-        status = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-@cache
-def scratch() -> Path:
-    """A private temporary folder that goes when the process that made it ends."""
-    from multiprocessing.util import Finalize
-
-    folder = Path(tempfile.mkdtemp(prefix="dotime-"))
-    # Unlike atexit, this runs in a forked worker, and never there for its parent's folder.
-    Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
-    return folder
-
-
 def find_derived(root: Path, name: str) -> Path:
     """Where a derived file is, or else where it can be written."""
     path = root / DERIVED / name
@@ -117,30 +88,3 @@ def derive(
             with atomic_file(path) as draft:
                 build(draft)
     return path
-
-
-def ends_with(path: Path, magic: bytes) -> bool:
-    try:
-        with path.open("rb") as file:
-            file.seek(-len(magic), os.SEEK_END)
-            return file.read() == magic
-    except OSError:
-        return False
-
-
-@contextmanager
-def one_at_a_time(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Spare other processes the same work. Results must not depend on it: flock can be absent.
-
-    Without `wait`, yields False if another process is at work on `path`.
-    """
-    from filelock import FileLock, Timeout
-
-    with ExitStack() as held:
-        is_free = True
-        try:
-            # A soft lock would outlive a killed process and stop every later one.
-            held.enter_context(FileLock(f"{path}.lock", blocking=wait, fallback_to_soft=False))
-        except OSError as error:
-            is_free = not isinstance(error, Timeout)
-        yield is_free

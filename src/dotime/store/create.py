@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dotime.errors import DataError, UsageError
+from dotime.files import scratch, staging_folder
 from dotime.model.episode import Episode
 from dotime.release.manifest import read_manifest
-from dotime.release.publish import check_destination, publish, staging_folder
+from dotime.release.publish import check_destination, publish
 from dotime.release.registry import release_in, releases
 from dotime.release.writer import write_suite
 from dotime.store import cache
@@ -47,7 +48,7 @@ def create_temporary(
     episodes: Iterable[Episode], header: Mapping[str, Any], ours: Mapping[str, Any]
 ) -> Admitted:
     """A suite of exactly these episodes, which lasts as long as this process."""
-    root = cache.scratch()
+    root = scratch()
     folder = root / "suites" / os.urandom(8).hex()
     return create_suite(episodes, folder, root, header, ours, repair=False)
 

@@ -4,8 +4,9 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from dotime.files import PARTIAL_SUFFIX, discard, one_at_a_time, stamp
 from dotime.release.manifest import folder_name, read_manifest
-from dotime.release.publish import PARTIAL_SUFFIX, PREVIOUS_SUFFIX, discard, previous_copy
+from dotime.release.publish import PREVIOUS_SUFFIX, previous_copy
 from dotime.release.registry import find_release, releases
 from dotime.store import cache
 from dotime.store.admission import forget
@@ -65,7 +66,7 @@ def verify_suite(entry: Entry) -> None:
 
 
 def size_of(folder: Path) -> int:
-    return sum(cache.stamp(path)[0] for path in folder.rglob("*") if path.is_file())
+    return sum(stamp(path)[0] for path in folder.rglob("*") if path.is_file())
 
 
 def clean(root: Path) -> int:
@@ -75,7 +76,7 @@ def clean(root: Path) -> int:
     for pattern in (cache.DERIVED, f".*{PARTIAL_SUFFIX}", f".*{PREVIOUS_SUFFIX}"):
         freed += sum(map(_delete, list(root.glob(pattern))))
     for pool in list(root.glob(f"{cache.DOWNLOADS}/*/")):
-        with cache.one_at_a_time(pool, wait=False) as is_idle:
+        with one_at_a_time(pool, wait=False) as is_idle:
             freed += _delete(pool) if is_idle else 0
     return freed
 

@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dotime.files import digest
 from dotime.release.manifest import Manifest
 from dotime.release.shards import count_episodes, verify_md5
-from dotime.store.cache import DECODING_VERSION, derive, digest
+from dotime.store.cache import DECODING_VERSION, derive
 from dotime.store.forks import require_polars
 
 

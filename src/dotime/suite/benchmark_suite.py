@@ -11,11 +11,11 @@ import numpy as np
 
 from dotime.catalog.source import Source
 from dotime.errors import NotFoundError, UsageError, first_few, unknown
+from dotime.files import StrPath
 from dotime.model.episode import Episode
 from dotime.model.tensors import torch, with_tensors
 from dotime.release.registry import SuiteMetadata
 from dotime.store.arrays import EpisodeReader, read_index
-from dotime.store.cache import StrPath
 from dotime.store.forks import require_polars
 from dotime.suite.batches import collate
 

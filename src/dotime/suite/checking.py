@@ -3,8 +3,9 @@
 import os
 
 from dotime.catalog.validation import validate_folder
+from dotime.files import StrPath
 from dotime.release.report import Report
-from dotime.store.cache import StrPath, cache_root
+from dotime.store.cache import cache_root
 from dotime.suite.locate import SuiteLike, find_folder, source_of
 
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from dotime.catalog.source import VIEWS, Source
 from dotime.errors import NotFoundError, UsageError, first_few
+from dotime.files import StrPath
 from dotime.interfere import episodes as interfere
 from dotime.model.episode import Episode
 from dotime.release.manifest import folder_name, is_suite_folder
-from dotime.store.cache import StrPath, cache_root
+from dotime.store.cache import cache_root
 from dotime.store.create import create_suite, create_temporary
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.suite.derived import DEFAULT_VERSION, default_name

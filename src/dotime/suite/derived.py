@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from dotime.errors import DataError
+from dotime.files import digest, staging_folder, stamp
 from dotime.release.manifest import MANIFEST
-from dotime.release.publish import staging_folder
 from dotime.store import cache
 
 DEMO, DEMO_VERSION, DEMO_EPISODES = "demo", "1.0.0", 200
@@ -35,7 +35,7 @@ def converted_folder(path: Path, root: Path) -> Path:
     files = sorted(json_files_in(path)) if path.is_dir() else [path]
     if not files:
         raise DataError(f"{path} is not a suite: it has no {MANIFEST}, and no Interfere files")
-    key = cache.digest(cache.DECODING_VERSION, str(path), [(str(f), cache.stamp(f)) for f in files])
+    key = digest(cache.DECODING_VERSION, str(path), [(str(f), stamp(f)) for f in files])
     header = {"name": default_name(path), "version": DEFAULT_VERSION}
     return _made_once(
         root, key, lambda to: write_suite(read_episodes([path]), to, header, {"caveats": [CAVEAT]})

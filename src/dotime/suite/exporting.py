@@ -7,8 +7,7 @@ from typing import Literal
 from dotime.catalog.export import write_views
 from dotime.catalog.source import VIEWS
 from dotime.errors import unknown
-from dotime.release.publish import new_files
-from dotime.store.cache import StrPath
+from dotime.files import StrPath, new_files
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from dotime.catalog.source import Source
 from dotime.errors import DataError, NotFoundError, UsageError, unknown
+from dotime.files import StrPath
 from dotime.release.manifest import MANIFEST
 from dotime.release.publish import restore_interrupted
 from dotime.release.registry import available_suites, get_release, release_in, releases
@@ -23,7 +24,7 @@ SuiteLike: TypeAlias = "str | os.PathLike[str] | BenchmarkSuite"
 Suites: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] | None"
 
 
-def find_folder(reference: cache.StrPath, root: Path) -> Path:
+def find_folder(reference: StrPath, root: Path) -> Path:
     """A name means the newest cached version. Nothing is downloaded."""
     if not isinstance(reference, str):
         return folder_at(Path(reference), root)

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from dotime.files import StrPath
 from dotime.release.manifest import folder_name
 from dotime.release.registry import find_release
-from dotime.store.cache import StrPath, cache_root, cached_suites, missing_files
+from dotime.store.cache import cache_root, cached_suites, missing_files
 from dotime.suite import locate
 from dotime.suite.benchmark_suite import BenchmarkSuite
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from dotime.errors import DataError
+from dotime.files import scratch
 from dotime.model.episode import Episode, queries_of
 from dotime.model.query_rows import query_rows, settle_encoding
 from dotime.release import errata
 from dotime.release.manifest import folder_name
 from dotime.release.registry import SuiteMetadata, find_release
 from dotime.store.admission import Admitted
-from dotime.store.cache import cache_root, scratch
+from dotime.store.cache import cache_root
 from dotime.store.create import create_suite, create_temporary
 
 

@@ -5,7 +5,8 @@ import polars as pl
 
 from dotime.catalog.connection import open_connection
 from dotime.catalog.query import Params, Tables, run_query
-from dotime.store.cache import StrPath, cache_root
+from dotime.files import StrPath
+from dotime.store.cache import cache_root
 from dotime.suite.locate import Suites, sources_of
 
 

@@ -7,9 +7,10 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from dotime.errors import DataError, DownloadError, first_few, unknown
+from dotime.files import discard, one_at_a_time, staging_folder, stamp
 from dotime.progress import progress
 from dotime.release.manifest import MANIFEST, folder_name, read_manifest
-from dotime.release.publish import discard, publish, restore_interrupted, staging_folder
+from dotime.release.publish import publish, restore_interrupted
 from dotime.release.registry import Release
 from dotime.release.shards import count_episodes
 from dotime.store import cache
@@ -27,10 +28,10 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
     name = folder_name(release.name, release.version)
     folder = (root / name).resolve()  # a link to a larger disk stays a link
     restore_interrupted(folder)
-    old_manifest = cache.stamp(folder / MANIFEST)
+    old_manifest = stamp(folder / MANIFEST)
 
     def arrived() -> bool:
-        is_new = not force or cache.stamp(folder / MANIFEST) != old_manifest
+        is_new = not force or stamp(folder / MANIFEST) != old_manifest
         return is_new and not cache.missing_files(folder)
 
     if not force:
@@ -40,7 +41,7 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
     _refuse_offline(release, folder)
     pool = root / cache.DOWNLOADS / name
     try:
-        with cache.one_at_a_time(pool):
+        with one_at_a_time(pool):
             replace = folder.exists()  # looked at first: a folder that comes later is a good one
             if not arrived():
                 _try_each(

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from dotime.files import stamp
 from dotime.release.shards import md5_of
-from dotime.store.cache import stamp
 from dotime.store.download.http import Client, Transient
 from dotime.store.download.services import RemoteShard
 
