@@ -100,12 +100,12 @@ def test_a_killed_run_resumes_where_it_stopped(demo, tmp_path):
             calls.append(problem.id)
             return problem.history[:, -1].std()
         dotime.evaluate(model, "demo", checkpoint=sys.argv[1]).save(sys.argv[1] + ".parquet")
-        print(calls[:1], len(calls))
+        print(len(calls))
     """
     run_python(code, checkpoint := tmp_path / "run", 120, status=-signal.SIGKILL)
     os.truncate(checkpoint, checkpoint.stat().st_size - 10)  # a torn last line
-    assert run_python(code, checkpoint, -1) == "[119] 81\n"
-    assert run_python(code, checkpoint, -1) == "[] 0\n"
+    assert run_python(code, checkpoint, -1) == f"{16 + 81}\n"
+    assert run_python(code, checkpoint, -1) == "16\n"
     expected = dotime.evaluate(lambda problem: problem.history[:, -1].std(), demo, name="model")
     assert_identical(dotime.Results.load(tmp_path / "run.parquet"), expected)
 
@@ -170,3 +170,39 @@ def test_a_checkpoint_refuses_other_data_and_settings_and_spares_other_files(dem
     with pytest.raises(dotime.UsageError, match="is not a checkpoint"):
         run(demo[:3])
     assert (tmp_path / "run").read_text() == "my notes"
+
+
+OFFSET = 0
+
+
+class Edited:
+    rows = 1
+
+    def summarise(self, recent):
+        return recent.mean(axis=0)
+
+    def predict(self, problem):
+        return self.summarise(problem.history[-self.rows :, problem.query_target]) + OFFSET
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda patch: patch.setattr(Edited, "rows", 9),
+        lambda patch: patch.setattr(Edited, "summarise", lambda _, recent: -recent[0]),
+        lambda patch: patch.setitem(globals(), "OFFSET", 0.01),
+    ],
+)
+def test_a_checkpoint_never_gives_an_edited_model_its_old_score(demo, tmp_path, monkeypatch, edit):
+    dotime.evaluate(Edited(), demo, checkpoint=tmp_path / "run")
+    edit(monkeypatch)
+    with pytest.raises(dotime.UsageError, match="its model gave other predictions"):
+        dotime.evaluate(Edited(), demo, checkpoint=tmp_path / "run")
+
+
+def test_a_mended_failure_does_not_stay_in_a_checkpoint(demo, tmp_path):
+    run = functools.partial(
+        dotime.evaluate, suite=demo, checkpoint=tmp_path / "run", on_error="record"
+    )
+    assert run(lambda problem: 0 / (problem.id - 7)).pooled["n_failed"] == 1
+    assert run(lambda problem: 0).pooled["n_failed"] == 0

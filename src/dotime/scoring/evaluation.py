@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from dotime.errors import ModelError, UsageError, unknown
 from dotime.files import StrPath
+from dotime.model.numbers import whole_number
 from dotime.progress import progress
 from dotime.scoring.baselines import BASELINES
 from dotime.scoring.checkpoint import open_checkpoint
 from dotime.scoring.job import Job, Outcome
-from dotime.scoring.model_state import state_digest
 from dotime.scoring.parallel import runner
 from dotime.scoring.results import Results
 from dotime.scoring.stages import is_method
@@ -41,6 +41,7 @@ def evaluate(
     """
     if on_error not in ("raise", "record"):
         raise unknown("on_error", on_error, ["raise", "record"])
+    seed, observed_future = whole_number("seed", seed), bool(observed_future)
     model, opened = _as_model(model), as_suite(suite)
     name = name or str(
         getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
@@ -63,10 +64,8 @@ def evaluate(
             run = {**task.data, **task.settings, "model": name, "seed": seed}
             run["mask_aware"] = bool(getattr(model, "mask_aware", False))
             path = Path(checkpoint).expanduser()
-            earlier, remember = stack.enter_context(
-                open_checkpoint(path, run, state_digest(model), solve)
-            )
-            done = {o["episode"]: o for o in earlier if job.record_errors or "error" not in o}
+            earlier, remember = stack.enter_context(open_checkpoint(path, run, solve))
+            done = {o["episode"]: o for o in earlier}
         advance = stack.enter_context(progress(f"Scoring {name}", len(task.ids), "episodes"))
         advance(len(done))
         remaining = [episode for episode in task.ids if episode not in done]
