@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from dotime import benchmarks, interfere
     from dotime.model.episode import Episode
     from dotime.model.intervention import InterventionSpec, InterventionType
+    from dotime.model.problem import Problem
     from dotime.model.scenario import Scenario
     from dotime.plotting import plot
     from dotime.release.registry import SuiteMetadata, available_suites
     from dotime.scoring.comparison import compare
     from dotime.scoring.evaluation import evaluate
     from dotime.scoring.predictions import score
-    from dotime.scoring.problem import Problem
     from dotime.scoring.results import Results
     from dotime.suite.batches import collate
     from dotime.suite.benchmark_suite import BenchmarkSuite
@@ -41,7 +41,7 @@ _HOMES = {
     "Episode": "model.episode",
     "InterventionSpec": "model.intervention",
     "InterventionType": "model.intervention",
-    "Problem": "scoring.problem",
+    "Problem": "model.problem",
     "Results": "scoring.results",
     "Scenario": "model.scenario",
     "SuiteMetadata": "release.registry",

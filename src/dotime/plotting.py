@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dotime.errors import UsageError, unknown
 from dotime.model import annotations
 from dotime.model.episode import Episode
+from dotime.model.numbers import one_per_query
 from dotime.model.tensors import to_numpy
 from dotime.scoring.results import Results
 from dotime.suite.batches import collate
@@ -51,7 +52,8 @@ def plot(
         )
     names = annotations.var_names(episode.metadata, episode.n_vars) or []
     shown = _chosen(variables, names, episode.n_vars)
-    arrays = {key: to_numpy(value[0]) for key, value in collate([episode]).items()}
+    batch = collate([episode], observed_future=True)
+    arrays = {key: to_numpy(value[0]) for key, value in batch.items()}
     predicted, onset = _predicted(episode, predictions), int(arrays["onset"])
     if history is None:
         history = max(LONG_HISTORY, episode.length - onset)
@@ -137,7 +139,7 @@ def _predicted(episode: Episode, predictions: Any) -> dict[str, NDArray[Any]]:
     rows = _own_rows(episode, predictions) if is_table else None
     try:
         if rows is None:
-            cells["int"][steps, columns] = to_numpy(predictions).reshape(len(steps))
+            cells["int"][steps, columns] = one_per_query(predictions, len(steps))
             return cells
         if "step" not in rows:
             queries = rows["query"].to_numpy() if "query" in rows else [0]

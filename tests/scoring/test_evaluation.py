@@ -127,6 +127,11 @@ def test_results_are_saved_whole(tmp_path):
         (lambda: [1, 2], "2 predictions for 1 queries"),
         (lambda: np.ma.masked_all(1), "not finite"),
         (lambda: None, "returned None"),
+        (lambda: "1.5", "expected real numbers"),
+        (lambda: np.datetime64("2024-01-01"), "expected real numbers"),
+        (lambda: np.timedelta64(3, "D"), "expected real numbers"),
+        (lambda: 1 + 2j, "expected real numbers"),
+        (lambda: np.array(["1"], object), "expected real numbers"),
     ],
 )
 def test_a_failure_names_the_episode_or_is_recorded(demo, answer, cause):
@@ -204,3 +209,42 @@ def test_trajectories_score_like_the_method_that_made_them(benchmark_folder):
     assert dotime.score(cells.filter(regime="int"), suite).pooled["rmse"] == expected.pooled["rmse"]
     with pytest.raises(dotime.DataError, match=r"no finite prediction for .* = \(0, obs, 31, 1\)"):
         dotime.score(cells.with_row_index().filter(pl.col("index") != 1), suite)
+
+
+def test_a_grid_of_predictions_is_refused_since_it_may_be_transposed(tmp_path):
+    file = write_json(
+        tmp_path / "a.json",
+        interfere_document(causal_resp_exog_idxs=[1, 0], forecast_exog_idxs=[0], target_idx=None),
+    )
+    with pytest.raises(dotime.ModelError, match=r"shape \(2, 5\); return a flat array"):
+        dotime.evaluate(lambda _: np.zeros((2, 5)), file)
+    assert dotime.evaluate(lambda _: np.zeros((10, 1)), file).pooled["n"] == 10
+
+
+def test_no_flipped_bit_gives_other_results(demo, tmp_path):
+    dotime.evaluate("Mean", demo[:3]).save(path := tmp_path / "r.parquet")
+    content, rng = path.read_bytes(), np.random.default_rng(0)
+    record = content.index(b'{"format"')
+    for place in [*rng.integers(len(content), size=100), *range(record, record + 420)]:
+        damaged = bytearray(content)
+        damaged[place] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        with pytest.raises(dotime.DataError, match=r"r\.parquet"):
+            dotime.Results.load(path)
+
+
+def test_a_seed_is_any_whole_number_that_is_not_negative(demo, tmp_path):
+    results = dotime.evaluate("Mean", demo[:5], seed=np.int64(1), observed_future=np.True_)
+    results.save(tmp_path / "r.parquet")
+    assert dotime.Results.load(tmp_path / "r.parquet").run.seed == 1
+    for use in (
+        lambda seed: dotime.evaluate("Mean", demo, seed=seed),
+        lambda seed: dotime.score(results.queries, demo[:5], seed=seed),
+        lambda seed: dotime.compare(results, results, seed=seed),
+        lambda seed: demo.sample(3, seed=seed),
+        lambda seed: demo.split(0.5, seed=seed),
+        lambda seed: demo.batches(3, shuffle=True, seed=seed),
+    ):
+        for seed in (-1, 0.5, "1"):
+            with pytest.raises(dotime.UsageError, match="seed must be a whole number"):
+                use(seed)

@@ -52,6 +52,8 @@ def test_files_score_like_frames(demo, results, table, tmp_path):
         (lambda t: t.with_columns(pl.col("episode") / 2), "ambiguous episode '0.5'"),
         (lambda t: t.with_columns(prediction=np.inf), "not finite"),
         (lambda t: t.with_columns(prediction=None), "empty or not finite"),
+        (lambda t: t.with_columns(prediction=pl.date(2024, 1, 1)), "prediction holds dates"),
+        (lambda t: t.with_columns(prediction=pl.lit("2024-01-01")), "prediction"),
         (lambda t: t.drop("episode"), "lacks the column episode"),
     ],
 )
@@ -94,3 +96,17 @@ def test_a_plot_draws_its_own_episodes_predictions(numbered, demo):
         dotime.plot(suite[1], by_name)
     with pytest.raises(dotime.UsageError, match="did not score this episode"):
         dotime.plot(demo[1], dotime.score(by_name, suite))
+
+
+def test_scored_predictions_are_self_reported_and_still_compare(demo, results, table, tmp_path):
+    dotime.score(table, demo[:8], name="mine").save(tmp_path / "r.parquet")
+    scored = dotime.Results.load(tmp_path / "r.parquet")
+    assert scored.settings["observed_future"] is None
+    assert "self-reported" in repr(scored)
+    assert "self-reported" not in repr(results)
+    with_future = dotime.evaluate("Mean", demo[:8], observed_future=True)
+    for other in (results, with_future):
+        board = dotime.compare(scored, other)
+        assert dict(board.select("model", "self_reported").rows()) == {"mine": True, "Mean": False}
+    with pytest.raises(dotime.UsageError, match="different settings"):
+        dotime.compare(scored, results, with_future)

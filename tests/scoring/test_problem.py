@@ -93,3 +93,16 @@ def test_missing_history_is_filled_unless_the_model_is_mask_aware(tmp_path):
         8,
         3,
     )
+
+
+@pytest.mark.parametrize("observed_future", [False, True])
+def test_a_batch_shows_exactly_the_cells_of_a_problem(benchmark_folder, observed_future):
+    for suite in (random_suite(0, n=60)[0], dotime.open_suite(benchmark_folder)):
+        batch = next(suite.batches(60, observed_future=observed_future))
+        assert not batch["x_obs"][~batch["obs_mask"]].any()
+        for problem in problems(suite, observed_future=observed_future, protocol="published"):
+            own = problem.id, slice(problem.length), slice(problem.n_vars)
+            np.testing.assert_array_equal(batch["obs_mask"][own], problem.obs_mask)
+            shown = np.where(problem.obs_mask, problem.x_obs, 0)
+            np.testing.assert_array_equal(batch["x_obs"][own], shown)
+            assert batch["obs_mask"][problem.id].sum() == problem.obs_mask.sum()

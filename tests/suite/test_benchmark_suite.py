@@ -80,7 +80,7 @@ def test_arrays_are_the_callers_own(demo):
 
 def test_batches_are_padded_and_masked():
     suite, episodes = random_suite(1)
-    batches = list(suite.batches(10, shuffle=True, seed=3))
+    batches = list(suite.batches(10, shuffle=True, seed=3, observed_future=True))
     ids = np.concatenate([batch["id"] for batch in batches]).tolist()
     assert ids != sorted(ids) == list(range(25))
     assert len(list(suite.batches(10, drop_last=True))) == 2
@@ -88,7 +88,8 @@ def test_batches_are_padded_and_masked():
         for slot, number in enumerate(batch["id"]):
             episode, one = episodes[number], suite.take([number])
             length, n_vars = episode.x_obs.shape
-            np.testing.assert_array_equal(batch["x_obs"][slot, :length, :n_vars], episode.x_obs)
+            stored = np.nan_to_num(episode.x_obs)
+            np.testing.assert_array_equal(batch["x_obs"][slot, :length, :n_vars], stored)
             values = one.scan().drop_nulls("value").collect()
             for regime in ("obs", "int"):
                 assert batch[f"{regime}_mask"][slot].sum() == len(values.filter(regime=regime))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from dotime.model.problem import Problem
 from dotime.model.tensors import Array, to_numpy
-from dotime.scoring.problem import Problem
 
 
 class Zero:

@@ -12,6 +12,7 @@ import polars as pl
 
 from dotime.errors import UsageError, unknown
 from dotime.files import StrPath
+from dotime.model.numbers import whole_number
 from dotime.scoring.metrics import interval
 from dotime.scoring.results import Results
 
@@ -35,7 +36,7 @@ def compare(
     `win_rate` is the share of units won, averaged over the other models; a tie is half a win.
     `pairwise=True` gives a row for each pair instead.
     """
-    runs = _loaded(results)
+    runs, seed = _loaded(results), whole_number("seed", seed)
     _check_comparable(runs)
     tallies = [run.tally() for run in runs]
     shared = [name for name in DIRECTIONS if all(name in tally.formulas for tally in tallies)]
@@ -82,6 +83,7 @@ def compare(
             | difference(i, order[0])
             | {"win_rate": float(np.mean([win_rate(i, j) for j in order if j != i]))}
             | {"n_failed": runs[i].episodes["error"].count()}
+            | {"self_reported": runs[i].run.self_reported}
             for i in order
         ]
     return pl.DataFrame(rows).fill_nan(None)
@@ -105,11 +107,10 @@ def _loaded(given: Iterable[Results | StrPath | Iterable[Results | StrPath]]) ->
 def _check_comparable(runs: list[Results]) -> None:
     if len(runs) < 2:
         raise UsageError("compare needs two results or more")
-    first = runs[0].run
-    for other in (results.run for results in runs[1:]):
+    for first, other in combinations((results.run for results in runs), 2):
         if other.fingerprint != first.fingerprint:
             cause = f"data ({first.suite}, {first.fingerprint}; {other.suite}, {other.fingerprint})"
-        elif other.settings != first.settings:
+        elif _conflict(first.settings, other.settings):
             cause = f"settings ({first.settings}; {other.settings})"
         elif other.selection != first.selection:
             cause = f"selections of {first.suite}"
@@ -118,6 +119,11 @@ def _check_comparable(runs: list[Results]) -> None:
         raise UsageError(
             f"cannot compare {first.model} and {other.model}: they have different {cause}"
         )
+
+
+def _conflict(first: dict[str, Any], other: dict[str, Any]) -> bool:
+    """A setting that is unknown, as what a self-reported model saw is, fits any other."""
+    return any(len({first[key], other[key]} - {None}) > 1 for key in first)
 
 
 def _distinct(names: list[str]) -> list[str]:

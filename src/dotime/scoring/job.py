@@ -10,10 +10,11 @@ from dotime.catalog.source import Source
 from dotime.errors import ModelError
 from dotime.model import annotations
 from dotime.model.episode import Episode
-from dotime.model.tensors import to_numpy, with_tensors
+from dotime.model.numbers import one_per_query
+from dotime.model.problem import Problem
+from dotime.model.tensors import with_tensors
 from dotime.scoring import stages
 from dotime.scoring.baselines import AR1, Mean
-from dotime.scoring.problem import Problem
 from dotime.suite.benchmark_suite import BenchmarkSuite
 
 
@@ -70,12 +71,7 @@ class Job:
     def _checked(self, answer: Any, n_queries: int) -> list[float]:
         if answer is None:
             raise ValueError("it returned None")
-        values = (
-            answer.astype(float).filled(np.nan) if hasattr(answer, "filled") else to_numpy(answer)
-        )
-        values = values.astype(np.float64).ravel()
-        if len(values) != n_queries:
-            raise ValueError(f"it returned {len(values)} predictions for {n_queries} queries")
+        values = one_per_query(answer, n_queries)
         if not np.isfinite(values).all():
             hint = "; x_obs is NaN from the onset on, unless observed_future=True"
             raise ValueError(f"a prediction is not finite{'' if self.observed_future else hint}")

@@ -9,6 +9,7 @@ import polars as pl
 from polars import col
 
 from dotime.model.episode import Episode
+from dotime.model.numbers import whole_number
 from dotime.scoring import stages
 from dotime.scoring.baselines import Zero
 from dotime.scoring.job import Job
@@ -37,7 +38,10 @@ def score(
     (episode, regime, step, var, prediction). `observed_future` records what the model saw.
     """
     opened = as_suite(suite)
-    task = Task(opened, protocol, observed_future)
+    task, seed = (
+        Task(opened, protocol, True if observed_future else None),
+        whole_number("seed", seed),
+    )
     table = open_predictions(predictions)
     table = replace(table, rows=task.source.own_rows(table.rows))
     variables = opened.scan("variables").select("episode", "var", "name")
@@ -57,7 +61,7 @@ def score(
             outcome["stages"] = _stage_errors(
                 table, parts.get((episode.id,), rows.clear()), episode
             )
-    return task.results(outcomes, name or Path(table.origin).stem, seed)
+    return task.results(outcomes, name or Path(table.origin).stem, seed, self_reported=True)
 
 
 def _match_queries(table: Table, rows: pl.DataFrame, task: Task) -> pl.DataFrame:

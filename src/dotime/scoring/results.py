@@ -1,6 +1,5 @@
 """Scores, with a record of what was scored and how."""
 
-import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any, Self
 import polars as pl
 from polars import col
 
-from dotime.errors import DataError, NotFoundError, UsageError
-from dotime.files import StrPath, atomic_file
+from dotime.errors import DataError, UsageError
+from dotime.files import StrPath
 from dotime.scoring.metrics import Tally
+from dotime.scoring.results_file import read_results, write_results
 from dotime.scoring.stages import STAGE_COLUMNS, STAGES
 
-FORMAT_VERSION = 1
 POSITION = "position of the row"
 QUERY_COLUMNS = ("query", "var", "step", "time", "self_query", "y_true", "y_obs", "effect")
 QUERY_COLUMNS_OF_MODELS = ("prediction", "mean", "hold")
@@ -31,6 +30,7 @@ class Run:
     n_diverged: int  # left out
     shared_noise: bool  # so effects are counterfactual, and their direction is scored
     scenarios: bool  # Interfere systems, which are pooled by relative error
+    self_reported: bool = False  # made elsewhere, so what the model saw is unknown
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,23 +112,15 @@ class Results:
 
     def save(self, path: StrPath) -> None:
         """One Parquet file of `rows`, with the run in its metadata."""
-        record = json.dumps({"format": FORMAT_VERSION, **asdict(self.run)})
-        with atomic_file(Path(path).expanduser()) as draft:
-            self.rows.write_parquet(draft, metadata={"dotime_results": record})
+        write_results(Path(path).expanduser(), asdict(self.run), self.rows)
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        if not Path(path).expanduser().is_file():
-            raise NotFoundError(f"{path}: no such file")
+        record, rows = read_results(Path(path).expanduser())
         try:
-            content = Path(path).expanduser().read_bytes()
-            record = json.loads(pl.read_parquet_metadata(content)["dotime_results"])
-            rows = pl.read_parquet(content)
-        except (pl.exceptions.PolarsError, KeyError, ValueError):
-            raise DataError(f"{path}: not a file of results that dotime saved") from None
-        if record.pop("format") != FORMAT_VERSION:
-            raise DataError(f"{path}: saved in a newer format; upgrade dotime to read it")
-        return cls(Run(**record), rows)
+            return cls(Run(**record), rows)
+        except TypeError:
+            raise DataError(f"{path}: the record of its run is damaged") from None
 
     @property
     def headline(self) -> list[str]:
@@ -144,6 +136,7 @@ class Results:
         pooled, run = self.pooled, self.run
         notes = [f"{run.settings['protocol']} protocol"]
         notes += [key for key, value in run.settings.items() if value is True]
+        notes += ["self-reported"] * run.self_reported
         size = "{n:,} queries, {n_episodes:,} episodes, {n_units:,} units".format(**pooled)
         lines = [f"{run.model} on {run.suite} ({', '.join(notes)}): {size}"]
         for name in self.headline:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dotime.model.episode import Episode
+from dotime.model.numbers import real_array
 from dotime.model.scenario import Scenario
-from dotime.model.tensors import to_numpy
 
 Floats = NDArray[np.float64]
 
@@ -39,7 +39,7 @@ def run_stage(method: Any, scenario: Scenario, stage: str, seed: list[int]) -> F
         intervention=intervention,
         **({"rng": np.random.default_rng(seed)} if takes_rng else {}),
     )
-    states, truth = np.array(to_numpy(states), dtype=np.float64), scenario[STAGES[stage][1]]
+    states, truth = real_array(states).astype(np.float64), scenario[STAGES[stage][1]]
     if states.shape != truth.shape:
         raise ValueError(f"simulate returned shape {states.shape}, not {truth.shape}")
     if not np.isfinite(states[np.isfinite(truth)]).all():

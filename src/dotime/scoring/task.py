@@ -24,7 +24,9 @@ EPISODE_COLUMNS = [
 
 
 class Task:
-    def __init__(self, suite: BenchmarkSuite, protocol: Protocol, observed_future: bool) -> None:
+    def __init__(
+        self, suite: BenchmarkSuite, protocol: Protocol, observed_future: bool | None
+    ) -> None:
         if protocol not in ("default", "published"):
             raise unknown("protocol", protocol, ["default", "published"])
         require_polars("scoring")
@@ -70,7 +72,13 @@ class Task:
             "selection": digest(sorted(self.source.episodes), self.ids)[:16],
         }
 
-    def results(self, finished: Iterable[Mapping[str, Any]], model: str, seed: int) -> Results:
+    def results(
+        self,
+        finished: Iterable[Mapping[str, Any]],
+        model: str,
+        seed: int,
+        self_reported: bool = False,
+    ) -> Results:
         outcomes = sorted(finished, key=lambda outcome: outcome["episode"])
         per_episode = {
             "episode": self.ids,
@@ -101,5 +109,6 @@ class Task:
             n_diverged=len(self.episodes) - len(self.ids),
             shared_noise=bool(len(shared) and shared.all()),
             scenarios=self.scenarios,
+            self_reported=self_reported,
         )
         return Results(run, rows.select(*queries.columns, *EPISODE_COLUMNS, rest))

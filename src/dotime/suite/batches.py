@@ -9,32 +9,30 @@ from numpy.typing import NDArray
 from dotime.errors import UsageError
 from dotime.model import annotations
 from dotime.model.episode import Episode
+from dotime.model.problem import Problem
 from dotime.model.tensors import like, to_numpy
 
 
-def collate(episodes: Sequence[Episode]) -> dict[str, Any]:
+def collate(episodes: Sequence[Episode], observed_future: bool = False) -> dict[str, Any]:
     """Pad with zeros to the largest T, N and Q. A mask is True where there is data.
 
     docs/python.md lists the keys. Episodes of Tensors give Tensors.
     """
     if not len(episodes):
         raise UsageError("cannot collate an empty batch")
-    each = [_arrays(episode) for episode in episodes]
+    each = [_arrays(episode, observed_future) for episode in episodes]
     batch = {key: like(episodes[0].x_obs, _padded([one[key] for one in each])) for key in each[0]}
     return {**batch, "structure": [episode.structure for episode in episodes]}
 
 
-def _arrays(episode: Episode) -> dict[str, NDArray[Any]]:
+def _arrays(episode: Episode, observed_future: bool) -> dict[str, NDArray[Any]]:
     x_obs, x_int, spec = to_numpy(episode.x_obs), to_numpy(episode.x_int), episode.intervention
-    obs_mask, int_mask = np.isfinite(x_obs), np.isfinite(x_int)
-    if episode.obs_mask is not None:
-        obs_mask &= to_numpy(episode.obs_mask)
-    obs_mask[:, annotations.hidden_obs_columns(episode.metadata)] = False
+    problem = Problem.from_episode(episode, observed_future=observed_future, fill_missing=False)
+    obs_mask, int_mask = problem.obs_mask, np.isfinite(x_int)
     int_mask[:, (hidden := annotations.hidden_vars(episode.metadata))] = False
     diverged = bool(episode.metadata.get("diverged"))
-    for mask, arm in ((obs_mask, x_obs), (int_mask, x_int)):
-        if diverged and not arm[mask].any():
-            mask[:] = False
+    if diverged and not x_int[int_mask].any():
+        int_mask[:] = False
     driven, driven_value = np.zeros_like(obs_mask), np.zeros_like(x_int)
     if spec.steps and spec.targets:
         cells = np.asarray(spec.steps)[:, None], spec.targets
@@ -43,14 +41,14 @@ def _arrays(episode: Episode) -> dict[str, NDArray[Any]]:
     answerable = [not diverged and var not in hidden for var in asked.tolist()]
     return {
         "id": np.array(-1 if episode.id is None else episode.id),
-        "x_obs": x_obs,
+        "x_obs": np.where(obs_mask, x_obs, 0),
         "x_int": x_int,
         "obs_mask": obs_mask,
         "int_mask": int_mask,
         "times": to_numpy(episode.times),
         "length": np.array(episode.length),
         "n_vars": np.array(episode.n_vars),
-        "onset": np.array(spec.steps[0] if spec.steps else episode.length),
+        "onset": np.array(problem.onset),
         "driven": driven,
         "driven_value": driven_value,
         "soft": np.array(spec.intervention_type == "soft"),

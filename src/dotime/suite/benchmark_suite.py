@@ -13,6 +13,7 @@ from dotime.catalog.source import Source
 from dotime.errors import NotFoundError, UsageError, first_few, unknown
 from dotime.files import StrPath
 from dotime.model.episode import Episode
+from dotime.model.numbers import generator
 from dotime.model.tensors import torch, with_tensors
 from dotime.release.registry import SuiteMetadata
 from dotime.store.arrays import EpisodeReader, read_index
@@ -135,7 +136,7 @@ class BenchmarkSuite:
         """`n` episodes at random, in this suite's order."""
         if not 0 <= n <= len(self):
             raise UsageError(f"cannot sample {n} of {len(self)} episodes")
-        positions = np.random.default_rng(seed).choice(len(self), n, replace=False)
+        positions = generator(seed).choice(len(self), n, replace=False)
         return self._subset([self.ids[position] for position in sorted(positions.tolist())])
 
     def split(self, fraction: float, *, seed: int | None = 0) -> tuple[Self, Self]:
@@ -148,7 +149,7 @@ class BenchmarkSuite:
             )
         names = sorted(units)
         count = min(max(round(fraction * len(names)), 1), len(names) - 1)
-        chosen = np.random.default_rng(seed).permutation(len(names))[:count]
+        chosen = generator(seed).permutation(len(names))[:count]
         first = {episode for unit in chosen for episode in units[names[unit]]}
         return (
             self._subset([episode for episode in self.ids if episode in first]),
@@ -171,14 +172,23 @@ class BenchmarkSuite:
         return scan(self.source, view)
 
     def batches(
-        self, size: int, *, shuffle: bool = False, seed: int | None = 0, drop_last: bool = False
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = 0,
+        drop_last: bool = False,
+        observed_future: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """Padded arrays with masks, `size` episodes at a time; see `dotime.collate`."""
         if size < 1:
             raise UsageError(f"the batch size must be at least 1, not {size}")
-        order = np.random.default_rng(seed).permutation(self.ids).tolist() if shuffle else self.ids
+        order = generator(seed).permutation(self.ids).tolist() if shuffle else self.ids
         starts = range(0, len(order) - (size - 1 if drop_last else 0), size)
-        return (collate([*map(self._episode, order[start : start + size])]) for start in starts)
+        return (
+            collate([*map(self._episode, order[start : start + size])], observed_future)
+            for start in starts
+        )
 
     def with_format(self, format: Literal["numpy", "torch"]) -> Self:
         """The same episodes, with NumPy arrays or torch Tensors as their fields."""

@@ -16,6 +16,7 @@ from dotime.tables.spreadsheet import LINE, column_key, parse_numbers, read_csv
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".csv", ".tsv")
+CLOCK_COLUMNS = ("time", "start", "end")
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
 REGIMES = {"obs": "obs", "observational": "obs", "int": "int", "interventional": "int"}
 
@@ -106,6 +107,9 @@ def _with_numbers(
         cells = cells.with_columns(col(dates).str.to_datetime(time_zone="UTC"))
         rows = parse_numbers(cells, [n for n in text if n not in dates], separator, origin).lazy()
         schema = rows.collect_schema()
+    for name in names:
+        if schema[name].is_temporal() and name not in CLOCK_COLUMNS:
+            raise DataError(f"{origin}: {name} holds dates or durations, not numbers")
     return rows.with_columns(_number(name, schema[name]) for name in names)
 
 

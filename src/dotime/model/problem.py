@@ -50,6 +50,8 @@ class Problem:
             x_obs = filled(x_obs, onset) if fill_missing else x_obs
         if hidden := annotations.hidden_obs_columns(episode.metadata):
             x_obs[:, hidden], seen[:, hidden] = 0, False
+        if episode.metadata.get("diverged") and not x_obs[seen].any():
+            seen[:] = False  # the zeros stand for a run that blew up
         if not observed_future:
             withheld: Any = np.setdiff1d(range(x_obs.shape[1]), drivers) if drivers else slice(None)
             x_obs[onset:, withheld], seen[onset:, withheld] = np.nan, False
