@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,48 +16,118 @@ from dotime.errors import UsageError, first_few
 StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".dotime-partial"
+LOCK_SUFFIX = ".lock"
 
 
-def aside(path: Path) -> Path:
-    """An unused hidden name beside `path`, on the same file system."""
-    return path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
+@contextmanager
+def aside(path: Path) -> Iterator[Path]:
+    """Yield an unused hidden name beside `path`, and delete what is there after the block.
+
+    The name is locked meanwhile, which tells `remove_abandoned` that its writer is alive.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(path.parent)
+    draft = path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
+    with locked(draft):
+        try:
+            yield draft
+        finally:
+            _delete(draft)
+
+
+def remove_abandoned(folder: Path) -> int:
+    """Delete the drafts that killed writers left in a folder, and return their size."""
+    freed = 0
+    with suppress(OSError):
+        names = {name.removesuffix(LOCK_SUFFIX) for name in os.listdir(folder)}  # noqa: PTH208
+        for draft in (folder / name for name in names if is_draft(name)):
+            with suppress(OSError), locked(draft, wait=False) as is_abandoned:
+                if is_abandoned:
+                    freed += size_of(draft)
+                    _delete(draft)
+    return freed
+
+
+def is_draft(name: str) -> bool:
+    return name.startswith(".") and name.removesuffix(LOCK_SUFFIX).endswith(PARTIAL_SUFFIX)
+
+
+def size_of(path: Path) -> int:
+    """The bytes in a file, or in all the files below a folder."""
+    files = filter(Path.is_file, [path, *path.rglob("*")])
+    return sum(found[0] for found in map(stamp, files) if found)
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which becomes `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = aside(path)
+    """Yield a path to write to, which becomes `path` if the block succeeds.
+
+    A file that is replaced keeps its mode, and a link is written through.
+    """
+    target = _file_behind(path)
+    with aside(target) as draft:
+        try:
+            if target.exists():
+                draft.touch(0o600)  # the old file may be private
+            yield draft
+            prepare_to_replace(draft, target)
+            draft.replace(target)
+        except OSError as error:
+            if error.errno and error.filename in (None, draft, str(draft)):
+                error.filename = str(path)  # the name that the user knows
+            raise
+
+
+def _file_behind(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
+        raise UsageError(f"{path} exists and is not a file")
+    return target
+
+
+def prepare_to_replace(new: Path, old: Path) -> None:
+    """If `old` exists, see that `new` is on the disk, and give it the same group and mode."""
     try:
-        yield draft
-        draft.replace(path)
-    except OSError as error:
-        if error.filename in (draft, str(draft)):
-            error.filename = str(path)  # the name that the user knows
-        raise
-    finally:
-        draft.unlink(missing_ok=True)
+        status = old.stat()
+    except FileNotFoundError:
+        return
+    # Windows syncs only a handle that can write. Some file systems have no modes or groups.
+    with suppress(PermissionError), new.open("r+b") as file:
+        os.fsync(file.fileno())
+    with suppress(OSError, AttributeError):
+        os.chown(new, -1, status.st_gid)
+    with suppress(OSError):
+        new.chmod(status.st_mode & 0o777)
 
 
 @contextmanager
 def staging_folder(destination: Path) -> Iterator[Path]:
-    staged = aside(destination)
-    staged.mkdir(parents=True)
-    try:
+    """Yield an empty hidden folder beside `destination`, which lasts as long as the block."""
+    with aside(destination) as staged:
+        staged.mkdir()
         yield staged
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:
     """Delete a folder, under another name so that no part of it is left under its own."""
-    with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(aside(folder)), ignore_errors=True)
+    if os.path.lexists(folder):
+        with suppress(FileNotFoundError), aside(folder) as hidden:
+            folder.rename(hidden)
 
 
 @contextmanager
-def new_files(folder: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yield a folder to fill, whose files move into `folder` if the block succeeds."""
+def new_files(folder: Path, *, overwrite: bool, last: str = "") -> Iterator[Path]:
+    """Yield a folder to fill, whose files move into `folder` if the block succeeds.
+
+    All the old files go before any new one comes, so a kill never leaves some of each. The file
+    named `last` goes first and comes last: if it is there, so are the others.
+    """
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} exists and is not a folder")
     existed = folder.exists()
@@ -64,18 +135,45 @@ def new_files(folder: Path, *, overwrite: bool) -> Iterator[Path]:
         with staging_folder(folder / "files") as staged:
             yield staged
             files = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
-            taken = sorted(str(file) for file in files if (folder / file).exists())
-            if taken and not overwrite:
-                raise UsageError(
-                    f"{folder} already has {first_few(taken)}; use --overwrite (overwrite=True)"
-                )
-            for file in files:
-                (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                (staged / file).replace(folder / file)
+            files.sort(key=lambda file: (str(file) == last, file))
+            with locked(folder / ".dotime"):
+                taken = sorted(str(file) for file in files if (folder / file).exists())
+                if taken and not overwrite:
+                    raise UsageError(
+                        f"{folder} already has {first_few(taken)}; use --overwrite (overwrite=True)"
+                    )
+                _replace_together({_file_behind(folder / file): staged / file for file in files})
     finally:
         if not existed:
             with suppress(OSError):
                 folder.rmdir()  # only if it is still empty
+
+
+def _replace_together(sources: dict[Path, Path]) -> None:
+    """Give each path its new file. After an error, each has its old one again."""
+    with ExitStack() as stack:
+        # A link can lead to another disk, so each file first moves next to its place.
+        parents = {target.parent for target in sources}
+        near = {parent: stack.enter_context(staging_folder(parent / "files")) for parent in parents}
+        removals, arrivals = [], []
+        for number, (target, source) in enumerate(sources.items()):
+            new, old = (near[target.parent] / f"{age}-{number}" for age in ("new", "old"))
+            shutil.move(source, new)
+            prepare_to_replace(new, target)
+            arrivals.append((new, target))
+            if target.exists():
+                removals.append((target, old))
+        with ExitStack() as undo:
+            for source, target in (*reversed(removals), *arrivals):
+                source.replace(target)
+                undo.callback(target.replace, source)
+            undo.pop_all()
+
+
+def require_utf8(path: Path) -> None:
+    """Arrow, Polars and DuckDB take paths only as UTF-8."""
+    if re.search("[\ud800-\udfff]", str(path)):
+        raise UsageError(f"{str(path)!a}: this path is not UTF-8 text; rename it")
 
 
 def digest(*parts: object) -> str:
@@ -127,3 +225,26 @@ def one_at_a_time(path: Path, *, wait: bool = True) -> Iterator[bool]:
         except OSError as error:
             is_free = not isinstance(error, Timeout)
         yield is_free
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Hold a lock that leaves no file behind, for use in users' folders.
+
+    Yields whether it is held. It is not where the file system has no locks, nor, without `wait`,
+    when someone else has it.
+    """
+    from filelock import FileLock
+
+    file = Path(f"{path}{LOCK_SUFFIX}")
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(file, blocking=wait, fallback_to_soft=False))
+            is_held = True
+        except OSError:
+            is_held = False
+        try:
+            yield is_held
+        finally:
+            if is_held or wait:
+                _delete(file)  # while it is held: filelock starts again on a deleted file

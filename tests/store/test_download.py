@@ -330,6 +330,7 @@ def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
     code = f"""
         import itertools, os, shutil, sys
         from pathlib import Path
+        from dotime.release.manifest import read_manifest
         from dotime.release.registry import get_release
         from dotime.store.cache import cached_suites
         from dotime.store.download.fetch import fetch
@@ -339,6 +340,10 @@ def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
         old, release, force = Path(sys.argv[1]), get_release({NAME!r}), {force}
         CHANGES = ("os.rename", "os.link", "os.remove", "os.mkdir", "os.rmdir", "shutil.copyfile")
         good = snapshot(fetch(release, old.with_name("good")))
+        def shards(folder):
+            listed = read_manifest(folder).shards
+            return [(shard.md5, (folder / shard.file).read_bytes()) for shard in listed]
+        new = shards(old.with_name("good") / {FOLDER!r})
         for nth in itertools.count():
             root = old.with_name(f"cache{{nth}}")
             if force:
@@ -354,8 +359,8 @@ def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
                 os._exit(0)
             if (status := os.wait()[1]) != 9:
                 break
-            found = [snapshot(folder) for folder in cached_suites(root)]
-            assert found in ([good], [snapshot(old)] if force else []), nth
+            found = [shards(folder) for folder in cached_suites(root)]
+            assert found in ([new], [shards(old)] * force), nth
             assert snapshot(fetch(release, root, force=force)) == good
         print(status, nth > 15)
     """

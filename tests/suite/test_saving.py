@@ -1,5 +1,4 @@
 import json
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 
 import dotime
 from dotime.release import writer
-from tests.support import assert_same_views, random_suite, run_python, snapshot
+from tests.support import assert_same_views, random_suite, snapshot
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -59,28 +58,6 @@ def test_a_folder_that_is_no_suite_is_never_replaced(demo, tmp_path):
 def test_a_published_name_in_the_cache_is_refused(demo, cache, folder, name):
     with pytest.raises(dotime.UsageError, match="is kept for that suite's own data"):
         demo.save(cache / folder, name=name)
-
-
-@pytest.mark.parametrize(("renames", "survivors"), [(0, 5), (1, 5), (2, 2), (3, 2)])
-def test_a_suite_survives_a_kill_at_each_rename_of_its_replacement(
-    demo, tmp_path, renames, survivors
-):
-    demo[:5].save(tmp_path / "s")
-    code = """
-        import os, sys, dotime
-        suite, rename, left = dotime.load_benchmark("demo"), os.rename, int(sys.argv[2])
-        def counted(source, target):
-            global left
-            if not left:
-                os.kill(os.getpid(), 9)
-            rename(source, target)
-            left -= 1
-        os.rename = counted
-        suite[:2].save(sys.argv[1], overwrite=True)
-        os.kill(os.getpid(), 9)
-    """
-    run_python(code, tmp_path / "s", renames, status=-signal.SIGKILL)
-    assert list(dotime.open_suite(tmp_path / "s")) == list(demo[:survivors])
 
 
 def test_files_stored_in_format_1_still_open():

@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
@@ -11,11 +12,27 @@ from pathlib import Path
 import duckdb
 
 from dotime.catalog.source import VIEWS, Source
+from dotime.errors import UsageError
 from dotime.files import scratch
 
 
 def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
-    sources = [replace(source, stored=source.stored.current()) for source in sources]
+    with ExitStack() as stack:
+        return _connect(_current(sources, stack))
+
+
+@contextmanager
+def reading(sources: Sequence[Source]) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A connection for one block. If a suite's replacement makes that fail, the error says so."""
+    with ExitStack() as stack, _connect(_current(sources, stack)) as connection:
+        yield connection
+
+
+def _current(sources: Sequence[Source], stack: ExitStack) -> list[Source]:
+    return [replace(one, stored=stack.enter_context(one.stored.reading())) for one in sources]
+
+
+def _connect(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
@@ -96,7 +113,13 @@ def identifier(name: str) -> str:
 
 def _file(path: Path) -> str:
     """DuckDB reads `[`, `*` and `?` in any path as a pattern."""
-    return literal(glob.escape(str(path)))
+    pattern = glob.escape(str(path))
+    if pattern != str(path) and "\\" in path.as_posix():  # in a pattern, it separates folders
+        raise UsageError(
+            f"{path}: DuckDB cannot read a path that has both a backslash and one of [ * ?; "
+            "rename it"
+        )
+    return literal(pattern)
 
 
 @cache

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import duckdb
 
-from dotime.catalog.connection import literal, open_connection
+from dotime.catalog.connection import literal, reading
 from dotime.catalog.source import VIEWS, Source
 from dotime.errors import unknown
 from dotime.progress import progress
@@ -16,7 +16,7 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
         if view not in VIEWS:
             raise unknown("view", view, VIEWS)
     with (
-        open_connection([source]) as connection,
+        reading([source]) as connection,
         progress("Exporting", len(views), "views") as done,
     ):
         # Keeping the order would buffer whole shards.

@@ -7,7 +7,16 @@ import duckdb
 import polars as pl
 
 # Types that Polars has no counterpart for, or would get as raw bytes.
-_AS_TEXT = {"interval", "union", "bit", "bignum", "variant", "time with time zone", "geometry"}
+_AS_TEXT = {
+    "interval",
+    "union",
+    "bit",
+    "bignum",
+    "variant",
+    "time with time zone",
+    "geometry",
+    "uhugeint",
+}
 
 
 def for_polars(

@@ -1,14 +1,14 @@
 """Running SQL over the views, for a Polars frame."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import duckdb
 import polars as pl
 
-from dotime.catalog.connection import identifier, open_connection
+from dotime.catalog.connection import identifier, reading
 from dotime.catalog.frames import for_polars
 from dotime.catalog.grouping import with_group_by_all
 from dotime.catalog.source import VIEWS, Source
@@ -16,6 +16,7 @@ from dotime.errors import UsageError
 
 Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
 Tables: TypeAlias = Mapping[str, Any] | None
+CheckFiles: TypeAlias = Callable[[list[str]], None] | None
 
 STREAM_ROWS = 1 << 17
 
@@ -30,9 +31,14 @@ def run_query(
         return restore(pl.DataFrame(relation))
 
 
-def stream_query(sources: Sequence[Source], sql: str, params: Params) -> Iterator[pl.DataFrame]:
-    """The result in one or more pieces, for when it may not fit in memory."""
-    with _answer(sources, sql, params, None) as relation:
+def stream_query(
+    sources: Sequence[Source], sql: str, params: Params, check_files: CheckFiles = None
+) -> Iterator[pl.DataFrame]:
+    """The result in one or more pieces, for when it may not fit in memory.
+
+    After the last piece, `check_files` is called with the files that DuckDB opened.
+    """
+    with _answer(sources, sql, params, None, check_files) as relation:
         if relation is None:
             yield pl.DataFrame()
             return
@@ -47,15 +53,21 @@ def stream_query(sources: Sequence[Source], sql: str, params: Params) -> Iterato
 
 @contextmanager
 def _answer(
-    sources: Sequence[Source], sql: str, params: Params, tables: Tables
+    sources: Sequence[Source],
+    sql: str,
+    params: Params,
+    tables: Tables,
+    check_files: CheckFiles = None,
 ) -> Iterator[duckdb.DuckDBPyRelation | None]:
     """The last statement's result, on a connection that no other thread or fork shares."""
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
     if re.search("[\ud800-\udfff]", sql):
         raise UsageError("the query is not UTF-8 text")
-    with open_connection(sources) as connection:
+    with reading(sources) as connection:
         try:
+            if check_files:
+                connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")
             connection.execute("SET python_enable_replacements = false")  # our variables
             for name, frame in (tables or {}).items():
                 _add_table(connection, name, frame)
@@ -65,9 +77,10 @@ def _answer(
             for statement in statements[:-1]:
                 _run(connection, statement, None)
             yield _run(connection, statements[-1], _plain(params))
+            if check_files:
+                opened = "SELECT DISTINCT path FROM duckdb_logs_parsed('FileSystem')"
+                check_files([path for (path,) in connection.execute(opened).fetchall()])
         except duckdb.Error as error:
-            for source in sources:
-                source.stored.current()  # a shard that changed meanwhile is the real cause
             raise UsageError(str(error)) from None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from dotime.cli import cache, data, scoring, suites
+from dotime.cli.guard import guarded
 from dotime.cli.output import note
 from dotime.errors import DotimeError, UsageError
 from dotime.version import VERSION
@@ -22,6 +23,11 @@ class Commands(click.Group):
         except (DotimeError, OSError) as error:
             note(f"error: {error}")
             ctx.exit(2 if isinstance(error, UsageError) else 1)
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        if cmd.callback:
+            cmd.callback = guarded(cmd.callback)
+        super().add_command(cmd, name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

@@ -2,12 +2,14 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 import dotime
+from dotime.cli.guard import check_outputs
 from dotime.cli.output import TABLE_ROWS, emit, note, output_options
 from dotime.cli.suites import announce
 
@@ -42,16 +44,24 @@ def query(
     from dotime.catalog.query import run_query, stream_query
     from dotime.store.cache import cache_root
     from dotime.suite.locate import sources_of
+    from dotime.suite.protection import refuse_overwrite
 
+    sql = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sql == "-" else sql
+    values = [_parameter(text) for text in params]
+    check_outputs({"output": output, "sql": sql, "params": tuple(values)})  # as they now read
     sources = sources_of(suites or None, cache_root())
     for source in sources:
         announce(source)
-    sql = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sql == "-" else sql
-    values = [_parameter(text) for text in params]
     if format == "table" and not output:
         emit(run_query(sources, sql, values, None, limit=TABLE_ROWS + 1), format, output)
     else:
-        emit(stream_query(sources, sql, values), format, output)
+        # A name that the query computes is known only once it has run.
+        check = (
+            partial(refuse_overwrite, [("--output", output)])
+            if output and output.exists()
+            else None
+        )
+        emit(stream_query(sources, sql, values, check), format, output)
 
 
 def _parameter(text: str) -> Any:

@@ -8,8 +8,6 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from dotime.errors import UsageError
-
 if TYPE_CHECKING:
     import polars as pl
 
@@ -56,8 +54,6 @@ def emit(frames: "pl.DataFrame | Iterator[pl.DataFrame]", format: str, output: P
         return
     from dotime.files import atomic_file
 
-    if output.exists() and not output.is_file():
-        raise UsageError(f"{output} exists and is not a file")
     with atomic_file(output) as draft, draft.open("wb") as file:
         if (kind := output.suffix.lower()[1:]) == "parquet":
             _write_parquet(frames, file)
@@ -81,6 +77,8 @@ def human_size(size: int) -> str:
 
 
 def _table(frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
+    from dotime.cli.cells import python_values
+
     def cell(value: object) -> str:
         text = printable(
             "NULL" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
@@ -89,7 +87,7 @@ def _table(frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
 
     frame, columns = next(frames), []
     for column in frame.head(TABLE_ROWS):
-        cells = [cell(column.name), *map(cell, column.to_list())]
+        cells = [cell(column.name), *map(cell, python_values(column))]
         width, align = max(map(len, cells)), str.rjust if column.dtype.is_numeric() else str.ljust
         columns.append([align(text, width) for text in (cells[0], "-" * width, *cells[1:])])
     yield "".join("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
@@ -105,6 +103,8 @@ def _csv(frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
 def _for_spreadsheets(frame: "pl.DataFrame") -> "pl.DataFrame":
     import polars as pl
 
+    from dotime.cli.cells import python_values, split_dates
+
     def defused(text: pl.Series) -> pl.Series:
         """A spreadsheet would run text that starts like a formula."""
         is_number = text.str.contains(r"^[+-][0-9]+(\.[0-9]+)?$")
@@ -114,10 +114,17 @@ def _for_spreadsheets(frame: "pl.DataFrame") -> "pl.DataFrame":
     for column in frame:
         if column.dtype.is_nested():
             column = pl.Series(
-                [v if v is None else _dumps(v) for v in column.to_list()], dtype=pl.String
+                [v if v is None else _dumps(v) for v in python_values(column)], dtype=pl.String
             )
         elif column.dtype in (pl.Binary, pl.Duration):
             column = pl.Series([v if v is None else str(v) for v in column], dtype=pl.String)
+        elif column.dtype in (pl.Date, pl.Datetime):
+            near, far = split_dates(column)
+            if far.count():
+                written = near.to_frame().write_csv(include_header=False).splitlines()
+                column = far.fill_null(
+                    pl.Series([text or None for text in written], dtype=pl.String)
+                )
         is_text = column.dtype in (pl.String, pl.Categorical, pl.Enum)
         columns.append(defused(column.cast(pl.String)) if is_text else column)
     names = defused(pl.Series(frame.columns, dtype=pl.String))
@@ -125,8 +132,10 @@ def _for_spreadsheets(frame: "pl.DataFrame") -> "pl.DataFrame":
 
 
 def _json(frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
+    from dotime.cli.cells import python_rows
+
     for number, frame in enumerate(frames):
-        yield (",\n " if number else "[") + ",\n ".join(map(_dumps, frame.iter_rows(named=True)))
+        yield (",\n " if number else "[") + ",\n ".join(map(_dumps, python_rows(frame)))
     yield "]\n"
 
 

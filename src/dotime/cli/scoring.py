@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dotime
+from dotime.cli.guard import check_outputs
 from dotime.cli.output import Command, emit, note, output_options, printable_lines
 from dotime.cli.suites import announce
 from dotime.errors import ModelError, UsageError
+from dotime.files import atomic_file
 
 if TYPE_CHECKING:
     from dotime.scoring.results import Results
@@ -167,8 +169,10 @@ def plot(
     output = output or Path(f"episode-{chosen.id}.png")
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"{output}: a picture's extension must be .png, .svg or .pdf")
+    check_outputs({"output": output, "predictions": predictions, "suite": suite})  # the default too
     figure = dotime.plot(chosen, predictions, variables=variables or None, history=history)
-    figure.savefig(output, dpi=130)
+    with atomic_file(output) as draft:
+        figure.savefig(draft, format=output.suffix[1:].lower(), dpi=130)
     click.echo(output)
 
 
@@ -197,23 +201,31 @@ def _report(
     format: str,
     output: Path | None,
 ) -> None:
-    import polars as pl
-
-    if save and (save.suffix.lower() not in (".parquet", ".pq") or save == output):
-        raise UsageError("--save takes a .parquet file, and not the one that --output takes")
+    if save and save.suffix.lower() not in (".parquet", ".pq"):
+        raise UsageError("--save takes a .parquet file")
     results = run()
-    summary = printable_lines(repr(results))
     try:
         if save:
             results.save(save)
             note(f"saved the results to {save}")
+    except OSError as error:
+        raise OSError(f"cannot save the results to {save}: {error.strerror or error}") from None
+    finally:
+        _show(results, by, format, output)  # whatever happened: the run may have taken hours
+
+
+def _show(results: "Results", by: tuple[str, ...], format: str, output: Path | None) -> None:
+    import polars as pl
+
+    summary = printable_lines(repr(results))
+    try:
         table = results.by(*by) if by else pl.DataFrame([results.pooled]).fill_nan(None)
+        if format != "table" or output:
+            emit(table, format, output)
+            return
     except (UsageError, OSError):
-        note(summary)  # the run may have taken hours
+        note(summary)
         raise
-    if format != "table" or output:
-        emit(table, format, output)
-        return
     click.echo(summary)
     if by:
         raw = [

@@ -2,7 +2,8 @@
 
 import json
 from bisect import bisect_right
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from dotime.errors import DataError
-from dotime.files import atomic_file, digest, scratch, stamp
+from dotime.files import atomic_file, digest, require_utf8, scratch, stamp
 from dotime.release import errata
-from dotime.release.manifest import MANIFEST, Manifest, read_manifest
-from dotime.release.publish import restore_interrupted
+from dotime.release.manifest import Manifest, read_manifest
+from dotime.release.publish import Published, read_steadily, restore_interrupted, suite_stamps
 from dotime.release.registry import Release, SuiteMetadata, find_release
 from dotime.store import cache
 
@@ -99,35 +100,64 @@ class Admitted:
             return self
         return readmit(self.folder, self.root, self.repair, self.fingerprint)
 
+    @contextmanager
+    def reading(self) -> Iterator["Admitted"]:
+        """Yield `current()`. If the suite is replaced and the block fails, say that it was."""
+        suite = self.current()
+        try:
+            yield suite
+        except Exception:
+            if suite.stamps[:-1] != suite_stamps(suite.folder, suite.manifest):
+                suite.current()  # raises if the files are damaged
+                raise _replaced(suite.folder) from None
+            raise
+
     def __reduce__(self) -> tuple[Any, ...]:
         return readmit, (self.folder, self.root, self.repair, self.fingerprint)
 
 
-def admit(folder: Path, root: Path, *, repair: bool = True, hashed: bool = False) -> Admitted:
+def admit(folder: Path, root: Path, *, repair: bool = True) -> Admitted:
+    require_utf8(folder)
     restore_interrupted(folder)
+    return read_steadily(folder, lambda: _admit(folder, root, repair))
+
+
+def _admit(folder: Path, root: Path, repair: bool) -> Admitted:
     manifest = read_manifest(folder)
-    receipt = _receipt(folder, repair)
     for base in (root, scratch()):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            facts = json.loads((base / cache.DERIVED / receipt).read_bytes())
+            facts = json.loads((base / cache.DERIVED / _receipt(folder, repair)).read_bytes())
             facts["index"] = Path(facts["index"])
-            if facts["stamps"] == _stamps(folder, manifest, facts["index"]):
+            is_same = facts.pop("manifest") == digest(manifest.document)
+            if is_same and facts["stamps"] == _stamps(folder, manifest, facts["index"]):
                 return Admitted(folder, root, repair, manifest, **facts)
 
     from dotime.store.verification import ensure_index  # pyarrow, which a warm open spares
 
-    before = _stamps(folder, manifest)
-    facts = ensure_index(folder, manifest, root, repair=repair, hashed=hashed)
-    facts["stamps"] = [*before, stamp(facts["index"])]
-    with atomic_file(cache.writable_derived(root, receipt)) as draft:
-        draft.write_text(json.dumps(facts, default=str))
-    return Admitted(folder, root, repair, manifest, **facts)
+    before = Published(manifest, suite_stamps(folder, manifest))
+    facts = ensure_index(folder, manifest, root, repair=repair, hashed=False)
+    return admit_verified(folder, root, repair, before, facts)
+
+
+def admit_verified(
+    folder: Path, root: Path, repair: bool, suite: Published, facts: dict[str, Any]
+) -> Admitted:
+    """Record what `ensure_index` found in the files that had these stamps."""
+    facts = {**facts, "stamps": [*suite.stamps, stamp(facts["index"])]}
+    receipt = {**facts, "manifest": digest(suite.manifest.document)}
+    with atomic_file(cache.writable_derived(root, _receipt(folder, repair))) as draft:
+        draft.write_text(json.dumps(receipt, default=str))
+    return Admitted(folder, root, repair, suite.manifest, **facts)
+
+
+def _replaced(folder: Path) -> DataError:
+    return DataError(f"{folder}: the suite was replaced after it was opened; open it again")
 
 
 def readmit(folder: Path, root: Path, repair: bool, fingerprint: str) -> Admitted:
     admitted = admit(folder, root, repair=repair)
     if admitted.fingerprint != fingerprint:
-        raise DataError(f"{folder}: the suite was replaced after it was opened; open it again")
+        raise _replaced(folder)
     return admitted
 
 
@@ -144,6 +174,5 @@ def _receipt(folder: Path, repair: bool) -> str:
     return f"receipts/{digest(cache.DECODING_VERSION, str(folder.resolve()), repair)}.json"
 
 
-def _stamps(folder: Path, manifest: Manifest, *derived: Path) -> list[list[int]]:
-    files = [MANIFEST, *(shard.file for shard in manifest.shards)]
-    return [stamp(path) for path in (*(folder / file for file in files), *derived)]
+def _stamps(folder: Path, manifest: Manifest, index: Path) -> list[list[int]]:
+    return [*suite_stamps(folder, manifest), stamp(index)]

@@ -140,12 +140,13 @@ class EpisodeReader:
     def _map(self, shard: int) -> tuple[list[int], list[Block]]:
         suite = self._suite.current()
         name = f"arrays/{suite.key}-{suite.dtype}-{shard:04d}.arrow"
-        path = derive(
-            suite.root,
-            name,
-            partial(_write_copy, suite, shard),
-            partial(ends_with, magic=b"ARROW1"),
-        )
+        with suite.reading():
+            path = derive(
+                suite.root,
+                name,
+                partial(_write_copy, suite, shard),
+                partial(ends_with, magic=b"ARROW1"),
+            )
         with pa.memory_map(str(path)) as file:
             batches = pa.ipc.open_file(file).read_all().to_batches()
         starts = list(accumulate(map(len, batches), initial=suite.starts[shard]))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dotime.errors import DataError
 from dotime.files import StrPath, atomic_file, ends_with, one_at_a_time, scratch
 from dotime.release.manifest import MANIFEST, Manifest, is_suite_folder, read_manifest
-from dotime.release.publish import PREVIOUS_SUFFIX, restore_interrupted
+from dotime.release.publish import PREVIOUS_SUFFIX, read_steadily, restore_interrupted
 
 DERIVED = ".derived"
 DOWNLOADS = ".downloads"
@@ -53,11 +53,15 @@ def _age(version: str) -> list[tuple[int, str]]:
 
 def missing_files(folder: Path) -> list[str]:
     """What is absent or cut short. The reference loader downloads straight into the folder."""
-    try:
+
+    def look() -> list[str]:
         shards = read_manifest(folder).shards
+        return [shard.file for shard in shards if not ends_with(folder / shard.file, b"PAR1")]
+
+    try:
+        return read_steadily(folder, look)
     except DataError:
         return [MANIFEST]
-    return [shard.file for shard in shards if not ends_with(folder / shard.file, b"PAR1")]
 
 
 def find_derived(root: Path, name: str) -> Path:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from dotime.errors import DataError, UsageError
-from dotime.files import scratch, staging_folder
+from dotime.files import remove_abandoned, require_utf8, scratch, staging_folder
 from dotime.model.episode import Episode
 from dotime.release.manifest import read_manifest
 from dotime.release.publish import check_destination, publish
 from dotime.release.registry import release_in, releases
 from dotime.release.writer import write_suite
 from dotime.store import cache
-from dotime.store.admission import Admitted, admit
+from dotime.store.admission import Admitted, admit_verified
 from dotime.store.decode import EpisodeError
 from dotime.store.forks import require_polars
 from dotime.store.verification import ensure_index
@@ -31,17 +31,24 @@ def create_suite(
 ) -> Admitted:
     """`header` is the manifest's name, version and free keys; `ours` its "dotime" section."""
     require_polars("writing a suite")
+    require_utf8(destination)
     _refuse_reserved_name(destination, root, header["name"])
     check_destination(destination, overwrite=overwrite)
-    with staging_folder(destination) as staged:
+    remove_abandoned(destination.parent)
+    # Inside a folder that exists, since its parent may be read-only or on another disk.
+    with staging_folder(destination / "new" if destination.is_dir() else destination) as staged:
         write_suite(episodes, staged, header, ours)
         try:
-            ensure_index(staged, read_manifest(staged), root, repair=repair, hashed=True)
+            facts = ensure_index(staged, read_manifest(staged), root, repair=repair, hashed=True)
         except EpisodeError as error:
             raise DataError(f"episode {error.episode}: {error.cause}") from None
         check_destination(destination, overwrite=overwrite)  # writing may have taken long
-        publish(staged, destination, replace=overwrite)
-    return admit(destination, root, repair=repair, hashed=True)
+        try:
+            published = publish(staged, destination, replace=overwrite, keep_names=False)
+        except FileExistsError:
+            check_destination(destination, overwrite=overwrite)  # another writer was first
+            raise
+    return admit_verified(destination, root, repair, published, facts)
 
 
 def create_temporary(

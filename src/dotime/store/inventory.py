@@ -1,12 +1,19 @@
 """What is in the cache, and removing what is not wanted."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dotime.files import PARTIAL_SUFFIX, discard, one_at_a_time, stamp
+from dotime.files import (
+    discard,
+    is_draft,
+    one_at_a_time,
+    remove_abandoned,
+    size_of,
+)
 from dotime.release.manifest import folder_name, read_manifest
-from dotime.release.publish import PREVIOUS_SUFFIX, previous_copy
+from dotime.release.publish import previous_copy, read_steadily, remove_leftovers
 from dotime.release.registry import find_release, releases
 from dotime.store import cache
 from dotime.store.admission import forget
@@ -62,22 +69,36 @@ def _entry(folder: Path, suite: cache.Cached) -> Entry:
 def verify_suite(entry: Entry) -> None:
     from dotime.release.shards import verify_shards
 
-    verify_shards(entry.folder, read_manifest(entry.folder))
-
-
-def size_of(folder: Path) -> int:
-    return sum(stamp(path)[0] for path in folder.rglob("*") if path.is_file())
+    read_steadily(entry.folder, lambda: verify_shards(entry.folder, read_manifest(entry.folder)))
 
 
 def clean(root: Path) -> int:
-    """Delete derived and partial files, but no download in progress, and return their size."""
+    """Delete derived and partial files, but none that is being written, and return their size."""
     cache.cached_suites(root)  # puts back any suite whose replacement was cut short
-    freed = 0
-    for pattern in (cache.DERIVED, f".*{PARTIAL_SUFFIX}", f".*{PREVIOUS_SUFFIX}"):
-        freed += sum(map(_delete, list(root.glob(pattern))))
+    freed = remove_abandoned(root) + remove_abandoned(root / cache.DOWNLOADS)
+    freed += _delete_derived(root / cache.DERIVED)
+    for folder in list(root.glob("[!.]*/")):
+        freed += remove_leftovers(folder)
+        if not cache.missing_files(folder):  # otherwise the earlier copy may be the only one
+            freed += _delete(previous_copy(folder))
     for pool in list(root.glob(f"{cache.DOWNLOADS}/*/")):
         with one_at_a_time(pool, wait=False) as is_idle:
             freed += _delete(pool) if is_idle else 0
+    return freed
+
+
+def _delete_derived(path: Path) -> int:
+    """Delete all but the drafts of live writers, and the folders that they are in."""
+    if path.is_symlink() or not path.exists():
+        return 0
+    if not path.is_dir():
+        size = size_of(path)
+        path.unlink(missing_ok=True)
+        return size
+    freed = remove_abandoned(path)
+    freed += sum(_delete_derived(one) for one in list(path.iterdir()) if not is_draft(one.name))
+    with suppress(OSError):
+        path.rmdir()
     return freed
 
 

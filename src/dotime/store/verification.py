@@ -8,8 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dotime.errors import DataError
 from dotime.files import digest
 from dotime.release.manifest import Manifest
+from dotime.release.publish import suite_stamps
 from dotime.release.shards import count_episodes, verify_md5
 from dotime.store.cache import DECODING_VERSION, derive
 from dotime.store.forks import require_polars
@@ -20,9 +22,11 @@ def ensure_index(
 ) -> dict[str, Any]:
     """Verify the shards, and build their index unless the same content has one already.
 
-    `hashed` says that this process has just computed the manifest's md5s from these files.
+    `hashed` says that this process has just computed the manifest's md5s from these files, in a
+    folder that no other writer knows of.
     """
     paths = [folder / shard.file for shard in manifest.shards]
+    before = suite_stamps(folder, manifest)[1:]
     counts, extended = count_episodes(folder, manifest)
     with ThreadPoolExecutor(1) as pool:
         unverified = () if hashed else manifest.shards
@@ -36,6 +40,9 @@ def ensure_index(
         def verify() -> None:
             for check in checks.values():
                 check.result()
+            # The md5s and the index come from separate reads, which must have met the same bytes.
+            if suite_stamps(folder, manifest)[1:] != before:
+                raise DataError(f"{folder}: its shards changed while they were read; open it again")
 
         def build(draft: Path) -> None:
             require_polars(f"opening {folder} for the first time")

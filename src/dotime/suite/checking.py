@@ -3,7 +3,8 @@
 import os
 
 from dotime.catalog.validation import validate_folder
-from dotime.files import StrPath
+from dotime.files import StrPath, require_utf8
+from dotime.release.publish import read_steadily
 from dotime.release.report import Report
 from dotime.store.cache import cache_root
 from dotime.suite.locate import SuiteLike, find_folder, source_of
@@ -16,9 +17,15 @@ def validate(suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Report:
     """
     root = cache_root(cache_dir)
     if isinstance(suite, str | os.PathLike):
-        return validate_folder(find_folder(suite, root), root)
+        folder = find_folder(suite, root)
+        require_utf8(folder)
+        return read_steadily(folder, lambda: validate_folder(folder, root))
     source = source_of(suite, root)
-    stored = source.stored.current()
-    return validate_folder(
-        stored.folder, stored.root, repair=stored.repair, episodes=source.episodes
-    )
+
+    def check() -> Report:
+        stored = source.stored.current()
+        return validate_folder(
+            stored.folder, stored.root, repair=stored.repair, episodes=source.episodes
+        )
+
+    return read_steadily(source.stored.folder, check)

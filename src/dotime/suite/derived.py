@@ -8,7 +8,9 @@ from pathlib import Path
 from dotime.errors import DataError
 from dotime.files import digest, staging_folder, stamp
 from dotime.release.manifest import MANIFEST
+from dotime.release.publish import publish
 from dotime.store import cache
+from dotime.store.admission import admit
 
 DEMO, DEMO_VERSION, DEMO_EPISODES = "demo", "1.0.0", 200
 DEFAULT_VERSION = "1.0.0"
@@ -48,10 +50,18 @@ def default_name(source: Path) -> str:
 
 
 def _made_once(root: Path, name: str, write: Callable[[Path], object]) -> Path:
-    folder = cache.find_derived(root, f"suites/{name}")
-    if not folder.exists():
+    """The folder of a derived suite, which is written if it is absent or damaged."""
+    if _is_sound(folder := root / cache.DERIVED / "suites" / name, root):
+        return folder
+    folder = cache.writable_derived(root, f"suites/{name}")
+    if not _is_sound(folder, root):
         with staging_folder(folder) as staged:
             write(staged)
-            with suppress(OSError):  # another process was first, and wrote the same
-                staged.rename(folder)
+            publish(staged, folder, replace=True)
     return folder
+
+
+def _is_sound(folder: Path, root: Path) -> bool:
+    with suppress(DataError):
+        return folder.exists() and bool(admit(folder, root))
+    return False

@@ -1,15 +1,17 @@
 """Writing a suite out for other programs."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
 from dotime.catalog.export import write_views
 from dotime.catalog.source import VIEWS
 from dotime.errors import unknown
-from dotime.files import StrPath, new_files
+from dotime.files import StrPath, new_files, require_utf8
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
+from dotime.suite.protection import refuse_overwrite
 
 
 def export(
@@ -23,14 +25,24 @@ def export(
     """Fill the folder `out` with a Parquet file a view, or with the suite's Interfere files."""
     if to not in ("parquet", "interfere"):
         raise unknown("format", to, ["parquet", "interfere"])
-    opened, folder = as_suite(suite), Path(out).expanduser().resolve()
-    with new_files(folder, overwrite=overwrite) as staged:
+    folder = Path(out).expanduser().resolve()
+    require_utf8(folder)
+    views = [views] if isinstance(views, str) else views or VIEWS
+    named = [suite if isinstance(suite, str | os.PathLike) else as_suite(suite).path]
+
+    def protect(files: Iterable[StrPath]) -> None:
+        refuse_overwrite([("--out", folder / file) for file in files], suites=named)
+
+    if to == "parquet":
+        protect({f"{view}.parquet" for view in views})
+    opened = as_suite(suite)
+    # Without observations, `convert` refuses the folder of an export that was cut short.
+    with new_files(folder, overwrite=overwrite, last="observations.parquet") as staged:
         if to == "parquet":
-            write_views(
-                opened.source, staged, [views] if isinstance(views, str) else views or VIEWS
-            )
+            write_views(opened.source, staged, views)
         else:
             from dotime.interfere.episodes import write_files
 
             write_files(opened, len(opened), staged)
+            protect(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
     return folder

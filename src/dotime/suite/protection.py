@@ -1,0 +1,75 @@
+"""Refusing to write over an input, another output or a file of a suite."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dotime.errors import DataError, UsageError
+from dotime.files import StrPath
+from dotime.release.manifest import MANIFEST, is_suite_folder, read_manifest
+from dotime.release.publish import suite_files
+from dotime.store.cache import DERIVED, cache_root
+
+
+def refuse_overwrite(
+    outputs: Sequence[tuple[str, Path]],
+    inputs: Iterable[StrPath] = (),
+    suites: Iterable[StrPath] = (),
+) -> None:
+    """Raise a UsageError if an output is the same file as one that must stay.
+
+    Each output comes with the option that named it. `suites` are the names or paths of those that
+    are read. Suites in the cache, and any that an output lies in, are protected as well.
+    """
+    written: dict[object, str] = {}
+    for option, path in outputs:
+        if (file := _identity(path)) in written:
+            raise UsageError(f"{written[file]} and {option} {path} are one file; choose another")
+        written[file] = f"{option} {path}"
+
+    def refuse(paths: Iterable[StrPath], what: str) -> None:
+        for path in paths:
+            if output := written.get(_identity(path)):
+                raise UsageError(f"{output} would overwrite {path}, {what}; choose another file")
+
+    named, root = [_real(suite) for suite in suites], cache_root()
+    folders = {*named, *(path.parent for path in named), *root.glob("[!.]*")}
+    folders.update(root.glob(f"{DERIVED}/suites/[!.]*"))
+    for _, path in outputs:
+        folders.update(_real(path).parents, (_real(path.parent) / path.name).parents)
+    for folder in filter(is_suite_folder, folders):
+        refuse(_files_of_suite(folder), "a file of a suite")
+    if any(isinstance(file, tuple) for file in written):  # an input is a file that exists
+        refuse(inputs, "which this command reads")
+        refuse(_interfere_files(named), "which this command reads")
+
+
+def _real(path: StrPath) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (it never raises)
+
+
+def _identity(path: StrPath) -> object:
+    """Equal for two paths to one file, whether or not it exists yet."""
+    real = _real(path)
+    with suppress(OSError):
+        status = real.stat()
+        return status.st_dev, status.st_ino
+    return os.path.normcase(real)
+
+
+def _files_of_suite(folder: Path) -> list[Path]:
+    try:
+        return suite_files(folder, read_manifest(folder))
+    except (DataError, OSError):
+        return [folder / MANIFEST, *folder.glob("shard-*.parquet")]
+
+
+def _interfere_files(paths: list[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.suffix.lower() in (".json", ".zip") and path.is_file():
+            yield path
+        elif path.is_dir() and not is_suite_folder(path):
+            from dotime.interfere.sources import json_files_in
+
+            yield from json_files_in(path)
