@@ -1,3 +1,4 @@
 """The package version, apart so that every layer can read it."""
 
-VERSION = "0.3.0"
+# The reference loader is also called dotime. The label keeps a pin of ours from installing it.
+VERSION = "0.4.0+data"
