@@ -13,6 +13,7 @@ from dotime.model.episode import Episode
 from dotime.progress import progress
 from dotime.tables.assembly import assemble
 from dotime.tables.attributes import ATTRIBUTES
+from dotime.tables.chunks import read_chunks
 from dotime.tables.parts import Part
 from dotime.tables.table import Table, read_table, with_regimes
 
@@ -37,12 +38,16 @@ def read_episodes(
     # Keys that only count from 0 are positions. Any others are names, and are kept.
     named = [str(key) for key in ids] != _counting(len(ids))
     var_names = None if variables == _counting(len(variables)) else variables
+    chunks = list(_chunks(ids, sizes))
+    chunk_of = {key: number for number, chunk in enumerate(chunks) for key in chunk}
+    readers = {role: read_chunks(table, chunk_of) for role, table in tables.items()}
     with progress("Converting", len(ids), "episodes") as advance:
-        for chunk in _chunks(ids, sizes):
-            parts = {role: _partition(table, chunk) for role, table in tables.items()}
-            for key in map(str, chunk):
+        for chunk in chunks:
+            parts = {role: next(reader) for role, reader in readers.items()}
+            for key in chunk:
                 found = {
-                    role: Part(tables[role], key, rows.get(key)) for role, rows in parts.items()
+                    role: Part(tables[role], key, rows.pop(key, None))
+                    for role, rows in parts.items()
                 }
                 yield assemble(found, key if named else None, var_names)
                 advance(1)
@@ -117,22 +122,12 @@ def _in_order(labels: list[Any]) -> list[Any]:
     return sorted(labels)
 
 
-def _chunks(ids: list[Any], sizes: dict[Any, int]) -> Iterator[list[Any]]:
+def _chunks(ids: list[Any], sizes: dict[Any, int]) -> Iterator[list[str]]:
     chunk, rows = [], 0
     for key in ids:
-        chunk.append(key)
+        chunk.append(str(key))
         if (rows := rows + sizes[key]) >= CHUNK_ROWS:
             yield chunk
             chunk, rows = [], 0
     if chunk:
         yield chunk
-
-
-def _partition(table: Table, chunk: list[Any]) -> dict[str, pl.DataFrame]:
-    # In the column's own type, so that Parquet statistics can skip the other episodes.
-    keys = pl.Series(chunk).cast(table.rows.collect_schema()["episode"], strict=False).drop_nulls()
-    if keys.is_empty():
-        return {}
-    near = col("episode").is_between(pl.lit(keys.min()), pl.lit(keys.max()))
-    rows = table.collect(table.rows.filter(near, col("episode").is_in(keys.implode())))
-    return {str(key): part for (key,), part in rows.partition_by("episode", as_dict=True).items()}

@@ -37,6 +37,10 @@ class Table:
         with _blaming(self.origin):
             return rows.collect()
 
+    def batches(self, n_rows: int) -> Iterator[pl.DataFrame]:
+        with _blaming(self.origin):
+            yield from self.rows.collect_batches(chunk_size=n_rows)
+
 
 def read_table(
     source: Any,
