@@ -207,7 +207,7 @@ def test_skip_bad_converts_the_rest_and_records_what_it_left_out(mixed):
 def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
     with (tmp_path / "big.json").open("wb") as file:
         file.truncate(1 << 40)
-    with pytest.raises(dotime.DataError, match=r"big\.json: .* over the limit of 256 MiB"):
+    with pytest.raises(dotime.DataError, match=r"big\.json: .* over the limit of 64 MiB"):
         dotime.convert(tmp_path / "big.json")
     monkeypatch.setattr(document, "MAX_FILE_BYTES", 1 << 20)
     with pytest.raises(dotime.DataError, match="over the limit of 1 MiB"):

@@ -2,6 +2,7 @@
 
 import codecs
 import gc
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -10,7 +11,14 @@ from typing import IO, Annotated, Any, NotRequired
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, SkipValidation, StrictInt, TypeAdapter, ValidationError
+from pydantic import (
+    BeforeValidator,
+    FailFast,
+    SkipValidation,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
@@ -18,7 +26,11 @@ from dotime.errors import DataError
 from dotime.model.seams import ARRAY_KEYS, SEGMENTS, share_a_time
 from dotime.release.documents import describe
 
-MAX_FILE_BYTES = 256 << 20
+# Parsed JSON takes up to 40 times its text. These keep any one file under 1 GB of memory.
+MAX_FILE_BYTES = 64 << 20
+MAX_VALUES = 2_000_000
+MAX_CONTAINERS = 500_000
+MAX_OTHER_BYTES = 4 << 20  # of all keys but the times and states
 MAX_NESTING = 100
 
 # pyarrow checks these as it converts them, in half the time.
@@ -28,6 +40,7 @@ States = SkipValidation[list[list[float]]]
 Column = Annotated[
     StrictInt, BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
 ]
+Columns = Annotated[list[Column], FailFast()]
 
 
 class InterfereDocument(TypedDict):
@@ -37,13 +50,13 @@ class InterfereDocument(TypedDict):
     initial_condition_states: States
     train_times: Times
     train_states: States
-    train_exog_idxs: list[Column]
+    train_exog_idxs: Columns
     forecast_times: Times
     forecast_states: States
-    forecast_exog_idxs: list[Column]
+    forecast_exog_idxs: Columns
     causal_resp_times: Times
     causal_resp_states: States
-    causal_resp_exog_idxs: list[Column]
+    causal_resp_exog_idxs: Columns
     target_idx: NotRequired[Column | None]
 
 
@@ -52,16 +65,33 @@ _keys = TypeAdapter(InterfereDocument)
 
 def read_document(file: IO[bytes], size: int) -> dict[str, Any]:
     """The file's keys, with arrays for times and states. Errors give the key and the cause."""
-    if size > MAX_FILE_BYTES:
-        raise DataError(
-            f"{size >> 20:,} MiB is over the limit of {MAX_FILE_BYTES >> 20} MiB a file"
-        )
+    _check_size(size)
+    content = file.read(size or MAX_FILE_BYTES + 1)  # a pipe has no size
+    _check_size(len(content))
+    _check_counts(content)
     with _collector_paused():
-        document = _parse(file.read(size or MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8))
+        document = _parse(content.removeprefix(codecs.BOM_UTF8))
     _check_shapes(document)
     _check_times(document)
     _check_indices(document)
     return document
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise DataError(
+            f"{size / 2**20:,.1f} MiB is over the limit of {MAX_FILE_BYTES >> 20} MiB a file"
+        )
+
+
+def _check_counts(content: bytes) -> None:
+    """Count by punctuation, before anything is built. That inside text counts too."""
+    for what, marks, limit in (
+        ("rows, lists and objects", b"[{", MAX_CONTAINERS),
+        ("values", b",", MAX_VALUES),
+    ):
+        if len(content) > limit and (count := sum(map(content.count, marks))) > limit:
+            raise DataError(f"about {count:,} {what} are over the limit of {limit:,} a file")
 
 
 @contextmanager
@@ -89,20 +119,28 @@ def _parse(content: bytes) -> dict[str, Any]:
         if key in ARRAY_KEYS:
             document[key] = _to_array(key, value)
         elif _nested_deeper(value, MAX_NESTING):
-            raise DataError(f"{key}: nested deeper than the limit of {MAX_NESTING} levels")
+            raise DataError(f"{key:.40}: nested deeper than the limit of {MAX_NESTING} levels")
+    other = {key: value for key, value in document.items() if key not in ARRAY_KEYS}
+    if len(to_json(other)) > MAX_OTHER_BYTES:
+        raise DataError(
+            f"the keys besides times and states are over the limit of {MAX_OTHER_BYTES >> 20} MiB"
+        )
     return document
 
 
 def _to_array(key: str, values: Any) -> NDArray[Any]:
     is_table = key.endswith("_states")
     lists = values if is_table else [values]
+    # pyarrow would take text for a list, and quote all of it in its error.
+    if not isinstance(values, list) or set(map(type, lists)) - {list}:
+        raise DataError(_first_fault(key, values))
     try:
         rows = pa.array(lists, pa.list_(pa.float64()))
     except (pa.ArrowException, TypeError, OverflowError):
         raise DataError(_first_fault(key, values)) from None
     cells, offsets = rows.values.to_numpy(zero_copy_only=False), rows.offsets.to_numpy()
     # pyarrow lets null through as NaN, and true and false as 1 and 0.
-    sound = isinstance(values, list) and not rows.null_count and not rows.values.null_count
+    sound = not rows.values.null_count
     if sound and len(doubtful := np.flatnonzero((cells == 0) | (cells == 1))):
         at = np.unique(offsets.searchsorted(doubtful, "right") - 1).tolist()
         sound = bool not in map(type, chain.from_iterable(lists[row] for row in at))
@@ -122,15 +160,16 @@ def _to_array(key: str, values: Any) -> NDArray[Any]:
 
 def _first_fault(key: str, values: Any) -> str:
     if not isinstance(values, list):
-        return f"{key}: expected a list, found {values!r:.40}"
+        return f"{key}: expected a list, found {reprlib.repr(values)}"
     rows = values if key.endswith("_states") else [values]
     for number, row in enumerate(rows):
         place = f"{key}[{number}]" if rows is values else key
         if not isinstance(row, list):
-            return f"{place}: expected a row of numbers, found {row!r:.40}"
+            return f"{place}: expected a row of numbers, found {reprlib.repr(row)}"
         for column, cell in enumerate(row):
             if type(cell) not in (int, float):
-                return f"{place}[{column}]: {to_json(cell).decode():.40} is not a number"
+                shown = to_json(cell)[:40].decode(errors="ignore")
+                return f"{place}[{column}]: {shown} is not a number"
             if type(cell) is int and abs(cell) > 2**53:
                 return f"{place}[{column}]: {cell!s:.40} is too large an integer for float64"
     return f"{key}: not a list of numbers"

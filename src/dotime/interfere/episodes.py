@@ -48,9 +48,10 @@ def to_episode(name: str, document: dict[str, Any], scm_id: int) -> Episode:
     length, n_vars = x_obs.shape
     onset = length - len(document["forecast_times"])
     drivers, driven = document["forecast_exog_idxs"], document["causal_resp_exog_idxs"]
-    treated = [var for var in driven if var not in drivers]
+    outside, driven_in_both = set(driven), set(drivers)
+    treated = [var for var in driven if var not in driven_in_both]
     target = document.get("target_idx")
-    asked = [var for var in range(n_vars) if var not in driven] if target is None else [target]
+    asked = [var for var in range(n_vars) if var not in outside] if target is None else [target]
     steps = np.arange(onset + 1, length).repeat(len(asked))
     columns = np.tile(np.array(asked, dtype=np.int64), length - onset - 1)
     *folders, stem = name.split("/")

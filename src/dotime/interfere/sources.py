@@ -14,7 +14,8 @@ from dotime.errors import DataError
 from dotime.interfere.document import read_document
 from dotime.release.manifest import is_suite_folder, stays_inside
 
-MAX_ARCHIVE_MEMBERS = 1_000_000
+MAX_ARCHIVE_MEMBERS = 100_000
+MEMBER_MARK = b"PK\x01\x02"  # starts each entry of an archive's list of members
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class JsonFile:
                 with self.place.open("rb") as file:
                     return read_document(file, self.place.stat().st_size)
             assert self.archive
+            if self.place.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                # zipfile unpacks the other methods whole, whatever size the archive states.
+                raise DataError("is not compressed with Deflate; unpack the archive first")
             with self.archive.open(self.place) as member:
                 return read_document(member, self.place.file_size)
         except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -76,7 +80,16 @@ def _is_litter(name: str) -> bool:
     return name == "__MACOSX" or (name.startswith(".") and name != "..")
 
 
+def _count_members(path: Path) -> int:
+    """About how many there are. zipfile would build an object for each before it could tell."""
+    with path.open("rb") as file:
+        return sum(block.count(MEMBER_MARK) for block in iter(lambda: file.read(1 << 20), b""))
+
+
 def _members(path: Path, archives: ExitStack, faults: list[str]) -> list[JsonFile]:
+    if _count_members(path) > MAX_ARCHIVE_MEMBERS:
+        faults.append(f"{path}: has more than the limit of {MAX_ARCHIVE_MEMBERS:,} members")
+        return []
     try:
         archive = archives.enter_context(zipfile.ZipFile(path))
     except zipfile.BadZipFile:
@@ -84,9 +97,6 @@ def _members(path: Path, archives: ExitStack, faults: list[str]) -> list[JsonFil
             is_page = b"<html" in (head := file.read(1024).lower()) or b"<!doctype" in head
         cause = "an HTML page; download the archive again" if is_page else "damaged or cut short"
         faults.append(f"{path}: not a zip archive: it is {cause}")
-        return []
-    if len(archive.infolist()) > MAX_ARCHIVE_MEMBERS:
-        faults.append(f"{path}: has more than the limit of {MAX_ARCHIVE_MEMBERS:,} members")
         return []
     members = []
     for info in archive.infolist():
