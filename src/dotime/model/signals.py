@@ -1,5 +1,7 @@
 """Columns driven from outside, as the functions of time that `interfere` methods call."""
 
+import sys
+from abc import ABCMeta
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -19,6 +21,17 @@ class Signals:
         self.iv_idxs = list(iv_idxs)  # their order is the column order of `exog`
         self._times = np.array(times, dtype=np.float64)
         self._values = np.array(states[:, self.iv_idxs], dtype=np.float64)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type["Signals"]:
+        """Count as an `ExogIntervention` once `interfere` is imported, as its metrics require.
+
+        `isinstance` reads this first, so it does not matter when the import happened.
+        """
+        theirs = getattr(sys.modules.get("interfere.base"), "ExogIntervention", None)
+        if isinstance(theirs, ABCMeta):
+            theirs.register(Signals)
+        return type(self)
 
     @cached_property
     def _interpolators(self) -> list[Any]:
