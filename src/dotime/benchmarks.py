@@ -2,11 +2,14 @@
 
 from dotime.model.episode import Episode
 from dotime.model.intervention import InterventionSpec, InterventionType
+from dotime.model.query_rows import ENCODINGS as QUERY_TIME_ENCODINGS
+from dotime.model.query_rows import query_time_to_index
 from dotime.release.registry import SuiteMetadata, available_suites
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.suite.opening import load_benchmark
 
 __all__ = [
+    "QUERY_TIME_ENCODINGS",
     "BenchmarkSuite",
     "Episode",
     "InterventionSpec",
@@ -14,4 +17,5 @@ __all__ = [
     "SuiteMetadata",
     "available_suites",
     "load_benchmark",
+    "query_time_to_index",
 ]

@@ -1,18 +1,21 @@
 """Against dotime 0.2.0 itself. `tests/conformance/run` sets it up."""
 
 import importlib.util
+import inspect
 import json
 import os
 import pickle
 import subprocess
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dotime
+from dotime.benchmarks import QUERY_TIME_ENCODINGS, query_time_to_index
 from dotime.release.errata import STRUCTURES
-from tests.support import SHARED, needs_shared, random_suite
+from tests.support import SHARED, needs_shared, random_suite, row, write_json, write_release
 
 PYTHON = os.environ.get("DOTIME_REFERENCE_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the peers: tests/conformance/run")
@@ -116,3 +119,42 @@ def test_a_data_loader_with_workers_gives_tensors(demo):
     for found, expected in zip(loader, demo.batches(64), strict=True):
         assert torch.equal(found["x_int"], torch.from_numpy(expected["x_int"]))
     assert list(dotime.BenchmarkSuite(suite.meta, suite[:3])) == list(demo[:3])
+
+
+def random_call(rng):
+    """Times written in one encoding and read in any, some of them past either end."""
+    length = int(rng.choice([0, 1, 2, 7, 200, 5000]))
+    times, steps = np.cumsum(rng.random(length) + 0.01), rng.integers(-1, length + 2, 2)
+    written = [steps, steps / max(length, 1), steps / max(length - 1, 1), rng.normal(size=2) * 3]
+    if length > 1:
+        written.append(rng.choice((times - times[0]) / np.ptp(times), 2))
+    values = written[rng.integers(len(written))].astype(np.float32)[: rng.integers(3)]
+    encoding = [None, "other", *QUERY_TIME_ENCODINGS][rng.integers(6)]
+    clock = [None, [0.0], *[times.tolist()] * 4][rng.integers(6)]
+    return values.tolist(), length, encoding, clock
+
+
+def test_query_times_and_versions_resolve_as_it_resolves_them(tmp_path):
+    rng = np.random.default_rng(0)
+    calls = [random_call(rng) for _ in range(1000)]
+    script, out = Path(__file__).with_name("reference_side.py"), tmp_path / "out"
+    subprocess.run([PYTHON, "-I", script, write_json(tmp_path / "calls", calls), out], check=True)
+    theirs = pickle.loads(out.read_bytes())
+    assert theirs["encodings"] == QUERY_TIME_ENCODINGS
+    assert theirs["parameters"] == list(inspect.signature(query_time_to_index).parameters)
+    for call, rows in zip(calls, theirs["rows"], strict=True):
+        if rows is None:
+            with pytest.raises(dotime.UsageError):
+                query_time_to_index(*call)
+        else:
+            assert query_time_to_index(*call) == rows, call[:3]
+    newest = {}
+    for their in theirs["versions"]:
+        name, version = their["name"], their["version"]
+        if name not in newest:
+            folder = write_release(tmp_path / name, [row()], name=name, version=version)
+            newest[name] = replace(dotime.open_suite(folder).meta, n_episodes=their["n_episodes"])
+        ours = asdict(newest[name].for_version(version))
+        assert list(ours) == list(their)
+        for key in set(their) - {"description", "structures", "license"}:  # our own, or made up
+            assert ours[key] == their[key], (name, version, key)

@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from dotime.errors import unknown
+from dotime.errors import NotFoundError, unknown
 
 
 @dataclass(frozen=True)
 class SuiteMetadata:
+    """What a suite is called, where it was published and how large it is."""
+
     name: str
     version: str
     zenodo_record_id: str
@@ -20,7 +23,34 @@ class SuiteMetadata:
     structures: tuple[str, ...] = ()
     license: str = "CC-BY-4.0"
     hf_repo_id: str = ""
+    prior_versions: tuple[tuple[str, str], ...] = ()  # each with its Zenodo record id
+    prior_n_episodes: tuple[tuple[str, int], ...] = ()
     query_time_encoding: str | None = None
+
+    def for_version(self, version: str) -> "SuiteMetadata":
+        """The metadata of another published version of this suite.
+
+        Args:
+            version: One of `prior_versions`. This object's own version and "latest" give itself.
+
+        Returns:
+            The metadata with that version's number, Zenodo record and count of episodes.
+
+        Raises:
+            NotFoundError: There is no such version. It is a ValueError.
+
+        Example:
+            >>> meta = SuiteMetadata("a", "2.0", "22", "", "", 9, prior_versions=(("1.0", "11"),))
+            >>> meta.for_version("1.0").zenodo_record_id
+            '11'
+        """
+        if version in (self.version, "latest"):
+            return self
+        records = dict(self.prior_versions)
+        if version not in records:
+            raise unknown(f"{self.name} version", version, [self.version, *records])
+        count = dict(self.prior_n_episodes).get(version, self.n_episodes)
+        return replace(self, version=version, zenodo_record_id=records[version], n_episodes=count)
 
     @property
     def zenodo_files_url(self) -> str:
@@ -44,6 +74,11 @@ class Release:
     def __str__(self) -> str:
         return f"{self.name}@{self.version}"
 
+    @property
+    def is_registered(self) -> bool:
+        """False for a release that is known only from its DOI."""
+        return find_release(self.name, self.version) is not None
+
     def has_shards(self, md5s: Iterable[str | None]) -> bool:
         return list(md5s) == list(self.shard_md5.values())
 
@@ -61,6 +96,19 @@ def releases() -> dict[str, dict[str, Release]]:
     return found
 
 
+def all_releases() -> list[Release]:
+    return [release for versions in releases().values() for release in versions.values()]
+
+
+def version_history(release: Release | None) -> dict[str, Any]:
+    """The fields of `SuiteMetadata` that list the versions before a suite's newest."""
+    prior = list(releases()[release.name].values())[1:] if release else []
+    return {
+        "prior_versions": tuple((old.version, old.zenodo_record_id) for old in prior),
+        "prior_n_episodes": tuple((old.version, old.n_episodes) for old in prior),
+    }
+
+
 def available_suites() -> list[str]:
     """The names of the published suites."""
     return sorted(releases())
@@ -73,15 +121,20 @@ def find_release(name: str, version: str = "latest") -> Release | None:
 
 def release_in(folder_name: str) -> Release | None:
     """The release that a cache folder of this name is kept for, in any letter case."""
-    published = (release for versions in releases().values() for release in versions.values())
-    return next(
-        (r for r in published if f"{r.name}-{r.version}".lower() == folder_name.lower()), None
-    )
+    wanted = folder_name.lower()
+    return next((r for r in all_releases() if f"{r.name}-{r.version}".lower() == wanted), None)
 
 
 def get_release(name: str, version: str = "latest") -> Release:
     if name not in releases():
-        raise unknown("published suite", name, available_suites())
+        raise _with_doi_advice(unknown("published suite", name, available_suites()))
     if release := find_release(name, version):
         return release
-    raise unknown(f"{name} version", version, releases()[name])
+    raise _with_doi_advice(unknown(f"{name} version", version, releases()[name]))
+
+
+def _with_doi_advice(error: NotFoundError) -> NotFoundError:
+    return NotFoundError(
+        f"{error} (for one that this dotime does not list, run `dotime download DOI` "
+        "with its Zenodo DOI)"
+    )

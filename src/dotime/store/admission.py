@@ -15,7 +15,7 @@ from dotime.files import atomic_file, digest, require_utf8, scratch, stamp
 from dotime.release import errata
 from dotime.release.manifest import Manifest, read_manifest
 from dotime.release.publish import Published, read_steadily, restore_interrupted, suite_stamps
-from dotime.release.registry import Release, SuiteMetadata, find_release
+from dotime.release.registry import Release, SuiteMetadata, find_release, version_history
 from dotime.store import cache
 
 
@@ -79,7 +79,8 @@ class Admitted:
             tuple(errata.STRUCTURE_ALIASES.get(name, name) for name in structures),
             manifest.document.get("license") or "",
             release.hf_repo_id if release else "",
-            release.query_time_encoding if release else None,
+            query_time_encoding=release.query_time_encoding if release else None,
+            **version_history(release),
         )
 
     @property
