@@ -12,8 +12,7 @@ import dotime
 from dotime.catalog.source import VIEWS
 from dotime.cli import main
 from dotime.release.contracts import VIEW_CONTRACTS
-from dotime.release.registry import get_release
-from tests.store.server import Services
+from tests.store.server import Services, register, same_registry
 from tests.support import (
     ROOT,
     SHARED,
@@ -50,7 +49,8 @@ def reader(tmp_path, cache, monkeypatch):
     suite = (
         REAL if SHARED.exists() else write_release(tmp_path / "s", rows, name="dot-Continuous-v1")
     )
-    with Services(get_release("dot-Continuous-v1"), snapshot(suite)).running() as services:
+    files = snapshot(suite)
+    with Services(register(monkeypatch, "dot-Continuous-v1", files), files).running() as services:
         monkeypatch.setenv("DOTIME_ZENODO_URL", services.urls["zenodo"])
         yield
 
@@ -63,7 +63,7 @@ def test_a_pages_examples_run(page):
     """Its Python runs first, as one program, and then its commands."""
     absent = tuple(f"import {name}" for name in ABSENT_PEERS)
     code = [block for block in blocks(page, "python") if not any(line in block for line in absent)]
-    run_python("\n".join(code))
+    run_python(same_registry("dot-Continuous-v1") + "\n".join(code))
     for session in blocks(page, "console"):
         for command, shown in re.findall(
             r'^\$ dotime ((?:[^"\n]|"[^"]*")*)\n([^$]*)', session, re.M

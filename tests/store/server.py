@@ -1,5 +1,6 @@
 """Zenodo, the mirror and its CDN on loopback, as their sources and docs describe them."""
 
+import dataclasses
 import json
 import threading
 import time
@@ -8,7 +9,25 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from dotime.release.registry import get_release, releases
 from tests.support import md5
+
+
+def register(monkeypatch, name, files):
+    """Have this process's registry expect made-up shards, and return their release."""
+    md5s = {file: md5(files[file]) for file in sorted(files) if file.endswith(".parquet")}
+    release = dataclasses.replace(get_release(name), shard_md5=md5s)
+    monkeypatch.setitem(releases()[name], release.version, release)
+    return release
+
+
+def same_registry(name):
+    """Code that has another process expect the shards that this one does."""
+    release = get_release(name)
+    return (
+        "from dotime.release.registry import Release, releases\n"
+        f"releases()[{name!r}][{release.version!r}] = {release!r}\n"
+    )
 
 
 class Request(NamedTuple):
@@ -25,6 +44,7 @@ class Services:
         self.release, self.files = release, {"zenodo": dict(files), "hf": dict(files)}
         self.faults, self.requests, self.urls = {}, [], {}
         self.honour_range = True
+        self.concept_doi = release.doi
         self.stopping = threading.Event()
 
     def fail(self, service, file, *faults, always=False):
@@ -34,12 +54,14 @@ class Services:
         return [r for r in self.requests if r.service == service and file in (None, r.file)]
 
     @contextmanager
-    def running(self):
+    def running(self, tls=None):
         servers = []
         for service in ("zenodo", "hf", "cdn"):
             handler = type("Handler", (Handler,), {"services": self, "service": service})
             servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), handler))
-            self.urls[service] = f"http://127.0.0.1:{server.server_port}"
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
+            self.urls[service] = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
             threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
         try:
             yield self
@@ -63,6 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             if "python-requests" in self.headers["User-Agent"]:
                 page(403)(self)
+            elif path == f"/api/records/{services.concept_doi.rpartition('.')[2]}":
+                self.answer(302, Location=record)
             elif self.service == "hf" and path.startswith(resolve):
                 signed = f"{services.urls['cdn']}/blob/{self.file}?Signature=secret"
                 small = self.file == "manifest.json"
@@ -84,9 +108,8 @@ class Handler(BaseHTTPRequestHandler):
                 {"key": key, "size": len(content), "checksum": f"md5:{md5(content)}"}
                 for key, content in self.files.items()
             ]
-            return self.answer(
-                200, json.dumps({"files": entries}).encode(), **{"Retry-After": "60"}
-            )
+            record = {"conceptdoi": self.services.concept_doi, "files": entries}
+            return self.answer(200, json.dumps(record).encode(), **{"Retry-After": "60"})
         content = self.files[self.file]
         if not (self.headers["Range"] and self.services.honour_range):
             return self.answer(200, content, deliver)

@@ -1,8 +1,10 @@
-import dataclasses
 import logging
 import os
+import shutil
 import signal
+import ssl
 import subprocess
+import textwrap
 import time
 import traceback
 
@@ -18,11 +20,12 @@ from dotime.store.download.pool import obtain
 from dotime.store.download.services import ask_zenodo
 from dotime.store.inventory import clean
 from tests.store import server
-from tests.store.server import Services, cut, flipped, page, stall, status
+from tests.store.server import Services, cut, flipped, page, register, same_registry, stall, status
 from tests.support import (
     ROOT,
     SHARED,
     arms,
+    closed_port,
     md5,
     needs_shared,
     python_command,
@@ -61,11 +64,13 @@ def serve(cache, monkeypatch):
 
 
 @pytest.fixture
-def services(files, serve):
-    md5s = {name: md5(files[name]) for name in (FIRST, LAST)}
-    release = dataclasses.replace(get_release(NAME), shard_md5=md5s)
-    with Services(release, files).running() as running:
+def services(files, serve, monkeypatch):
+    with Services(register(monkeypatch, NAME, files), files).running() as running:
         yield serve(running)
+
+
+def child(code):
+    return same_registry(NAME) + textwrap.dedent(code)
 
 
 def assert_nothing_bad_is_cached(cache, services):
@@ -204,7 +209,8 @@ def test_a_record_whose_names_leave_the_folder_is_refused(services, cache, key):
 
 def test_force_keeps_the_old_copy_until_the_new_one_is_good(services, cache, files, tmp_path):
     old = release_files(cache / FOLDER, seed=5)
-    services.fail("zenodo", LAST, flipped, always=True)
+    for host in SHARD_HOST.values():
+        services.fail(host, LAST, flipped, always=True)
     with pytest.raises(dotime.DownloadError, match=r"(?s)Zenodo: .*Hugging Face: "):
         dotime.load_benchmark(NAME, force_download=True)
     assert snapshot(cache / FOLDER) == old
@@ -291,14 +297,14 @@ def test_a_full_disk_is_one_clear_error(services, cache):
         except dotime.DownloadError as error:
             print(error)
     """
-    assert f"cannot store {NAME}@1.0.0 in {cache}" in run_python(code)
+    assert f"cannot store {NAME}@1.0.0 in {cache}" in run_python(child(code))
     assert not services.asked("hf")
     assert_nothing_bad_is_cached(cache, services)
 
 
 def start_and_stall(services, cache, code=LOAD):
     services.fail("zenodo", LAST, stall)
-    process = subprocess.Popen(python_command(code))
+    process = subprocess.Popen(python_command(child(code)))
     pool, md5s = cache / ".downloads" / FOLDER, services.release.shard_md5
     wait_until(lambda: (pool / md5s[FIRST]).exists())
     wait_until(lambda: any(part.stat().st_size for part in pool.glob(f"{md5s[LAST]}.*")))
@@ -364,19 +370,34 @@ def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
             assert snapshot(fetch(release, root, force=force)) == good
         print(status, nth > 15)
     """
-    assert run_python(code, tmp_path / "old", cwd=ROOT) == "0 True\n"
+    assert run_python(child(code), tmp_path / "old", cwd=ROOT) == "0 True\n"
 
 
-def test_another_process_keeps_its_part_while_it_waits(services, tmp_path, files):
+def test_a_download_finishes_though_another_process_deletes_its_part(services, tmp_path, files):
     offer = ask_zenodo(services.release)
-    shard = offer.shards[0]
-    waiting, abandoned = (tmp_path / f"{shard.md5}.{owner}.part" for owner in "ab")
-    waiting.write_bytes(b"")
-    abandoned.write_bytes(files[FIRST][:100])
-    os.utime(abandoned, (0, 0))
-    assert obtain(shard, tmp_path, None, offer.client, lambda _: None).read_bytes() == files[FIRST]
-    assert (waiting.exists(), abandoned.exists()) == (True, False)
-    assert services.asked("zenodo", FIRST)[0].headers["Range"] == "bytes=100-"
+
+    def delete_parts(_):
+        for part in tmp_path.glob("*.part"):
+            part.unlink()
+
+    services.fail("zenodo", FIRST, cut)
+    found = obtain(offer.shards[0], tmp_path, None, offer.client, delete_parts)
+    assert snapshot(tmp_path) == {found.name: files[FIRST]}
+    assert len(services.asked("zenodo", FIRST)) == 2
+
+
+def test_kills_leave_one_part_of_a_shard_and_lose_no_progress(services, cache, files, monkeypatch):
+    monkeypatch.setenv("DOTIME_TIMEOUT", "600")
+    pool = cache / ".downloads" / FOLDER
+    for kills in range(1, 4):
+        with start_and_stall(services, cache) as process:
+            wait_until(lambda kills=kills: len(services.asked("zenodo", LAST)) == kills)
+            process.kill()
+        (part,) = pool.glob("*.part")
+    kept = part.read_bytes()
+    (pool / part.name.replace(".part", "0.part")).write_bytes(kept[:5])  # a kill while copying
+    assert snapshot(fetch(services.release, cache)) == files
+    assert services.asked("zenodo", LAST)[-1].headers["Range"] == f"bytes={len(kept)}-"
 
 
 FLOCKS = {
@@ -393,7 +414,7 @@ def test_seven_processes_finish_when_the_one_downloading_is_killed(services, cac
     code = f"import fcntl\n{FLOCKS[flock]}\n{ready}\n{LOAD}"
     with start_and_stall(services, cache, code) as victim:
         others = [
-            subprocess.Popen(python_command(code), stdout=subprocess.PIPE, bufsize=0)
+            subprocess.Popen(python_command(child(code)), stdout=subprocess.PIPE, bufsize=0)
             for _ in range(7)
         ]
         assert [other.stdout.readline() for other in others] == [b"ready\n"] * 7
@@ -402,3 +423,68 @@ def test_seven_processes_finish_when_the_one_downloading_is_killed(services, cac
     assert snapshot(cache / FOLDER) == files
     if flock == "working":
         assert (len(services.asked("zenodo", FIRST)), len(services.asked("zenodo", LAST))) == (1, 2)
+
+
+def test_zenodo_must_have_the_published_md5s(services, cache, tmp_path):
+    services.files["zenodo"] = release_files(tmp_path / "other", seed=5)
+    with pytest.raises(dotime.DownloadError, match="other data than was published"):
+        fetch(services.release, cache, source="zenodo")
+    assert not services.asked("zenodo", FIRST)
+    assert_nothing_bad_is_cached(cache, services)
+
+
+@pytest.mark.parametrize("entry", ["default", "machine 127.0.0.1"])
+@pytest.mark.parametrize("token", ["", TOKEN])
+def test_netrc_is_never_sent(services, cache, tmp_path, monkeypatch, entry, token):
+    (tmp_path / ".netrc").write_text(f"{entry} login me password secret\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("NETRC", raising=False)
+    monkeypatch.setenv("HF_TOKEN", token)
+    services.fail("zenodo", "record", status(302, Location=f"{services.urls['zenodo']}/moved"))
+    for source in (None, "zenodo"):
+        fetch(services.release, cache, force=True, source=source)
+    sent = {(r.service, r.headers.get("Authorization")) for r in services.requests}
+    assert sent == {("zenodo", None), ("hf", f"Bearer {token}" if token else None), ("cdn", None)}
+
+
+def test_a_login_in_the_mirrors_url_goes_to_the_mirror_alone(services, cache, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", services.urls["hf"].replace("//", "//a:b@"))
+    fetch(services.release, cache, source="hf")
+    sent = {(r.service, r.headers.get("Authorization")) for r in services.requests}
+    assert sent == {("hf", "Basic YTpi"), ("cdn", None)}
+
+
+def test_a_proxy_from_the_environment_is_used_after_redirects_too(
+    services, cache, files, monkeypatch
+):
+    """Zenodo's stand-in plays the proxy, and nothing listens at the address asked for."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", services.urls["zenodo"].replace("//", "//a:b@"))
+    monkeypatch.setenv("DOTIME_ZENODO_URL", f"http://127.0.0.1:{closed_port()}")
+    services.fail("zenodo", "record", status(302, Location=services.release.zenodo_record_id))
+    assert snapshot(fetch(services.release, cache, source="zenodo")) == files
+    assert {r.headers["Proxy-Authorization"] for r in services.requests} == {"Basic YTpi"}
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+@pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
+def test_a_ca_from_the_environment_is_trusted(serve, cache, files, tmp_path, monkeypatch, variable):
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*command.split(), *names], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
+    with Services(register(monkeypatch, NAME, files), files).running(tls) as services:
+        with pytest.raises(dotime.DownloadError, match="TLS certificate"):
+            fetch(serve(services).release, cache)
+        monkeypatch.setenv(variable, str(tmp_path / "cert"))
+        assert snapshot(fetch(services.release, cache, source="hf")) == files
+
+
+def test_requests_name_our_version_with_its_local_label(services, cache):
+    fetch(services.release, cache)
+    (agent,) = {request.headers["User-Agent"] for request in services.requests}
+    assert agent.startswith(f"dotime/{dotime.__version__} (")
+    assert dotime.__version__.endswith("+data")

@@ -2,8 +2,10 @@ import os
 import shutil
 
 import pytest
+from click.testing import CliRunner
 
 import dotime
+from dotime.cli import main
 from tests.support import row, write_release
 
 COVERED = "SELECT suite, count(*) FROM episodes ORDER BY 1"
@@ -54,6 +56,7 @@ def test_with_nothing_cached_a_query_says_what_to_run(cache):
         ("dot-identifability-v1", "latest", "did you mean dot-Identifiability-v1"),
         ("mien", "latest", "did you mean mine"),
         ("dot-Wide-v1", "7", r"choose from 1\.0\.0"),
+        ("dot-Wide-v1", "7", "dotime download DOI"),
         ("mine", "7", r"choose from 1\.9\.0"),
     ],
 )
@@ -82,3 +85,28 @@ def test_a_folder_with_no_suite_is_refused(tmp_path):
         dotime.open_suite(tmp_path)
     with pytest.raises(dotime.NotFoundError, match="no such file"):
         dotime.open_suite(tmp_path / "absent")
+
+
+def test_a_name_means_a_cached_version_newer_than_the_registrys_everywhere(filled):
+    newer = write_release(
+        filled / "dot-Wide-v1-1.10.0", [row()] * 4, name="dot-Wide-v1", version="1.10.0"
+    )
+    assert dotime.load_benchmark("dot-Wide-v1").path == newer
+    for suites in (None, "dot-Wide-v1", "dot-Wide-v1@latest"):
+        assert ("dot-Wide-v1", 4) in dotime.query(COVERED, suites=suites).rows()
+    for command in ("info", "download"):
+        assert str(newer) in CliRunner().invoke(main, [command, "dot-Wide-v1"]).stdout
+    assert len(dotime.load_benchmark("dot-Wide-v1@1.0.0")) == 1
+    with pytest.raises(dotime.NotFoundError, match="dotime download DOI"):
+        dotime.load_benchmark("dot-Wide-v1", force_download=True)
+
+
+def test_a_name_never_means_a_cached_version_older_than_the_registrys(cache, monkeypatch):
+    name = "dot-Identifiability-v1"
+    write_release(cache / f"{name}-1.1.0", [row()], name=name, version="1.1.0")
+    monkeypatch.setenv("DOTIME_OFFLINE", "1")
+    with pytest.raises(dotime.DownloadError, match=f"{name}@1.2.0 is not in the cache"):
+        dotime.load_benchmark(name)
+    with pytest.raises(dotime.NotFoundError, match=f"@1.2.0, or name the cached {name}@1.1.0"):
+        dotime.query(COVERED, suites=name)
+    assert dotime.query(COVERED).rows() == [(f"{name}@1.1.0", 1)]

@@ -10,6 +10,7 @@ from dotime.cli.output import emit, human_size, note, output_options, printable,
 
 if TYPE_CHECKING:
     from dotime.catalog.source import Source
+    from dotime.release.registry import Release
 
 
 def announce(source: "Source") -> None:
@@ -105,18 +106,36 @@ def info(suite: str, format: str, output: Path | None) -> None:
 def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
     """Fetch published suites into the cache, and print their folders.
 
+    Give each as a name, as name@version, or as the Zenodo DOI of any suite in the release format.
+
     \b
     Examples:
       dotime download dot-Continuous-v1
       dotime download dot-Identifiability-v1@1.0.0 --source hf
+      dotime download 10.5281/zenodo.20919057
     """
-    from dotime.release.registry import get_release
-    from dotime.store.cache import cache_root
+    from dotime.release.registry import find_release, get_release, releases
+    from dotime.store.cache import cache_root, cached_suites
+    from dotime.store.download.doi import release_of_doi
     from dotime.store.download.fetch import fetch
+    from dotime.suite.locate import find_cached, source_of, version_meant
 
-    for release in [get_release(*suite.split("@", 1)) for suite in suites]:
-        folder = fetch(release, cache_root(), force=force, source=source)
-        announce(dotime.load_benchmark(release.name, release.version).source)
+    root = cache_root()
+
+    def look_up(suite: str) -> "Release | Path":
+        if release := release_of_doi(suite):
+            return release
+        name, _, version = suite.partition("@")
+        version = version_meant(name, version or "latest", cached_suites(root).values())
+        came_by_doi = name in releases() and not find_release(name, version)
+        cached = find_cached(name, version, root) if came_by_doi and not force else None
+        return cached or get_release(name, version)
+
+    for wanted in [look_up(suite) for suite in suites]:  # a slip shows before any download
+        folder = (
+            wanted if isinstance(wanted, Path) else fetch(wanted, root, force=force, source=source)
+        )
+        announce(source_of(folder, root))
         click.echo(folder)
 
 

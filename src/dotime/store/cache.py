@@ -42,10 +42,12 @@ def cached_suites(root: Path) -> dict[Path, Cached]:
         else:
             if folder.name == f"{manifest.name}-{manifest.version}":  # not someone's backup
                 found[folder] = Cached(manifest.name, manifest.version, manifest)
-    return dict(sorted(found.items(), key=lambda item: (item[1].name, _age(item[1].version))))
+    return dict(
+        sorted(found.items(), key=lambda item: (item[1].name, version_order(item[1].version)))
+    )
 
 
-def _age(version: str) -> list[tuple[int, str]]:
+def version_order(version: str) -> list[tuple[int, str]]:
     """Numbers compare as numbers, and 1.0rc1 comes before 1.0."""
     parts = re.findall(r"[0-9]+|[^0-9.]+", version)
     return [*((int(part), "") if part.isdecimal() else (-2, part) for part in parts), (-1, "")]

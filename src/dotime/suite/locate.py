@@ -25,7 +25,7 @@ Suites: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] |
 
 
 def find_folder(reference: StrPath, root: Path) -> Path:
-    """A name means the newest cached version. Nothing is downloaded."""
+    """The folder of a name, name@version or path. Nothing is downloaded."""
     if not isinstance(reference, str):
         return folder_at(Path(reference), root)
     name, _, version = reference.partition("@")
@@ -39,22 +39,29 @@ def find_folder(reference: StrPath, root: Path) -> Path:
 def find_cached(name: str, version: str, root: Path) -> Path | None:
     if name == derived.DEMO and version in ("latest", derived.DEMO_VERSION):
         return derived.demo_folder(root)
-    return newest(root, version).get(name)
-
-
-def newest(root: Path, version: str = "latest") -> dict[str, Path]:
     local = cache.cached_suites(root)
-    return {suite.name: at for at, suite in local.items() if version in ("latest", suite.version)}
+    wanted = (name, version_meant(name, version, local.values()))
+    return next((at for at, suite in local.items() if (suite.name, suite.version) == wanted), None)
+
+
+def version_meant(name: str, version: str, local: Iterable[cache.Cached]) -> str:
+    """The one rule for a bare name: the newest version that is published or in the cache."""
+    if version != "latest" or name == derived.DEMO:
+        return version
+    known = [*releases().get(name, ()), *(suite.version for suite in local if suite.name == name)]
+    return max(known, key=cache.version_order, default=version)
 
 
 def not_cached(name: str, version: str, root: Path) -> NotFoundError:
+    local = cache.cached_suites(root).values()
+    versions = [suite.version for suite in local if suite.name == name]
     if name in releases():
         release = get_release(name, version)
+        other = f", or name the cached {name}@{versions[-1]}" if versions else ""
         return NotFoundError(
-            f"{release} is not in the cache at {root}; run: dotime download {release}"
+            f"{release} is not in the cache at {root}; run: dotime download {release}{other}"
         )
-    local = cache.cached_suites(root).values()
-    if versions := [suite.version for suite in local if suite.name == name]:
+    if versions:
         return unknown(f"{name} version", version, versions)
     return unknown("suite", name, [derived.DEMO, *available_suites(), *(s.name for s in local)])
 
@@ -95,12 +102,8 @@ def source_of(suite: SuiteLike, root: Path, *, repair: bool = True) -> Source:
 
 def sources_of(suites: Suites, root: Path) -> list[Source]:
     """The suites of one query, each under a label of its own."""
-    if suites is None and not (suites := list(newest(root).values())):
-        raise NotFoundError(
-            f"there is no suite in the cache at {root}. Run `dotime download NAME` "
-            "(`dotime list` has the names) or `dotime convert FILES`, or name the built-in "
-            "suite: --suite demo, or suites='demo'"
-        )
+    if suites is None:
+        return _all_cached(root)
     if isinstance(suites, str | os.PathLike) or hasattr(suites, "source"):
         return [source_of(suites, root)]  # type: ignore[arg-type]
     if isinstance(suites, Mapping):
@@ -109,6 +112,23 @@ def sources_of(suites: Suites, root: Path) -> list[Source]:
         sources = _labelled([source_of(suite, root) for suite in suites])
     if not sources:
         raise UsageError("suites is empty; name at least one, or pass None for all in the cache")
+    return sources
+
+
+def _all_cached(root: Path) -> list[Source]:
+    """The newest cached version of each suite, as name@version if its name means a later one."""
+    newest = {suite.name: (at, suite) for at, suite in cache.cached_suites(root).items()}
+    if not newest:
+        raise NotFoundError(
+            f"there is no suite in the cache at {root}. Run `dotime download NAME` "
+            "(`dotime list` has the names) or `dotime convert FILES`, or name the built-in "
+            "suite: --suite demo, or suites='demo'"
+        )
+    sources = []
+    for name, (folder, suite) in newest.items():
+        is_meant = version_meant(name, "latest", [suite]) == suite.version
+        label = name if is_meant else f"{name}@{suite.version}"
+        sources.append(replace(source_of(folder, root), label=label))
     return sources
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dotime.files import StrPath
 from dotime.release.manifest import folder_name
-from dotime.release.registry import find_release
+from dotime.release.registry import find_release, get_release, releases
 from dotime.store.cache import cache_root, cached_suites, missing_files
 from dotime.suite import locate
 from dotime.suite.benchmark_suite import BenchmarkSuite
@@ -20,11 +20,31 @@ def load_benchmark(
 ) -> BenchmarkSuite:
     """Open a published suite, downloading it if need be, or `demo`, or a converted suite.
 
-    `repair=False` gives dot-Identifiability-v1 1.0.0 with its columns as stored.
+    Args:
+        name: A suite's name, or name@version.
+        version: "latest" is the newest version that is published or in the cache.
+        force_download: Download again. The old copy stays until the new one is good.
+        cache_dir: The cache; by default $DOTIME_CACHE, or else ~/.cache/dotime.
+        repair: False gives dot-Identifiability-v1 1.0.0 with its columns as stored.
+
+    Returns:
+        The suite, with all its episodes.
+
+    Raises:
+        NotFoundError: No suite has that name or version.
+        DownloadError: The suite could not be fetched.
+        DataError: Its files are damaged.
+
+    Example:
+        >>> len(load_benchmark("demo"))
+        200
     """
     root = cache_root(cache_dir)
     if "@" in name and version == "latest":
         name, _, version = name.partition("@")
+    version = locate.version_meant(name, version, cached_suites(root).values())
+    if force_download and name in releases():
+        get_release(name, version)  # refuses a version that only its DOI can fetch
     if release := find_release(name, version):
         folder = root / folder_name(name, release.version)
         if force_download or folder not in cached_suites(root) or missing_files(folder):

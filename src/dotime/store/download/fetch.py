@@ -12,9 +12,9 @@ from dotime.progress import progress
 from dotime.release.manifest import MANIFEST, folder_name, read_manifest
 from dotime.release.publish import publish, restore_interrupted
 from dotime.release.registry import Release
-from dotime.release.shards import count_episodes
+from dotime.release.shards import count_episodes, md5_of
 from dotime.store import cache
-from dotime.store.download.http import ServiceError
+from dotime.store.download.http import ServiceError, offline_variable
 from dotime.store.download.pool import obtain
 from dotime.store.download.services import SERVICES, TITLES, Offer, RemoteShard
 
@@ -34,7 +34,9 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
         is_new = not force or stamp(folder / MANIFEST) != old_manifest
         return is_new and not cache.missing_files(folder)
 
-    if not force:
+    if not release.is_registered:
+        _refuse_namesake(folder, release)
+    elif not force:
         _refuse_other_data(folder, release)
     if arrived():
         return folder
@@ -61,15 +63,32 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
 
 
 def _refuse_offline(release: Release, folder: Path) -> None:
-    for variable in ("DOTIME_OFFLINE", "HF_HUB_OFFLINE"):
-        if os.environ.get(variable, "").strip().upper() in ("1", "ON", "YES", "TRUE"):
-            missing = cache.missing_files(folder)
-            state = f"lacks {first_few(missing)}" if folder.exists() else "is not in the cache"
-            raise DownloadError(
-                f"{release} {state if missing else 'cannot be downloaded again'}, and {variable} "
-                f"forbids requests. On a connected machine run `dotime download {release}`, "
-                f"then copy the folder that it prints to {folder}"
-            )
+    if variable := offline_variable():
+        missing = cache.missing_files(folder)
+        state = f"lacks {first_few(missing)}" if folder.exists() else "is not in the cache"
+        raise DownloadError(
+            f"{release} {state if missing else 'cannot be downloaded again'}, and {variable} "
+            f"forbids requests. On a connected machine run `dotime download {release}`, "
+            f"then copy the folder that it prints to {folder}"
+        )
+
+
+def _refuse_namesake(folder: Path, release: Release) -> None:
+    """A stranger's manifest chose this folder, so not even `force` replaces other data in it."""
+    if not folder.exists():
+        return
+    try:
+        found = read_manifest(folder)
+        md5s = [shard.md5 or md5_of(folder / shard.file) for shard in found.shards]
+        is_free = (found.name, found.version) == (release.name, release.version)
+        is_free = is_free and release.has_shards(md5s)
+    except (DataError, OSError):
+        is_free = folder.is_dir() and not any(folder.iterdir())
+    if not is_free:
+        raise DownloadError(
+            f"{release.doi} is called {release}, but {folder} holds other data; "
+            "move that away or delete it, and run this again"
+        )
 
 
 def _refuse_other_data(folder: Path, release: Release, md5s: list[str] | None = None) -> None:
@@ -91,12 +110,14 @@ def _try_each(
     for service in services:
         try:
             offer = SERVICES[service](release)
-            if not force:
+            if not force and release.is_registered:
                 _refuse_other_data(folder, release, [shard.md5 for shard in offer.shards])
             pool.mkdir(parents=True, exist_ok=True)
             shards = _obtain_all(offer, pool, None if force else folder, str(release))
             with staging_folder(folder) as staged:
                 _assemble(offer, shards, staged)
+                if not release.is_registered:
+                    _refuse_namesake(folder, release)  # the download may have taken long
                 publish(staged, folder, replace=replace)
             return
         except ServiceError as error:

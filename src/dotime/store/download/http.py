@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from typing import IO, TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 import requests
 from urllib3.exceptions import ReadTimeoutError
@@ -43,6 +43,23 @@ class Transient(Exception):
         self.wait, self.progressed = wait, progressed
 
 
+class SessionWithoutNetrc(requests.Session):
+    """`trust_env = False` would stop ~/.netrc too, but with it the proxy and CA settings."""
+
+    def rebuild_auth(
+        self, prepared_request: requests.PreparedRequest, response: requests.Response
+    ) -> None:
+        """On a redirect, drop credentials if the host or port changes, and never add any."""
+        old, new = response.request.url, prepared_request.url
+        if self.should_strip_auth(old, new):  # type: ignore[no-untyped-call]
+            prepared_request.headers.pop("Authorization", None)
+
+
+class Answer(NamedTuple):
+    content: bytes
+    url: str  # after any redirects
+
+
 @dataclass
 class Client:
     token: str | None = field(default=None, repr=False)
@@ -70,14 +87,14 @@ class Client:
                 break
         raise ServiceError(f"{what}: {cause} (tried {count} times)")
 
-    def read(self, url: str, limit: int) -> bytes:
+    def read(self, url: str, limit: int) -> Answer:
         content = bytearray()
         with self._get(url, 0) as response:
             for chunk in response.iter_content(1 << 16):
                 content += chunk
                 if len(content) > limit:
                     raise ServiceError(f"the answer is larger than {limit:,} bytes")
-        return bytes(content)
+        return Answer(bytes(content), response.url)
 
     def append(
         self, url: str, file: IO[bytes], limit: int, advance: Callable[[int], object]
@@ -106,12 +123,15 @@ class Client:
         headers = {"User-Agent": USER_AGENT, "Accept-Encoding": "identity"}
         if offset:
             headers["Range"] = f"bytes={offset}-"
-        auth, timeout = self._authorise if self.token else None, _timeout()
+        timeout = _timeout()
         try:
-            # `requests` drops the Authorization header when a redirect changes host or port.
-            with requests.get(
-                url, headers=headers, auth=auth, timeout=timeout, stream=True
-            ) as response:
+            # `auth` is given even with no token, since `requests` would fill it from ~/.netrc.
+            with (
+                SessionWithoutNetrc() as session,
+                session.get(
+                    url, headers=headers, auth=self._authorise, timeout=timeout, stream=True
+                ) as response,
+            ):
                 _check(response, offset)
                 yield response
         except requests.exceptions.SSLError:
@@ -129,7 +149,10 @@ class Client:
             raise ServiceError(f"the request failed ({type(error).__name__})") from None
 
     def _authorise(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self.token}"
+        if self.token:
+            request.headers["Authorization"] = f"Bearer {self.token}"
+        else:
+            request.prepare_auth(None)  # a login that the user wrote into the host's URL
         return request
 
 
@@ -167,6 +190,14 @@ def _requested_wait(response: requests.Response) -> float:
             waits.append(int(headers.get("X-RateLimit-Reset", "")) - time.time())
         waits += map(int, re.findall(r";\s*t=([0-9]{1,9})", headers.get("RateLimit", "")))
     return max(waits)
+
+
+def offline_variable() -> str | None:
+    """The environment variable that forbids requests, if one does."""
+    for variable in ("DOTIME_OFFLINE", "HF_HUB_OFFLINE"):
+        if os.environ.get(variable, "").strip().upper() in ("1", "ON", "YES", "TRUE"):
+            return variable
+    return None
 
 
 def _timeout() -> float:

@@ -1,23 +1,24 @@
 """The shards of an unfinished download, kept under their md5s.
 
-Nothing here relies on a lock. Each process writes to files of its own, and a shard gets its
-final name only once it has been verified.
+Nothing here relies on a lock. Each process writes to a part of its own, and a shard gets its
+final name only once it has been verified. A process deletes the parts that it finds, so that
+kills do not pile them up. One that is still at work loses nothing, as it keeps its part open.
 """
 
+import hashlib
 import os
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import suppress
+from io import BufferedRandom
 from pathlib import Path
 
-from dotime.files import stamp
+from dotime.files import atomic_file, stamp
 from dotime.release.shards import md5_of
 from dotime.store.download.http import Client, Transient
 from dotime.store.download.services import RemoteShard
 
 MAX_SHARD_BYTES = 16 << 30
-ABANDONED_SECONDS = 3600  # a newer part may belong to a process that is only waiting
 
 
 def obtain(
@@ -33,41 +34,58 @@ def obtain(
         if whole and whole.is_file() and md5_of(whole) == shard.md5:
             advance(whole.stat().st_size)
             return whole
-    starts = list(pool.glob(f"{shard.md5}.*.part"))
     part = pool / f"{shard.md5}.{os.urandom(8).hex()}.part"
-    part.touch()
-    candidates = [*starts, *([leftover] if leftover and leftover.is_file() else [])]
-    with suppress(FileNotFoundError, ValueError):
-        shutil.copyfile(max(candidates, key=stamp), part)
-    for path in starts:
-        with suppress(FileNotFoundError):
-            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
-                path.unlink()
-    advance(part.stat().st_size)
-    client.retrying(shard.file, _attempts(shard, part, client, advance))
-    return part.replace(finished)
+    earlier = sorted(pool.glob(f"{shard.md5}.*.part"), key=stamp)  # the longest comes last
+    _delete(earlier[:-1])
+    starts = [*earlier[-1:], *([leftover] if leftover and leftover.is_file() else [])]
+    with part.open("a+b") as file:
+        if starts:
+            with suppress(FileNotFoundError), max(starts, key=stamp).open("rb") as start:
+                shutil.copyfileobj(start, file)
+            file.flush()
+        _delete(earlier[-1:])
+        advance(file.tell())
+        client.retrying(shard.file, _attempts(shard, file, client, advance))
+        try:
+            part.replace(finished)
+        except (FileNotFoundError, PermissionError):  # deleted, or on Windows still open
+            file.seek(0)
+            with atomic_file(finished) as draft, draft.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+    _delete([part])
+    return finished
+
+
+def _delete(parts: list[Path]) -> None:
+    for part in parts:
+        with suppress(FileNotFoundError, PermissionError):
+            part.unlink()
 
 
 def _attempts(
-    shard: RemoteShard, part: Path, client: Client, advance: Callable[[int], object]
+    shard: RemoteShard, file: BufferedRandom, client: Client, advance: Callable[[int], object]
 ) -> Callable[[], None]:
-    furthest = part.stat().st_size
+    furthest = file.tell()
 
     def attempt() -> None:
         nonlocal furthest
         try:
-            with part.open("a+b") as file:
-                if file.tell() != shard.size:
-                    client.append(shard.url, file, shard.size or MAX_SHARD_BYTES, advance)
-                if shard.size and file.tell() < shard.size:
-                    raise Transient("the connection was cut")
+            if file.tell() != shard.size:
+                client.append(shard.url, file, shard.size or MAX_SHARD_BYTES, advance)
+            if shard.size and file.tell() < shard.size:
+                raise Transient("the connection was cut")
         except Transient as error:
-            error.progressed = part.stat().st_size > furthest
-            furthest = max(furthest, part.stat().st_size)
+            error.progressed = file.tell() > furthest
+            furthest = max(furthest, file.tell())
             raise
-        if (actual := md5_of(part)) != shard.md5:
-            advance(-part.stat().st_size)
-            part.write_bytes(b"")
+        finally:
+            file.flush()
+        file.seek(0)
+        actual = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        if actual != shard.md5:
+            advance(-file.tell())
+            file.seek(0)
+            file.truncate()
             raise Transient(f"its md5 is {actual}, not {shard.md5}")
 
     return attempt

@@ -17,7 +17,7 @@ from dotime.release.manifest import (
     stays_inside,
 )
 from dotime.release.registry import Release
-from dotime.store.download.http import Client, ServiceError, Transient
+from dotime.store.download.http import Answer, Client, ServiceError, Transient
 
 
 class RemoteShard(NamedTuple):
@@ -33,35 +33,64 @@ class Offer(NamedTuple):
     shards: list[RemoteShard]
 
 
-def ask_zenodo(release: Release) -> Offer:
-    """Its files must agree with its record and with the manifest."""
+class Record(NamedTuple):
+    """One version of a suite on Zenodo."""
+
+    id: str
+    concept_doi: str | None  # shared by all versions
+    manifest: Manifest
+    offer: Offer
+
+
+def read_record(record_id: str) -> Record:
+    """Its files must agree with the manifest. A concept's id gives its newest version."""
     host = os.environ.get("DOTIME_ZENODO_URL") or "https://zenodo.org"
-    client, record = Client(), f"{host.rstrip('/')}/api/records/{release.zenodo_record_id}"
-    listed = client.retrying(
-        "the record", lambda: _parse_record(client.read(record, MAX_MANIFEST_BYTES))
+    client, records = Client(), f"{host.rstrip('/')}/api/records"
+    listing = client.retrying(
+        "the record",
+        lambda: _parse_record(client.read(f"{records}/{record_id}", MAX_MANIFEST_BYTES)),
     )
+    version_id = listing.record_id or record_id
 
     def remote(file: str) -> RemoteShard:
-        if file not in listed:
-            raise ServiceError(f"the record has no {file}")
-        return RemoteShard(file, f"{record}/files/{quote(file, safe='')}/content", *listed[file])
+        if file not in listing.files:
+            raise ServiceError(f"the record has no {file!r}")
+        url = f"{records}/{version_id}/files/{quote(file, safe='')}/content"
+        return RemoteShard(file, url, *listing.files[file])
 
-    content, manifest = _get_manifest(client, remote(MANIFEST).url, remote(MANIFEST).md5, release)
+    content, manifest = _get_manifest(client, remote(MANIFEST).url, remote(MANIFEST).md5)
     for shard in manifest.shards:
         if shard.md5 not in (None, remote(shard.file).md5):
-            raise ServiceError(f"the record and the manifest give {shard.file} different md5s")
-    return Offer(client, content, [remote(shard.file) for shard in manifest.shards])
+            raise ServiceError(f"the record and the manifest give {shard.file!r} different md5s")
+    offer = Offer(client, content, [remote(shard.file) for shard in manifest.shards])
+    return Record(version_id, listing.concept_doi, manifest, offer)
+
+
+def require_published_md5s(record: Record, release: Release) -> None:
+    if [(shard.file, shard.md5) for shard in record.offer.shards] != [*release.shard_md5.items()]:
+        raise ServiceError(f"record {record.id} holds other data than was published as {release}")
+
+
+def ask_zenodo(release: Release) -> Offer:
+    """A record's files can be edited, so they count only if they have the published md5s."""
+    record = read_record(release.zenodo_record_id)
+    _require_name(record.manifest, release)
+    require_published_md5s(record, release)
+    return record.offer
 
 
 def ask_mirror(release: Release) -> Offer:
     """Its tags move, so its shards count only if they have the published md5s."""
+    if not release.hf_repo_id:
+        raise ServiceError("it has only the suites that `dotime list` shows")
     host = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
     base = f"{host.rstrip('/')}/datasets/{release.hf_repo_id}/resolve/v{release.version}"
     token = os.environ.get("HF_TOKEN", "").strip()
     if not re.fullmatch(r"[!-~]*", token):
         raise ServiceError("HF_TOKEN holds a character that no token has")
     client = Client(token)
-    content, manifest = _get_manifest(client, f"{base}/{MANIFEST}", None, release)
+    content, manifest = _get_manifest(client, f"{base}/{MANIFEST}", None)
+    _require_name(manifest, release)
     if [(shard.file, shard.md5) for shard in manifest.shards] != list(release.shard_md5.items()):
         raise ServiceError(f"its tag v{release.version} holds other data than was published")
     shards = [
@@ -74,27 +103,33 @@ SERVICES: dict[str, Callable[[Release], Offer]] = {"zenodo": ask_zenodo, "hf": a
 TITLES = {"zenodo": "Zenodo", "hf": "Hugging Face"}
 
 
-def _parse_record(content: bytes) -> dict[str, tuple[str, int]]:
+class Listing(NamedTuple):
+    files: dict[str, tuple[str, int]]  # each one's md5 and size
+    record_id: str | None
+    concept_doi: str | None
+
+
+def _parse_record(answer: Answer) -> Listing:
     try:
+        record = json.loads(answer.content)
         listed = {
             str(entry["key"]): (entry["checksum"].removeprefix("md5:"), int(entry["size"]))
-            for entry in json.loads(content)["files"]
+            for entry in record["files"]
         }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise Transient("the answer is not a list of files") from None
     for file, (md5, _) in listed.items():
         if not stays_inside(file):
             raise ServiceError(f"the file name {file!r} leaves the suite's folder")
         if not re.fullmatch("[0-9a-f]{32}", md5):
             raise ServiceError(f"{file!r} has no md5")
-    return listed
+    reached = re.search(r"/api/records/([0-9]+)", answer.url)
+    return Listing(listed, reached[1] if reached else None, record.get("conceptdoi"))
 
 
-def _get_manifest(
-    client: Client, url: str, md5: str | None, release: Release
-) -> tuple[bytes, Manifest]:
+def _get_manifest(client: Client, url: str, md5: str | None) -> tuple[bytes, Manifest]:
     def attempt() -> tuple[bytes, Manifest]:
-        content = client.read(url, MAX_MANIFEST_BYTES)
+        content = client.read(url, MAX_MANIFEST_BYTES).content
         if md5 not in (None, hashlib.md5(content, usedforsecurity=False).hexdigest()):
             raise Transient("its md5 is not the record's")
         try:
@@ -103,7 +138,9 @@ def _get_manifest(
             cause = str(error).replace(client.token, "***") if client.token else str(error)
             raise Transient(cause) from None
 
-    content, manifest = client.retrying(MANIFEST, attempt)
+    return client.retrying(MANIFEST, attempt)
+
+
+def _require_name(manifest: Manifest, release: Release) -> None:
     if (manifest.name, manifest.version) != (release.name, release.version):
         raise ServiceError(f"its manifest is not that of {release}")
-    return content, manifest
