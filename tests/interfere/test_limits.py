@@ -49,3 +49,18 @@ def test_a_compression_that_cannot_be_unpacked_in_bounded_memory_is_refused(tmp_
         archive.writestr("a.json", json.dumps(interfere_document()))
     with pytest.raises(dotime.DataError, match="unpack the archive first"):
         dotime.convert(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize("shape", ['"%s"', '["%s"]', '[["%s"]]', '[[["%s"]]]'])
+def test_a_long_text_among_the_numbers_is_not_copied_into_the_error(tmp_path, shape):
+    text = shape % ("\U0001f600" + "\x7f" * (5 << 20))
+    content = json.dumps(interfere_document(train_states="?")).replace('"?"', text).encode()
+    (tmp_path / "a.json").write_bytes(content)
+    convert = dotime.convert
+    tracemalloc.start()
+    try:
+        with pytest.raises(dotime.DataError, match="train_states"):
+            convert(tmp_path / "a.json")
+        assert tracemalloc.get_traced_memory()[1] < 12 * len(content)
+    finally:
+        tracemalloc.stop()

@@ -117,7 +117,7 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise DataError(f"not valid JSON in UTF-8: {error}") from None
     for key, value in document.items():
         if key in ARRAY_KEYS:
-            document[key] = _to_array(key, value)
+            document[key] = _to_array(key, value, may_hold_long_text=len(content) > MAX_OTHER_BYTES)
         elif _nested_deeper(value, MAX_NESTING):
             raise DataError(f"{key:.40}: nested deeper than the limit of {MAX_NESTING} levels")
     other = {key: value for key, value in document.items() if key not in ARRAY_KEYS}
@@ -128,11 +128,13 @@ def _parse(content: bytes) -> dict[str, Any]:
     return document
 
 
-def _to_array(key: str, values: Any) -> NDArray[Any]:
+def _to_array(key: str, values: Any, *, may_hold_long_text: bool) -> NDArray[Any]:
     is_table = key.endswith("_states")
     lists = values if is_table else [values]
-    # pyarrow would take text for a list, and quote all of it in its error.
+    # pyarrow would quote all of a stray text in its error, at many times the text's size.
     if not isinstance(values, list) or set(map(type, lists)) - {list}:
+        raise DataError(_first_fault(key, values))
+    if may_hold_long_text and set(map(type, chain.from_iterable(lists))) - {int, float}:
         raise DataError(_first_fault(key, values))
     try:
         rows = pa.array(lists, pa.list_(pa.float64()))
