@@ -122,7 +122,7 @@ def test_arrays_of_a_suite_replaced_meanwhile_say_so(demo, tmp_path, cache, monk
 
 
 WORKER = """
-    import collections, json, sys, time, dotime
+    import collections, json, random, sys, time, dotime
     demo, folder, role = dotime.load_benchmark("demo"), sys.argv[1], int(sys.argv[2])
     sql = '''SELECT y_true, value FROM queries JOIN observations USING (episode, var, step)
              WHERE regime = 'int' ORDER BY 1'''
@@ -130,7 +130,7 @@ WORKER = """
         return suite.query(sql).rows(), [(e.x_int.tobytes(), e.structure) for e in suite]
     parts = [demo[k : k + 2] for k in (0, 2, 4)]
     wanted, seen = list(map(contents, parts)), collections.Counter()
-    end = time.time() + float(sys.argv[3])
+    rng, end = random.Random(role), time.time() + float(sys.argv[3])
     while time.time() < end:
         suite = dotime.open_suite(folder) if role == 3 else parts[role].save(folder, overwrite=True)
         try:
@@ -138,6 +138,8 @@ WORKER = """
             seen["right" if is_right else "wrong"] += 1
         except dotime.DotimeError as error:
             seen["replaced" if "was replaced" in str(error) else str(error)] += 1
+        if role < 3:  # with no pauses, nearly every read would end in "replaced"
+            time.sleep(rng.choice([0, 0, 0, 2]) * rng.random())
     print(json.dumps(seen))
 """
 
