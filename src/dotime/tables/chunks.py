@@ -8,7 +8,7 @@ import polars as pl
 
 from dotime.tables.table import Table
 
-BATCH_ROWS = 500_000
+BATCH_ROWS = 1_000_000  # large, since a shuffled table makes a piece of each batch for each chunk
 
 
 def read_chunks(table: Table, chunk_of: Mapping[str, int]) -> Iterator[dict[str, pl.DataFrame]]:
@@ -21,7 +21,7 @@ def read_chunks(table: Table, chunk_of: Mapping[str, int]) -> Iterator[dict[str,
     with tempfile.TemporaryFile() as spill:
         pieces: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for batch in table.batches(BATCH_ROWS):
-            for chunk, rows in _by_chunk(batch, chunk_of).items():
+            for chunk, rows in _by_chunk(batch.rechunk(), chunk_of).items():
                 start = spill.tell()
                 size = spill.write(rows.write_ipc_stream(None, compression="lz4").getbuffer())
                 pieces[chunk].append((start, size))
@@ -36,9 +36,9 @@ def read_chunks(table: Table, chunk_of: Mapping[str, int]) -> Iterator[dict[str,
 
 
 def _by_chunk(batch: pl.DataFrame, chunk_of: Mapping[str, int]) -> dict[int, pl.DataFrame]:
-    if batch.is_empty():
-        return {}
     numbers = {key: chunk_of[str(key)] for key in batch["episode"].unique()}
+    if len(set(numbers.values())) < 2:  # most batches of a table that is roughly in order
+        return dict.fromkeys(numbers.values(), batch)
     # Set apart from the user's columns, which may have any name.
     numbered = pl.DataFrame(
         {
