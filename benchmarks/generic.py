@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dotime.release.shards import md5_of
-from dotime.synthetic import simulate
+from dotime.format.shards import md5_of
+from dotime.importers.synthetic import simulate
 
 NAME, VERSION = "dot-Generic-100k", "1.0.0"
 LENGTH, SHARD_EPISODES, DIVERGED = 200, 5000, 0.3

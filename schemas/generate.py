@@ -5,8 +5,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from dotime.format import cells as documents
+from dotime.format import contracts
 from dotime.interfere.document import InterfereDocument
-from dotime.release import contracts, documents
 
 
 def table_contract(model):

@@ -16,8 +16,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from dotime import BenchmarkSuite, Episode, InterventionSpec, SuiteMetadata
-from dotime.catalog.source import VIEWS
-from dotime.model import profiles
+from dotime.core import profiles
+from dotime.views.source import VIEWS
 
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("DOTIME_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 import dotime
-from dotime.catalog.source import VIEWS
 from dotime.cli import main
-from dotime.release.contracts import VIEW_CONTRACTS
-from tests.store.server import Services, register, same_registry
+from dotime.format.contracts import VIEW_CONTRACTS
+from dotime.views.source import VIEWS
+from tests.published.server import Services, register, same_registry
 from tests.support import (
     ROOT,
     SHARED,

@@ -15,50 +15,50 @@ from dotime.version import VERSION
 
 if TYPE_CHECKING:
     from dotime import benchmarks, interfere
-    from dotime.model.episode import Episode
-    from dotime.model.intervention import InterventionSpec, InterventionType
-    from dotime.model.problem import Problem
-    from dotime.model.scenario import Scenario
-    from dotime.plotting import plot
-    from dotime.release.registry import SuiteMetadata, available_suites
+    from dotime.core.episode import Episode
+    from dotime.core.intervention import InterventionSpec, InterventionType
+    from dotime.inputs.batches import collate
+    from dotime.inputs.problem import Problem
+    from dotime.interfere.scenario import Scenario
+    from dotime.plotting.episode import plot
+    from dotime.published.registry import SuiteMetadata, available_suites
     from dotime.scoring.comparison import compare
     from dotime.scoring.evaluation import evaluate
     from dotime.scoring.predictions import score
     from dotime.scoring.results import Results
-    from dotime.suite.batches import collate
     from dotime.suite.benchmark_suite import BenchmarkSuite
-    from dotime.suite.checking import validate
-    from dotime.suite.converting import convert, from_frame
-    from dotime.suite.exporting import export
+    from dotime.suite.conversion import convert, from_frame
+    from dotime.suite.export import export
     from dotime.suite.opening import load_benchmark, open_suite
     from dotime.suite.sql import connect, query
+    from dotime.suite.validation import validate
 
 __version__ = VERSION
 
 # Each name is imported when first used, so that `import dotime` loads no engine.
 _HOMES = {
     "BenchmarkSuite": "suite.benchmark_suite",
-    "Episode": "model.episode",
-    "InterventionSpec": "model.intervention",
-    "InterventionType": "model.intervention",
-    "Problem": "model.problem",
+    "Episode": "core.episode",
+    "InterventionSpec": "core.intervention",
+    "InterventionType": "core.intervention",
+    "Problem": "inputs.problem",
     "Results": "scoring.results",
-    "Scenario": "model.scenario",
-    "SuiteMetadata": "release.registry",
-    "available_suites": "release.registry",
-    "collate": "suite.batches",
+    "Scenario": "interfere.scenario",
+    "SuiteMetadata": "published.registry",
+    "available_suites": "published.registry",
+    "collate": "inputs.batches",
     "compare": "scoring.comparison",
     "connect": "suite.sql",
-    "convert": "suite.converting",
+    "convert": "suite.conversion",
     "evaluate": "scoring.evaluation",
-    "export": "suite.exporting",
-    "from_frame": "suite.converting",
+    "export": "suite.export",
+    "from_frame": "suite.conversion",
     "load_benchmark": "suite.opening",
     "open_suite": "suite.opening",
-    "plot": "plotting",
+    "plot": "plotting.episode",
     "query": "suite.sql",
     "score": "scoring.predictions",
-    "validate": "suite.checking",
+    "validate": "suite.validation",
 }
 
 __all__ = [

@@ -1,10 +1,10 @@
 """The reference loader's consumer API, under the same names and signatures."""
 
-from dotime.model.episode import Episode
-from dotime.model.intervention import InterventionSpec, InterventionType
-from dotime.model.query_rows import ENCODINGS as QUERY_TIME_ENCODINGS
-from dotime.model.query_rows import query_time_to_index
-from dotime.release.registry import SuiteMetadata, available_suites
+from dotime.core.episode import Episode
+from dotime.core.intervention import InterventionSpec, InterventionType
+from dotime.core.query_rows import ENCODINGS as QUERY_TIME_ENCODINGS
+from dotime.core.query_rows import query_time_to_index
+from dotime.published.registry import SuiteMetadata, available_suites
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.suite.opening import load_benchmark
 

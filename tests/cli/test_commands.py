@@ -44,7 +44,7 @@ def test_results_go_to_stdout_and_the_suites_covered_to_stderr(cache):
 
 
 def test_each_format_holds_every_row_and_type(monkeypatch):
-    monkeypatch.setattr("dotime.catalog.query.STREAM_ROWS", 64)
+    monkeypatch.setattr("dotime.views.query.STREAM_ROWS", 64)
     sql = "SELECT episode, treated, INTERVAL 1 DAY i, 0 / 0 x FROM episodes WHERE tier < ?"
     query = ("query", "-", "-s", "demo", "-p", "9")
     assert json.loads(run(*query, "--format", "json", stdin=sql).stdout)[199]["treated"] == [0]

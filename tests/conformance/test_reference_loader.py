@@ -14,7 +14,7 @@ import pytest
 
 import dotime
 from dotime.benchmarks import QUERY_TIME_ENCODINGS, query_time_to_index
-from dotime.release.errata import STRUCTURES
+from dotime.published.errata import STRUCTURES
 from tests.support import SHARED, needs_shared, random_suite, row, write_json, write_release
 
 PYTHON = os.environ.get("DOTIME_REFERENCE_PYTHON")

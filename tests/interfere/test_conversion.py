@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dotime
+from dotime.format import writer
 from dotime.interfere import document
-from dotime.release import writer
 from tests.support import (
     assert_engines_agree,
     assert_same_views,

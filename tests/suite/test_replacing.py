@@ -10,9 +10,10 @@ import pytest
 
 import dotime
 from dotime.files import staging_folder
-from dotime.release import writer
-from dotime.release.publish import publish
-from dotime.store import arrays, create, index, inventory
+from dotime.format import writer
+from dotime.format.replacement import publish
+from dotime.store import arrays, index, inventory
+from dotime.store import creation as create
 from tests.support import python_command, snapshot
 
 

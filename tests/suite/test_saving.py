@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dotime
-from dotime.release import writer
+from dotime.format import writer
 from tests.support import assert_same_views, random_suite, snapshot
 
 STORED = Path(__file__).parents[1] / "stored"

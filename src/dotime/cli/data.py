@@ -41,10 +41,10 @@ def query(
       dotime query "SELECT structure, avg(effect) FROM episodes" --suite demo
       dotime query "FROM observations WHERE episode = ?" -p 7 -s demo -o seven.csv
     """
-    from dotime.catalog.query import run_query, stream_query
     from dotime.store.cache import cache_root
     from dotime.suite.locate import sources_of
     from dotime.suite.protection import refuse_overwrite
+    from dotime.views.query import run_query, stream_query
 
     sql = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sql == "-" else sql
     values = [_parameter(text) for text in params]

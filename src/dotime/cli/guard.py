@@ -26,8 +26,8 @@ def check_outputs(arguments: Mapping[str, Any]) -> None:
     outputs = [(f"--{name}", Path(arguments[name])) for name in OUTPUTS if arguments.get(name)]
     if not outputs:
         return
-    from dotime.catalog.inputs import files_named
     from dotime.suite.protection import refuse_overwrite
+    from dotime.views.named_files import files_named
 
     def values(*names: str) -> list[Any]:
         given = filter(None, map(arguments.get, names))

@@ -9,8 +9,8 @@ import dotime
 from dotime.cli.output import emit, human_size, note, output_options, printable, printable_lines
 
 if TYPE_CHECKING:
-    from dotime.catalog.source import Source
-    from dotime.release.registry import Release
+    from dotime.published.registry import Release
+    from dotime.views.source import Source
 
 
 def announce(source: "Source") -> None:
@@ -35,7 +35,7 @@ def list_suites(format: str, output: Path | None) -> None:
 
     from dotime.store.cache import cache_root
     from dotime.store.inventory import inventory
-    from dotime.suite.derived import DEMO, DEMO_EPISODES, DEMO_VERSION
+    from dotime.suite.on_demand import DEMO, DEMO_EPISODES, DEMO_VERSION
 
     rows = [entry[:5] for entry in inventory(cache_root())]
     rows.append((DEMO, DEMO_VERSION, DEMO_EPISODES, None, "built in"))
@@ -56,9 +56,9 @@ def info(suite: str, format: str, output: Path | None) -> None:
     Example:
       dotime info demo
     """
-    from dotime.catalog.query import run_query
     from dotime.store.cache import cache_root
     from dotime.suite.locate import source_of
+    from dotime.views.query import run_query
 
     source = source_of(suite, cache_root())
     summary = """
@@ -114,10 +114,10 @@ def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
       dotime download dot-Identifiability-v1@1.0.0 --source hf
       dotime download 10.5281/zenodo.20919057
     """
-    from dotime.release.registry import find_release, get_release, releases
+    from dotime.published.download.doi import release_of_doi
+    from dotime.published.download.fetch import fetch
+    from dotime.published.registry import find_release, get_release, releases
     from dotime.store.cache import cache_root, cached_suites
-    from dotime.store.download.doi import release_of_doi
-    from dotime.store.download.fetch import fetch
     from dotime.suite.locate import find_cached, source_of, version_meant
 
     root = cache_root()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dotime.errors import DataError
 from dotime.interfere.document import read_document
-from dotime.model.scenario import Scenario
+from dotime.interfere.scenario import Scenario
 
 __all__ = ["Scenario", "load_benchmark"]
 

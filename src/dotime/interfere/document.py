@@ -23,8 +23,8 @@ from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from dotime.errors import DataError
-from dotime.model.seams import ARRAY_KEYS, SEGMENTS, share_a_time
-from dotime.release.documents import describe
+from dotime.format.cells import describe
+from dotime.interfere.seams import ARRAY_KEYS, SEGMENTS, share_a_time
 
 # Parsed JSON takes up to 40 times its text. These keep any one file under 1 GB of memory.
 MAX_FILE_BYTES = 64 << 20

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dotime.errors import DataError, first_few
-from dotime.interfere.sources import find_files
-from dotime.model.episode import Episode
-from dotime.model.intervention import InterventionSpec, InterventionType
-from dotime.model.seams import join_segments
+from dotime.core import annotations
+from dotime.core.episode import Episode
+from dotime.core.intervention import InterventionSpec, InterventionType
+from dotime.core.tensors import to_numpy
+from dotime.errors import DataError, UsageError, first_few
+from dotime.format.manifest import stays_inside
+from dotime.interfere.discovery import find_files
+from dotime.interfere.scenario import Scenario
+from dotime.interfere.seams import join_segments, split_segments
 from dotime.progress import progress
-from dotime.release.manifest import stays_inside
 
 CAVEAT = "Scales differ by thousands between systems; do not pool raw values or errors."
 
@@ -76,6 +79,13 @@ def to_episode(name: str, document: dict[str, Any], scm_id: int) -> Episode:
         metadata={"query_time_idx": steps.tolist(), "dotime": ours, "interfere": layout},
         obs_times=times,
     )
+
+
+def scenario_of(episode: Episode) -> Scenario:
+    if not annotations.is_scenario(episode.metadata):
+        raise UsageError(f"episode {episode.id} has no scenario: it is not from an Interfere file")
+    arrays = map(to_numpy, (episode.obs_times, episode.x_obs, episode.x_int))
+    return Scenario(split_segments(episode.metadata["interfere"], *arrays))
 
 
 def write_files(episodes: Iterable[Episode], count: int, folder: Path) -> None:

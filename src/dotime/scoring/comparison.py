@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from dotime.core.numbers import whole_number
 from dotime.errors import UsageError, unknown
 from dotime.files import StrPath
-from dotime.model.numbers import whole_number
 from dotime.scoring.metrics import interval
 from dotime.scoring.results import Results
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from dotime.baselines.naive import BASELINES
+from dotime.core.numbers import whole_number
 from dotime.errors import ModelError, UsageError, unknown
 from dotime.files import StrPath
-from dotime.model.numbers import whole_number
 from dotime.progress import progress
-from dotime.scoring.baselines import BASELINES
 from dotime.scoring.checkpoint import open_checkpoint
 from dotime.scoring.job import Job, Outcome
 from dotime.scoring.parallel import runner

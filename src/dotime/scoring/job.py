@@ -6,16 +6,16 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from dotime.catalog.source import Source
+from dotime.baselines.naive import AR1, Mean
+from dotime.core import annotations
+from dotime.core.episode import Episode
+from dotime.core.numbers import one_per_query
+from dotime.core.tensors import with_tensors
 from dotime.errors import ModelError
-from dotime.model import annotations
-from dotime.model.episode import Episode
-from dotime.model.numbers import one_per_query
-from dotime.model.problem import Problem
-from dotime.model.tensors import with_tensors
+from dotime.inputs.problem import Problem
 from dotime.scoring import stages
-from dotime.scoring.baselines import AR1, Mean
 from dotime.suite.benchmark_suite import BenchmarkSuite
+from dotime.views.source import Source
 
 
 class Outcome(TypedDict):

@@ -8,17 +8,17 @@ import numpy as np
 import polars as pl
 from polars import col
 
-from dotime.model.episode import Episode
-from dotime.model.numbers import whole_number
+from dotime.baselines.naive import Zero
+from dotime.core.episode import Episode
+from dotime.core.numbers import whole_number
+from dotime.importers.tables.table import Table
 from dotime.scoring import stages
-from dotime.scoring.baselines import Zero
 from dotime.scoring.job import Job
+from dotime.scoring.prediction_table import CELL_KEYS, keyed_rows, open_predictions, refuse
 from dotime.scoring.results import Results
 from dotime.scoring.task import Protocol, Task
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
-from dotime.tables.predictions import CELL_KEYS, keyed_rows, open_predictions, refuse
-from dotime.tables.table import Table
 
 REGIME_OF_STAGE = {"forecast": "obs", "response": "int"}
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dotime.model.episode import Episode
-from dotime.model.numbers import real_array
-from dotime.model.scenario import Scenario
+from dotime.core.episode import Episode
+from dotime.core.numbers import real_array
+from dotime.interfere.scenario import Scenario
 
 Floats = NDArray[np.float64]
 

@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeAlias
 import polars as pl
 from polars import col
 
-from dotime.catalog import scans
 from dotime.errors import UsageError, unknown
 from dotime.files import digest
 from dotime.scoring.results import QUERY_COLUMNS, QUERY_COLUMNS_OF_MODELS, Results, Run
@@ -15,6 +14,7 @@ from dotime.scoring.stages import STAGE_COLUMNS
 from dotime.store.admission import admit
 from dotime.store.forks import require_polars
 from dotime.suite.benchmark_suite import BenchmarkSuite
+from dotime.views import scans
 
 Protocol: TypeAlias = Literal["default", "published"]
 

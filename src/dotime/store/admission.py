@@ -12,11 +12,11 @@ from typing import Any
 
 from dotime.errors import DataError
 from dotime.files import atomic_file, digest, require_utf8, scratch, stamp
-from dotime.release import errata
-from dotime.release.manifest import Manifest, read_manifest
-from dotime.release.publish import Published, read_steadily, restore_interrupted, suite_stamps
-from dotime.release.registry import Release, SuiteMetadata, find_release, version_history
-from dotime.store import cache
+from dotime.format.manifest import STRUCTURE_ALIASES, Manifest, read_manifest
+from dotime.format.replacement import Published, read_steadily, restore_interrupted, suite_stamps
+from dotime.published import errata
+from dotime.published.registry import Release, SuiteMetadata, find_release, version_history
+from dotime.store.derived import DECODING_VERSION, DERIVED, writable_derived
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class Admitted:
             release.doi if release else str(manifest.ours.get("doi") or ""),
             release.description if release else str(manifest.ours.get("description") or ""),
             self.starts[-1],
-            tuple(errata.STRUCTURE_ALIASES.get(name, name) for name in structures),
+            tuple(STRUCTURE_ALIASES.get(name, name) for name in structures),
             manifest.document.get("license") or "",
             release.hf_repo_id if release else "",
             query_time_encoding=release.query_time_encoding if release else None,
@@ -127,13 +127,13 @@ def _admit(folder: Path, root: Path, repair: bool) -> Admitted:
     manifest = read_manifest(folder)
     for base in (root, scratch()):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            facts = json.loads((base / cache.DERIVED / _receipt(folder, repair)).read_bytes())
+            facts = json.loads((base / DERIVED / _receipt(folder, repair)).read_bytes())
             facts["index"] = Path(facts["index"])
             is_same = facts.pop("manifest") == digest(manifest.document)
             if is_same and facts["stamps"] == _stamps(folder, manifest, facts["index"]):
                 return Admitted(folder, root, repair, manifest, **facts)
 
-    from dotime.store.verification import ensure_index  # pyarrow, which a warm open spares
+    from dotime.store.first_open import ensure_index  # pyarrow, which a warm open spares
 
     before = Published(manifest, suite_stamps(folder, manifest))
     facts = ensure_index(folder, manifest, root, repair=repair, hashed=False)
@@ -146,7 +146,7 @@ def admit_verified(
     """Record what `ensure_index` found in the files that had these stamps."""
     facts = {**facts, "stamps": [*suite.stamps, stamp(facts["index"])]}
     receipt = {**facts, "manifest": digest(suite.manifest.document)}
-    with atomic_file(cache.writable_derived(root, _receipt(folder, repair))) as draft:
+    with atomic_file(writable_derived(root, _receipt(folder, repair))) as draft:
         draft.write_text(json.dumps(receipt, default=str))
     return Admitted(folder, root, repair, suite.manifest, **facts)
 
@@ -164,15 +164,15 @@ def readmit(folder: Path, root: Path, repair: bool, fingerprint: str) -> Admitte
 
 def forget(folder: Path, root: Path) -> None:
     """Delete what was derived from a suite."""
-    for receipt in (root / cache.DERIVED / _receipt(folder, repair) for repair in (True, False)):
+    for receipt in (root / DERIVED / _receipt(folder, repair) for repair in (True, False)):
         with suppress(OSError, ValueError, KeyError):
             key = json.loads(receipt.read_bytes())["key"]
-            for path in [*root.glob(f"{cache.DERIVED}/*/{key}*"), receipt]:
+            for path in [*root.glob(f"{DERIVED}/*/{key}*"), receipt]:
                 path.unlink()
 
 
 def _receipt(folder: Path, repair: bool) -> str:
-    return f"receipts/{digest(cache.DECODING_VERSION, str(folder.resolve()), repair)}.json"
+    return f"receipts/{digest(DECODING_VERSION, str(folder.resolve()), repair)}.json"
 
 
 def _stamps(folder: Path, manifest: Manifest, index: Path) -> list[list[int]]:

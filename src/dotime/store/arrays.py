@@ -16,12 +16,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from dotime.core.episode import Episode
+from dotime.core.intervention import InterventionSpec
 from dotime.files import ends_with
-from dotime.model.episode import Episode
-from dotime.model.intervention import InterventionSpec
-from dotime.release.shards import Lists, read_ahead, read_batches
+from dotime.format.shards import Lists, read_ahead, read_batches
 from dotime.store.admission import Admitted
-from dotime.store.cache import derive
+from dotime.store.derived import derive
 
 _FROM_SHARD = ("intervention_json", "query_target", "query_time", "y_true", "obs_times", "obs_mask")
 _FROM_INDEX = ("structure", "scm_id", "n_vars", "last_step", "metadata")

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dotime.errors import DataError
+from dotime.format.contracts import Episodes
+from dotime.format.manifest import Manifest
+from dotime.format.report import Report
+from dotime.format.shards import read_ahead, read_batches
 from dotime.progress import progress
-from dotime.release.contracts import Episodes
-from dotime.release.manifest import Manifest
-from dotime.release.report import Report
-from dotime.release.shards import read_ahead, read_batches
-from dotime.store.decode import decode_shard
-from dotime.store.explain import Conventions
+from dotime.published.conventions import Conventions
+from dotime.store.decoding import decode_shard
 from dotime.store.index_schema import complete
 
 

@@ -12,11 +12,13 @@ from dotime.files import (
     remove_abandoned,
     size_of,
 )
-from dotime.release.manifest import folder_name, read_manifest
-from dotime.release.publish import previous_copy, read_steadily, remove_leftovers
-from dotime.release.registry import find_release, releases
+from dotime.format.manifest import folder_name, read_manifest
+from dotime.format.replacement import missing_files, previous_copy, read_steadily, remove_leftovers
+from dotime.published.download import DOWNLOADS
+from dotime.published.registry import find_release, releases
 from dotime.store import cache
 from dotime.store.admission import forget
+from dotime.store.derived import DERIVED
 
 
 class Entry(NamedTuple):
@@ -40,12 +42,10 @@ def inventory(root: Path) -> list[Entry]:
     local, entries = cache.cached_suites(root), []
     for release in (release for versions in releases().values() for release in versions.values()):
         folder = root / folder_name(release.name, release.version)
-        if folder in local and not cache.missing_files(folder):
+        if folder in local and not missing_files(folder):
             entries.append(_entry(folder, local[folder]))
         else:
-            begun = [
-                path for path in (folder, root / cache.DOWNLOADS / folder.name) if path.exists()
-            ]
+            begun = [path for path in (folder, root / DOWNLOADS / folder.name) if path.exists()]
             size, state = (
                 (sum(map(size_of, begun)), "partial") if begun else (None, "not downloaded")
             )
@@ -58,7 +58,7 @@ def inventory(root: Path) -> list[Entry]:
 
 def _entry(folder: Path, suite: cache.Cached) -> Entry:
     manifest, state = suite.manifest, "local"
-    if manifest is None or cache.missing_files(folder):
+    if manifest is None or missing_files(folder):
         state = "damaged"
     elif release := find_release(suite.name, suite.version):
         state = "downloaded" if release.has_shards(s.md5 for s in manifest.shards) else "unofficial"
@@ -67,7 +67,7 @@ def _entry(folder: Path, suite: cache.Cached) -> Entry:
 
 
 def verify_suite(entry: Entry) -> None:
-    from dotime.release.shards import verify_shards
+    from dotime.format.shards import verify_shards
 
     read_steadily(entry.folder, lambda: verify_shards(entry.folder, read_manifest(entry.folder)))
 
@@ -75,13 +75,13 @@ def verify_suite(entry: Entry) -> None:
 def clean(root: Path) -> int:
     """Delete derived and partial files, but none that is being written, and return their size."""
     cache.cached_suites(root)  # puts back any suite whose replacement was cut short
-    freed = remove_abandoned(root) + remove_abandoned(root / cache.DOWNLOADS)
-    freed += _delete_derived(root / cache.DERIVED)
+    freed = remove_abandoned(root) + remove_abandoned(root / DOWNLOADS)
+    freed += _delete_derived(root / DERIVED)
     for folder in list(root.glob("[!.]*/")):
         freed += remove_leftovers(folder)
-        if not cache.missing_files(folder):  # otherwise the earlier copy may be the only one
+        if not missing_files(folder):  # otherwise the earlier copy may be the only one
             freed += _delete(previous_copy(folder))
-    for pool in list(root.glob(f"{cache.DOWNLOADS}/*/")):
+    for pool in list(root.glob(f"{DOWNLOADS}/*/")):
         with one_at_a_time(pool, wait=False) as is_idle:
             freed += _delete(pool) if is_idle else 0
     return freed
@@ -113,7 +113,7 @@ def _delete(folder: Path) -> int:
 def remove(entry: Entry, root: Path) -> None:
     forget(entry.folder, root)
     discard(previous_copy(entry.folder))
-    discard(root / cache.DOWNLOADS / entry.folder.name)
+    discard(root / DOWNLOADS / entry.folder.name)
     if entry.folder.is_symlink():
         entry.folder.unlink()  # the data stays where the link pointed
     else:

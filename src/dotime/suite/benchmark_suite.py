@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
-from dotime.catalog.source import Source
+from dotime.core.episode import Episode
+from dotime.core.numbers import generator
+from dotime.core.tensors import torch, with_tensors
 from dotime.errors import NotFoundError, UsageError, first_few, unknown
 from dotime.files import StrPath
-from dotime.model.episode import Episode
-from dotime.model.numbers import generator
-from dotime.model.tensors import torch, with_tensors
-from dotime.release.registry import SuiteMetadata
+from dotime.inputs.batches import collate
+from dotime.published.registry import SuiteMetadata
 from dotime.store.arrays import EpisodeReader, read_index
 from dotime.store.forks import require_polars
-from dotime.suite.batches import collate
+from dotime.views.source import Source
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from dotime.catalog.query import Params, Tables
+    from dotime.views.query import Params, Tables
 
 NO_STRUCTURE = "_all"
 
@@ -160,13 +160,13 @@ class BenchmarkSuite:
         self, sql: str, params: "Params" = None, *, tables: "Tables" = None
     ) -> "pl.DataFrame":
         """`dotime.query` over these episodes alone."""
-        from dotime.catalog.query import run_query
+        from dotime.views.query import run_query
 
         return run_query([self.source], sql, params, tables)
 
     def scan(self, view: str = "observations") -> "pl.LazyFrame":
         """A view as a LazyFrame, with the rows that SQL gives."""
-        from dotime.catalog.scans import scan
+        from dotime.views.scans import scan
 
         require_polars("a scan, or a Polars condition,")
         return scan(self.source, view)

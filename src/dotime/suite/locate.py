@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from dotime.catalog.source import Source
 from dotime.errors import DataError, NotFoundError, UsageError, unknown
 from dotime.files import StrPath
-from dotime.release.manifest import MANIFEST
-from dotime.release.publish import restore_interrupted
-from dotime.release.registry import available_suites, get_release, release_in, releases
+from dotime.format.manifest import MANIFEST
+from dotime.format.replacement import missing_files, restore_interrupted
+from dotime.published.registry import available_suites, get_release, release_in, releases
 from dotime.store import cache
 from dotime.store.admission import admit
-from dotime.suite import derived
+from dotime.suite import on_demand
+from dotime.views.source import Source
 
 if TYPE_CHECKING:
     from dotime.suite.benchmark_suite import BenchmarkSuite
@@ -37,8 +37,8 @@ def find_folder(reference: StrPath, root: Path) -> Path:
 
 
 def find_cached(name: str, version: str, root: Path) -> Path | None:
-    if name == derived.DEMO and version in ("latest", derived.DEMO_VERSION):
-        return derived.demo_folder(root)
+    if name == on_demand.DEMO and version in ("latest", on_demand.DEMO_VERSION):
+        return on_demand.demo_folder(root)
     local = cache.cached_suites(root)
     wanted = (name, version_meant(name, version, local.values()))
     return next((at for at, suite in local.items() if (suite.name, suite.version) == wanted), None)
@@ -46,7 +46,7 @@ def find_cached(name: str, version: str, root: Path) -> Path | None:
 
 def version_meant(name: str, version: str, local: Iterable[cache.Cached]) -> str:
     """The one rule for a bare name: the newest version that is published or in the cache."""
-    if version != "latest" or name == derived.DEMO:
+    if version != "latest" or name == on_demand.DEMO:
         return version
     known = [*releases().get(name, ()), *(suite.version for suite in local if suite.name == name)]
     return max(known, key=cache.version_order, default=version)
@@ -63,7 +63,7 @@ def not_cached(name: str, version: str, root: Path) -> NotFoundError:
         )
     if versions:
         return unknown(f"{name} version", version, versions)
-    return unknown("suite", name, [derived.DEMO, *available_suites(), *(s.name for s in local)])
+    return unknown("suite", name, [on_demand.DEMO, *available_suites(), *(s.name for s in local)])
 
 
 def admit_whole(folder: Path, root: Path, *, repair: bool = True) -> Source:
@@ -74,7 +74,7 @@ def admit_whole(folder: Path, root: Path, *, repair: bool = True) -> Source:
         release = release_in(folder.name)
         if release is None or folder.parent != root:
             raise
-        force = "" if cache.missing_files(folder) else " --force"
+        force = "" if missing_files(folder) else " --force"
         raise DataError(f"{error}. To mend it: dotime download {release}{force}") from None
 
 
@@ -88,7 +88,7 @@ def folder_at(path: Path, root: Path) -> Path:
     if path.is_dir() and ((path / MANIFEST).exists() or any(path.glob("*.parquet"))):
         return path
     if path.is_dir() or path.suffix.lower() in (".json", ".zip"):
-        return derived.converted_folder(path, root)
+        return on_demand.converted_folder(path, root)
     raise UsageError(f"{path} is not a suite folder or an Interfere file; see `dotime convert`")
 
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from dotime.files import StrPath
-from dotime.release.manifest import folder_name
-from dotime.release.registry import find_release, get_release, releases
-from dotime.store.cache import cache_root, cached_suites, missing_files
+from dotime.format.manifest import folder_name
+from dotime.format.replacement import missing_files
+from dotime.published.registry import find_release, get_release, releases
+from dotime.store.cache import cache_root, cached_suites
 from dotime.suite import locate
 from dotime.suite.benchmark_suite import BenchmarkSuite
 
@@ -48,7 +49,7 @@ def load_benchmark(
     if release := find_release(name, version):
         folder = root / folder_name(name, release.version)
         if force_download or folder not in cached_suites(root) or missing_files(folder):
-            from dotime.store.download.fetch import fetch  # `requests` is slow to import
+            from dotime.published.download.fetch import fetch  # `requests` is slow to import
 
             fetch(release, root, force=force_download)
     elif found := locate.find_cached(name, version, root):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from dotime.errors import DataError, UsageError
 from dotime.files import StrPath
-from dotime.release.manifest import MANIFEST, is_suite_folder, read_manifest
-from dotime.release.publish import suite_files
-from dotime.store.cache import DERIVED, cache_root
+from dotime.format.manifest import MANIFEST, is_suite_folder, read_manifest
+from dotime.format.replacement import suite_files
+from dotime.store.cache import cache_root
+from dotime.store.derived import DERIVED
 
 
 def refuse_overwrite(
@@ -70,6 +71,6 @@ def _interfere_files(paths: list[Path]) -> Iterator[Path]:
         if path.suffix.lower() in (".json", ".zip") and path.is_file():
             yield path
         elif path.is_dir() and not is_suite_folder(path):
-            from dotime.interfere.sources import json_files_in
+            from dotime.interfere.discovery import json_files_in
 
             yield from json_files_in(path)

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from dotime.core.episode import Episode, queries_of
+from dotime.core.query_rows import query_rows, settle_encoding
 from dotime.errors import DataError
 from dotime.files import scratch
-from dotime.model.episode import Episode, queries_of
-from dotime.model.query_rows import query_rows, settle_encoding
-from dotime.release import errata
-from dotime.release.manifest import folder_name
-from dotime.release.registry import SuiteMetadata, find_release
+from dotime.format.manifest import folder_name
+from dotime.published import errata
+from dotime.published.registry import SuiteMetadata, find_release
 from dotime.store.admission import Admitted
 from dotime.store.cache import cache_root
-from dotime.store.create import create_suite, create_temporary
+from dotime.store.creation import create_suite, create_temporary
 
 
 def save_copy(

@@ -3,11 +3,11 @@
 import duckdb
 import polars as pl
 
-from dotime.catalog.connection import open_connection
-from dotime.catalog.query import Params, Tables, run_query
 from dotime.files import StrPath
 from dotime.store.cache import cache_root
 from dotime.suite.locate import Suites, sources_of
+from dotime.views.connection import open_connection
+from dotime.views.query import Params, Tables, run_query
 
 
 def query(

@@ -1,0 +1,120 @@
+"""One pair of runs, with and without an intervention, and the questions asked about it."""
+
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dotime.core import annotations
+from dotime.core.intervention import InterventionSpec
+from dotime.core.query_rows import Queries, query_rows
+from dotime.core.tensors import Array, like, to_numpy
+
+if TYPE_CHECKING:
+    from dotime.interfere.scenario import Scenario
+
+
+@dataclass(eq=False, repr=False)
+class Episode:
+    x_obs: Array  # (length, n_vars), without the intervention
+    x_int: Array  # (length, n_vars), with it
+    intervention: InterventionSpec
+    y_true: Array  # (queries,)
+    query_target: Array  # (queries,) column indices
+    query_time: Array  # (queries,) as stored; `query_time_idx` has the rows
+    structure: str | None = None
+    scm_id: int | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    obs_times: Array | None = None  # (length,); None means that time is the row index
+    obs_mask: Array | None = None  # (length, n_vars), True where x_obs was observed
+    id: int | None = field(default=None, kw_only=True)  # the views' `episode`
+
+    @property
+    def n_vars(self) -> int:
+        return int(self.x_obs.shape[-1])
+
+    @property
+    def length(self) -> int:
+        return int(self.x_obs.shape[0])
+
+    @property
+    def name(self) -> str | None:
+        return annotations.name(self.metadata)
+
+    @property
+    def times(self) -> Array:
+        """The clock at each row: `obs_times`, or else the row index."""
+        if self.obs_times is not None:
+            return self.obs_times
+        return like(self.x_obs, np.arange(self.length, dtype=np.float64))
+
+    @property
+    def query_time_idx(self) -> Array:
+        """The row of each query."""
+        rows = self.metadata.get("query_time_idx")
+        if rows is None:
+            rows = query_rows(queries_of(self))
+        return like(self.x_obs, np.array(rows, dtype=np.int64, ndmin=1))
+
+    @property
+    def is_self_query(self) -> bool:
+        """Whether every query reads a treated variable."""
+        asked = to_numpy(self.query_target).ravel().tolist()
+        return bool(asked) and set(asked) <= set(self.intervention.targets)
+
+    @cached_property
+    def scenario(self) -> "Scenario":
+        """The episode as the Interfere file that it was converted from."""
+        from dotime.interfere.episodes import scenario_of  # it builds on Episode
+
+        return scenario_of(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a plain Episode, whatever a subclass reads its fields from.
+        return object.__new__, (Episode,), {f.name: getattr(self, f.name) for f in fields(self)}
+
+    def __eq__(self, other: object) -> bool:
+        """Equal in data, NaN included. Identity and metadata are not compared."""
+        if not isinstance(other, Episode):
+            return NotImplemented
+        labels = ("structure", "scm_id", "intervention")
+        arrays = ("x_obs", "x_int", "y_true", "query_target", "query_time_idx", "times")
+        return all(getattr(self, name) == getattr(other, name) for name in labels) and all(
+            np.array_equal(getattr(self, name), getattr(other, name), equal_nan=True)
+            for name in arrays
+        )
+
+    def __repr__(self) -> str:
+        labels = {"id": self.id, "name": self.name, "structure": self.structure}
+        known = "".join(f"{key}={value!r}, " for key, value in labels.items() if value is not None)
+        return (
+            f"Episode({known}shape=({self.length}, {self.n_vars}), "
+            f"queries={to_numpy(self.y_true).size}, {self.intervention!r})"
+        )
+
+
+def queries_of(episode: Episode) -> Queries:
+    times = episode.obs_times
+    return Queries(
+        to_numpy(episode.query_time).ravel().tolist(),
+        to_numpy(episode.query_target).ravel().tolist(),
+        to_numpy(episode.y_true).ravel().tolist(),
+        to_numpy(episode.x_int),
+        None if times is None else to_numpy(times),
+    )
+
+
+def shares_noise(x_obs: Array, x_int: Array, onset: int | None) -> bool | None:
+    """Whether the arms are identical before the onset; None if one has no history to show it."""
+    if not onset:
+        return None
+    first, other = x_obs.item(0), x_int.item(0)
+    if first < other or first > other:
+        return False  # settles most unshared pairs without reading them
+    before, after = x_obs[:onset], x_int[:onset]
+    if first == other and before.tobytes() == after.tobytes():
+        return True
+    if np.isnan(before).all() or np.isnan(after).all():
+        return None
+    return np.array_equal(before, after, equal_nan=True)

@@ -1,0 +1,51 @@
+"""Checks on the numbers that callers and their models hand over."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dotime.core.tensors import to_numpy
+from dotime.errors import UsageError
+
+
+def whole_number(name: str, value: Any, minimum: int = 0) -> int:
+    """An argument as a plain int, which JSON can hold where a NumPy integer fails."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be a whole number, {minimum} or more, not {value!r}")
+    return int(value)
+
+
+def generator(seed: int | None) -> np.random.Generator:
+    return np.random.default_rng(None if seed is None else whole_number("seed", seed))
+
+
+def real_array(values: Any) -> NDArray[Any]:
+    """An array of floats, with NaN for masked cells.
+
+    Raises ValueError for text, dates and complex numbers, all of which NumPy would convert.
+    """
+    array: NDArray[Any] = to_numpy(values)
+    if array.dtype.kind != "f":
+        is_real = array.dtype.kind in "iub" or (
+            array.dtype.kind == "O" and all(isinstance(item, Real) for item in array.flat)
+        )
+        if not is_real:
+            raise ValueError(f"expected real numbers, not {array.ravel()[:1]!r}")
+        array = array.astype(np.float64)
+    if isinstance(values, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(values), array.dtype.type(np.nan), array)
+    return array
+
+
+def one_per_query(values: Any, n_queries: int) -> NDArray[np.float64]:
+    """Predictions as a flat array. A grid is refused, since it may be transposed."""
+    array = real_array(values)
+    if array.size != n_queries:
+        raise ValueError(f"it returned {array.size} predictions for {n_queries} queries")
+    if array.size and max(array.shape, default=1) != array.size:
+        raise ValueError(
+            f"it returned shape {array.shape}; return a flat array in the order of the queries"
+        )
+    return array.astype(np.float64).ravel()

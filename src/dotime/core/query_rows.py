@@ -1,0 +1,144 @@
+"""Which row a `query_time` means. Suites encode it in four ways, and the value does not say."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dotime.core.tensors import to_numpy
+from dotime.errors import DataError, UsageError
+
+ENCODINGS = ("step", "index/T", "index/(T-1)", "time/span")
+SPAN_TOLERANCE = 1e-6  # the fractions were rounded to float32
+
+
+class Queries(NamedTuple):
+    """One episode's queries, with the data that can confirm their rows."""
+
+    query_time: list[float]
+    query_target: list[int]
+    y_true: list[float]
+    x_int: NDArray[Any]
+    obs_times: NDArray[Any] | None
+
+    def rows(self, encoding: str) -> list[int] | None:
+        """The rows under `encoding`, or None if one falls between rows or outside them."""
+        length = len(self.x_int)
+        if encoding == "time/span" and self.obs_times is not None and length > 1:
+            return _rows_on_clock(np.array(self.query_time), self.obs_times)
+        scale = _rows_per_unit(encoding, length)
+        slack = max(1e-3, scale * 2e-7)  # the fractions were rounded to float32
+        rows = []
+        for time in self.query_time:
+            position = time * scale
+            if not -0.5 < position < length - 0.5 or abs(position - round(position)) > slack:
+                return None
+            rows.append(round(position))
+        return rows
+
+    def confirms(self, rows: list[int]) -> bool:
+        try:
+            found = self.x_int[rows, self.query_target]
+            return np.allclose(found, self.y_true, rtol=1e-6, atol=0, equal_nan=True)
+        except (IndexError, ValueError):
+            return False  # a malformed episode, which its decoding reports
+
+
+def _rows_per_unit(encoding: str, length: int) -> int:
+    return {"step": 1, "index/T": length}.get(encoding, length - 1)
+
+
+def _rows_on_clock(fractions: NDArray[Any], times: NDArray[Any]) -> list[int] | None:
+    """The rows at these fractions of the time span, or None if one falls between rows."""
+    elapsed = times - times[0]
+    clock = elapsed / elapsed[-1] if elapsed[-1] > 0 else np.zeros(len(times))
+    distance = np.abs(clock - fractions[:, None])
+    return distance.argmin(1).tolist() if (distance.min(1) <= SPAN_TOLERANCE).all() else None
+
+
+def settle_encoding(episodes: Iterable[Queries]) -> str:
+    """The one encoding that fits, reading no more episodes than it takes to tell."""
+    on_grid, confirmed = set(ENCODINGS), set(ENCODINGS)
+    differing: set[frozenset[str]] = set()
+
+    def agree(encodings: set[str]) -> bool:
+        return bool(encodings) and not any(pair <= encodings for pair in differing)
+
+    for queries in episodes:
+        rows = {name: found for name in on_grid if (found := queries.rows(name)) is not None}
+        if not rows:
+            break  # a fault of this episode, which its decoding reports
+        on_grid = set(rows)
+        confirmed = {name for name in confirmed & on_grid if queries.confirms(rows[name])}
+        differing |= {frozenset((a, b)) for a in rows for b in rows if rows[a] != rows[b]}
+        if len(on_grid) == 1:
+            break
+    for candidates in (on_grid, confirmed):
+        if agree(candidates):
+            return max(candidates, key=ENCODINGS.index)
+    raise DataError(
+        f"query_time could mean {' or '.join(sorted(confirmed or on_grid))}, and y_true does not "
+        "tell which; record each query's row in metadata['query_time_idx']"
+    )
+
+
+def query_rows(queries: Queries, encoding: str | None = None) -> list[int]:
+    """The rows of one episode's queries, under `encoding` or the one that its data settles."""
+    rows = queries.rows(encoding or settle_encoding([queries]))
+    if rows is None:
+        read_as = f", read as {encoding}," if encoding else ""
+        raise DataError(
+            f"query_time {queries.query_time}{read_as} is outside the trajectory "
+            f"or between two of its {len(queries.x_int)} rows"
+        )
+    return rows
+
+
+def query_time_to_index(
+    query_time: ArrayLike, length: int, encoding: str | None = None, times: ArrayLike | None = None
+) -> list[int]:
+    """The rows that query times stand for, by the reference loader's rules.
+
+    An episode of a suite has its rows already, in `query_time_idx`.
+
+    Args:
+        query_time: Each query's encoded time, as numbers, an array or a tensor.
+        length: The number of rows of the trajectory.
+        encoding: One of `QUERY_TIME_ENCODINGS`; a published suite's is in
+            `suite.meta.query_time_encoding`. None takes values up to 1 as "index/T" and others
+            as steps, which is wrong for the continuous suites.
+        times: Each row's time, which "time/span" needs.
+
+    Returns:
+        A row for each query. One past either end becomes the first or the last row.
+
+    Raises:
+        UsageError: An argument is wrong, or a query falls between two rows. It is a ValueError.
+
+    Example:
+        >>> query_time_to_index([0.25, 1.0], 5, "index/(T-1)")
+        [1, 4]
+    """
+    if length < 1:
+        raise UsageError(f"length must be 1 or more, not {length}")
+    if encoding not in (None, *ENCODINGS):
+        raise UsageError(f"unknown encoding {encoding!r}; choose from {', '.join(ENCODINGS)}")
+    values = to_numpy(query_time).astype(np.float64).ravel()
+    if not np.isfinite(values).all():
+        raise UsageError(f"query_time {values} holds a number that is not finite")
+    if encoding == "time/span":
+        if times is None or (clock := to_numpy(times)).size != length:
+            raise UsageError(f"the encoding 'time/span' needs `times`, {length} of them")
+        rows = _rows_on_clock(values, clock.astype(np.float64).ravel())
+    elif encoding is None:
+        rows = np.where(values <= 1, np.rint(values * length), np.floor(values)).tolist()
+    else:
+        positions = values * _rows_per_unit(encoding, length)
+        on_rows = np.abs(positions - np.rint(positions)) <= max(1e-3, length * 1e-6)
+        rows = np.rint(positions).tolist() if on_rows.all() else None
+    if rows is None:
+        raise UsageError(
+            f"query_time {values}, read as {encoding}, is between two of {length} rows"
+        )
+    return [int(min(max(row, 0), length - 1)) for row in rows]

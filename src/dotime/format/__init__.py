@@ -1,0 +1,1 @@
+"""The stored format: manifests, shards and their contracts."""

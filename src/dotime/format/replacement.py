@@ -1,0 +1,236 @@
+"""Putting a finished suite in place, so that nobody sees half of it.
+
+A new folder is renamed into place. In a folder that exists, the new shards arrive beside the old
+under names of their own, one rename replaces the manifest, and then the old shards are deleted.
+"""
+
+import dataclasses
+import errno
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from dotime.errors import DataError, UsageError
+from dotime.files import (
+    aside,
+    atomic_file,
+    digest,
+    discard,
+    ends_with,
+    is_draft,
+    locked,
+    prepare_to_replace,
+    remove_abandoned,
+    size_of,
+    stamp,
+)
+from dotime.format.manifest import MANIFEST, Manifest, Shard, read_manifest, stays_inside
+
+T = TypeVar("T")
+
+PREVIOUS_SUFFIX = ".dotime-previous"
+LOCK = ".dotime"
+JOURNAL = ".dotime-replacing"  # the shards of a replacement under way, old and new
+READ_ATTEMPTS = 20
+
+
+class Published(NamedTuple):
+    """A suite as it was put in place. Another writer may have replaced it since."""
+
+    manifest: Manifest
+    stamps: list[list[int]]
+
+
+def suite_files(folder: Path, manifest: Manifest) -> list[Path]:
+    return [folder / MANIFEST, *(folder / shard.file for shard in manifest.shards)]
+
+
+def suite_stamps(folder: Path, manifest: Manifest) -> list[list[int]]:
+    return [stamp(path) for path in suite_files(folder, manifest)]
+
+
+def check_destination(destination: Path, *, overwrite: bool) -> None:
+    restore_interrupted(destination)
+    remove_leftovers(destination)
+    if not destination.exists():
+        return
+    if destination.is_dir() and all(
+        is_draft(path.name) or path.name.startswith(LOCK) for path in destination.iterdir()
+    ):
+        return
+    remove_leftovers(destination)  # waits for a writer that has just begun to move its shards in
+    try:
+        read_manifest(destination)
+    except DataError:
+        raise UsageError(f"{destination} exists and is not a suite; choose another path") from None
+    if not overwrite:
+        raise UsageError(
+            f"{destination} already holds a suite; replace it with --overwrite (overwrite=True)"
+        )
+
+
+def publish(
+    staged: Path, destination: Path, *, replace: bool, keep_names: bool = True
+) -> Published:
+    """Move the suite in `staged` to `destination`, whose other files stay where they are.
+
+    Without `keep_names`, shards that replace a suite keep the names that they arrive under.
+    Raises FileExistsError if there is a suite already and `replace` is False.
+    """
+    manifest = read_manifest(staged)
+    restore_interrupted(destination)
+    if not destination.exists():
+        published = Published(manifest, suite_stamps(staged, manifest))
+        try:
+            staged.rename(destination)
+            return published
+        except OSError:
+            if not destination.is_dir():  # otherwise another writer was first
+                raise
+    with locked(destination / LOCK):
+        if not replace and (destination / MANIFEST).exists():
+            raise FileExistsError(errno.EEXIST, "it already holds a suite", str(destination))
+        _finish(destination)
+        old = _shards_in(destination)
+        names = [shard.file for shard in manifest.shards]
+        arriving = [_arriving_name(shard, old) for shard in manifest.shards]
+        rounds = [arriving, names] if keep_names and arriving != names else [arriving]
+        try:
+            with atomic_file(destination / JOURNAL) as draft:
+                draft.write_text(json.dumps([*old, *(name for one in rounds for name in one)]))
+            for files in rounds:
+                _install(staged, manifest, destination, files)
+        finally:
+            _finish(destination)
+        if old and destination.name:
+            discard(previous_copy(destination))
+        for shard in manifest.shards:  # first, because losing a link changes a file's stamp
+            (staged / shard.file).unlink()
+        manifest = _renamed(manifest, rounds[-1])
+        return Published(manifest, suite_stamps(destination, manifest))
+
+
+def _arriving_name(shard: Shard, old: dict[str, Shard]) -> str:
+    """A name that no reader of the old suite can take for other bytes."""
+    if not old or (shard.md5 and shard.file in old and old[shard.file].md5 == shard.md5):
+        return shard.file
+    path = Path(shard.file)
+    return path.with_stem(f"{path.stem}-{digest(shard.md5 or os.urandom(8))[:12]}").as_posix()
+
+
+def _renamed(manifest: Manifest, files: list[str]) -> Manifest:
+    entries = zip(manifest.document["shards"], files, strict=True)
+    document = {**manifest.document, "shards": [{**entry, "file": file} for entry, file in entries]}
+    shards = (shard._replace(file=file) for shard, file in zip(manifest.shards, files, strict=True))
+    return dataclasses.replace(manifest, shards=tuple(shards), document=document)
+
+
+def _install(staged: Path, manifest: Manifest, folder: Path, files: list[str]) -> None:
+    """Make the staged suite the folder's, with its shards under these names.
+
+    Links among the old files are replaced, not written through: they lead to another suite's.
+    """
+    old = [folder / file for file in _shards_in(folder) if (folder / file).exists()]
+    with aside(staged / MANIFEST) as draft:
+        for number, (shard, file) in enumerate(zip(manifest.shards, files, strict=True)):
+            try:
+                draft.hardlink_to(staged / shard.file)
+            except OSError:
+                shutil.copyfile(staged / shard.file, draft)
+            prepare_to_replace(draft, old[min(number, len(old) - 1)] if old else folder / MANIFEST)
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(folder / file)
+            draft.unlink(missing_ok=True)  # a rename between two links to one file does nothing
+        if files == [shard.file for shard in manifest.shards]:
+            shutil.copyfile(staged / MANIFEST, draft)
+        else:
+            draft.write_text(json.dumps(_renamed(manifest, files).document, indent=2) + "\n")
+        prepare_to_replace(draft, folder / MANIFEST)
+        draft.replace(folder / MANIFEST)
+
+
+def _shards_in(folder: Path) -> dict[str, Shard]:
+    try:
+        return {shard.file: shard for shard in read_manifest(folder).shards}
+    except DataError:
+        return {}
+
+
+def _finish(folder: Path) -> int:
+    """Delete the journal's shards that the manifest does not list, and return their size."""
+    try:
+        files = json.loads((folder / JOURNAL).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return 0
+    kept, freed = {folder / file for file in (MANIFEST, *_shards_in(folder))}, 0
+    if (folder / MANIFEST).exists() and not _is_readable(folder):
+        return 0  # nothing says which of them are needed
+    for path in {folder / file for file in files if stays_inside(file)} - kept:
+        with suppress(OSError):  # Windows does not delete a file that a reader has open
+            freed += size_of(path)
+            path.unlink()
+    (folder / JOURNAL).unlink(missing_ok=True)
+    return freed
+
+
+def _is_readable(folder: Path) -> bool:
+    with suppress(DataError):
+        return bool(read_manifest(folder))
+    return False
+
+
+def remove_leftovers(folder: Path) -> int:
+    """Delete what killed writers left in a suite's folder, and return its size."""
+    freed = remove_abandoned(folder)
+    if os.path.lexists(folder / JOURNAL):
+        with locked(folder / LOCK) as is_alone:
+            freed += _finish(folder) if is_alone else 0
+    return freed
+
+
+def read_steadily(folder: Path, read: Callable[[], T]) -> T:
+    """Call `read` again if the suite was replaced meanwhile, which can look like damage."""
+
+    def state() -> object:
+        shards = _shards_in(folder)
+        return shards, [stamp(folder / file) for file in (MANIFEST, *shards)]
+
+    for _ in range(READ_ATTEMPTS):
+        before = state()
+        try:
+            result = read()
+        except Exception:
+            if state() == before:
+                raise
+        else:
+            if state() == before:
+                return result
+    raise DataError(f"{folder}: the suite was replaced again and again while it was read")
+
+
+def restore_interrupted(destination: Path) -> None:
+    """Put back a suite that an earlier release had moved aside when it was killed."""
+    if destination.name and not os.path.lexists(destination / MANIFEST):
+        with suppress(OSError):
+            previous_copy(destination).rename(destination)
+
+
+def previous_copy(destination: Path) -> Path:
+    return destination.with_name(f".{destination.name}{PREVIOUS_SUFFIX}")
+
+
+def missing_files(folder: Path) -> list[str]:
+    """What is absent or cut short. The reference loader downloads straight into the folder."""
+
+    def look() -> list[str]:
+        shards = read_manifest(folder).shards
+        return [shard.file for shard in shards if not ends_with(folder / shard.file, b"PAR1")]
+
+    try:
+        return read_steadily(folder, look)
+    except DataError:
+        return [MANIFEST]

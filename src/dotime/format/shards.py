@@ -1,0 +1,169 @@
+"""Reading shards, a bounded number of bytes at a time."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from dotime.errors import DataError
+from dotime.format.manifest import MANIFEST, Manifest
+
+T = TypeVar("T")
+
+_floats = pa.list_(pa.float64())
+SCHEMA = pa.schema(
+    {
+        "scm_id": pa.int64(),
+        "structure": pa.string(),
+        "tier": pa.int64(),
+        "n_vars": pa.int64(),
+        "length": pa.int64(),
+        "x_obs": _floats,
+        "x_int": _floats,
+        "intervention_json": pa.string(),
+        "query_target": pa.list_(pa.int64()),
+        "query_time": _floats,
+        "y_true": _floats,
+        "metadata_json": pa.string(),
+        "obs_times": _floats,
+        "obs_mask": pa.list_(pa.bool_()),
+    }
+)
+SCHEMA_2_COLUMNS = ("obs_times", "obs_mask")
+BATCH_BYTES = 8 << 20
+READ_AHEAD = 4
+
+
+@contextmanager
+def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
+    if not path.is_file():
+        raise DataError(f"{path}: the manifest lists this shard, but it is missing")
+    try:
+        # With no buffer, pyarrow would hold a whole one-row-group shard in memory.
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as shard:
+            yield shard
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise  # the system's failure, not the file's
+        raise DataError(f"{path}: truncated or damaged Parquet ({error})") from None
+
+
+def count_episodes(folder: Path, manifest: Manifest) -> tuple[list[int], bool]:
+    """The episodes in each shard, and whether the shards have schema 2's columns."""
+    counts, extended = [], set()
+    for shard in manifest.shards:
+        count, has_columns = _inspect(folder / shard.file)
+        if shard.n_episodes not in (None, count):
+            raise DataError(
+                f"{folder / shard.file}: holds {count} episodes, "
+                f"but the manifest says {shard.n_episodes}"
+            )
+        counts.append(count)
+        extended.add(has_columns)
+    if len(extended) > 1:
+        raise DataError(f"{folder}: only some of the shards have obs_times and obs_mask")
+    if manifest.document.get("n_episodes") not in (None, sum(counts)):
+        raise DataError(
+            f"{folder / MANIFEST}: n_episodes is {manifest.document['n_episodes']}, "
+            f"but its shards hold {sum(counts)}"
+        )
+    return counts, any(extended)
+
+
+def _inspect(path: Path) -> tuple[int, bool]:
+    """Check the columns; return the number of episodes and whether schema 2's are there."""
+    with open_shard(path) as shard:
+        schema, n_episodes = shard.schema_arrow, shard.metadata.num_rows
+    extended = any(name in schema.names for name in SCHEMA_2_COLUMNS)
+    for name in SCHEMA.names:
+        if name not in schema.names and (extended or name not in SCHEMA_2_COLUMNS):
+            raise DataError(f"{path}: the column {name!r} is missing")
+    # These are read by DuckDB and Polars too, which convert less freely than `read_batches`.
+    for name in {"x_obs", "x_int", *SCHEMA_2_COLUMNS} & set(schema.names):
+        kind, items = schema.field(name).type, SCHEMA.field(name).type.value_type
+        is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+        if n_episodes and kind != pa.null() and not (is_list and kind.value_type == items):
+            raise DataError(f"{path}: the column {name!r} is {kind}, not a list of {items}")
+    for name in schema.names:
+        if name.lower() in ("file_index", "file_row_number"):
+            raise DataError(f"{path}: the column name {name!r} is one that DuckDB reserves")
+    return n_episodes, extended
+
+
+def read_batches(path: Path, *, use_threads: bool = True) -> Iterator[pa.RecordBatch]:
+    """The shard's rows in `SCHEMA`, with nulls for the columns that schema 1 lacks."""
+    with open_shard(path) as shard:
+        footer = shard.metadata
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
+        size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+        rows = max(1, BATCH_BYTES * footer.num_rows // max(size, 1))
+        stored = [name for name in SCHEMA.names if name in shard.schema_arrow.names]
+        for batch in shard.iter_batches(rows, columns=stored, use_threads=use_threads):
+            yield pa.record_batch([_conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Make the next few items in a thread. Decompression releases the GIL, so the two overlap."""
+    with ThreadPoolExecutor(1) as reader:
+        ahead = deque(reader.submit(next, items, None) for _ in range(READ_AHEAD))
+        while (item := ahead.popleft().result()) is not None:
+            ahead.append(reader.submit(next, items, None))
+            yield item
+
+
+def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    if field.name not in batch.schema.names:
+        return pa.nulls(len(batch), field.type)
+    column = batch[field.name]
+    return column if column.type == field.type else column.cast(field.type)
+
+
+class Lists:
+    """A list column whose rows are NumPy views."""
+
+    def __init__(self, column: pa.ListArray) -> None:
+        self.values: NDArray[Any] = column.values.to_numpy(zero_copy_only=False)
+        self.offsets: NDArray[np.int32] = column.offsets.to_numpy()
+        self.bounds: list[int] = self.offsets.tolist()
+        self._null = column.is_null().to_pylist() if column.null_count else None
+
+    def __getitem__(self, row: int) -> Any:
+        if self._null and self._null[row]:
+            return None
+        return self.values[self.bounds[row] : self.bounds[row + 1]]
+
+
+def md5_of(path: Path) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    with path.open("rb") as file:
+        # Large reads, because after each one this thread waits its turn for the GIL.
+        while chunk := file.read(BATCH_BYTES):
+            md5.update(chunk)
+    return md5.hexdigest()
+
+
+def verify_md5(path: Path, expected: str | None) -> str:
+    actual = md5_of(path)
+    if expected and actual != expected:
+        raise DataError(
+            f"{path}: its md5 is {actual}, but the manifest says {expected}; "
+            "the shard was changed or damaged"
+        )
+    return actual
+
+
+def verify_shards(folder: Path, manifest: Manifest) -> list[int]:
+    """Check every shard's columns, count and md5, and return the counts."""
+    counts, _ = count_episodes(folder, manifest)
+    for shard in manifest.shards:
+        verify_md5(folder / shard.file, shard.md5)
+    return counts

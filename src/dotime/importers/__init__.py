@@ -1,0 +1,1 @@
+"""Making episodes from files, tables, arrays and a built-in simulation."""

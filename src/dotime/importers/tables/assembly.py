@@ -1,0 +1,157 @@
+"""One episode from its rows in the long tables."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dotime.core import annotations
+from dotime.core.episode import Episode, shares_noise
+from dotime.core.intervention import InterventionSpec
+from dotime.importers.tables.attributes import Attributes
+from dotime.importers.tables.driven_cells import read_intervention
+from dotime.importers.tables.parts import Grid, Part, rounding
+
+MAX_CELLS = 50_000_000  # of one arm
+MAX_CELLS_PER_ROW = 100  # beyond this an episode is nearly all missing, by some mistake
+
+
+def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | None) -> Episode:
+    attributes = Attributes(parts.get("episodes") or replace(parts["observations"], rows=None))
+    metadata = attributes.metadata
+    grid, (x_obs, x_int) = _arms(parts["observations"], var_names, metadata)
+    intervention = read_intervention(parts["interventions"], grid, x_int, attributes)
+    attributes.record(name)
+    _restore_placeholders(x_obs, x_int, metadata)
+    for regime, arm in (("obs", x_obs), ("int", x_int)):
+        if not attributes.is_exported and np.isnan(arm).all():
+            raise parts["observations"].fault(f"has no value in its {regime!r} arm")
+    onset = intervention.steps[0] if intervention.steps else None
+    if "shared_noise" in attributes.values:
+        shown = None if metadata.get("diverged") else shares_noise(x_obs, x_int, onset)
+        shown = annotations.section(metadata, "dotime").get("shared_noise", shown)
+        if (declared := attributes.flag("shared_noise")) != shown:
+            annotations.annotate(metadata, "dotime", shared_noise=declared)
+    if annotations.is_scenario(metadata) and sum(metadata["interfere"]["rows"].values()) != onset:
+        del metadata["interfere"]  # the rows are no longer those of the file
+    steps, columns, y_true = _queries(
+        parts.get("queries"), grid, x_obs, x_int, intervention, metadata
+    )
+    return Episode(
+        x_obs,
+        x_int,
+        intervention,
+        y_true,
+        query_target=columns,
+        query_time=steps,
+        structure=attributes.text("structure"),
+        scm_id=attributes.integer("scm_id"),
+        metadata=metadata,
+        obs_times=None if np.array_equal(grid.times, np.arange(len(x_obs))) else grid.times,
+    )
+
+
+def _arms(
+    part: Part, var_names: list[str] | None, metadata: dict[str, Any]
+) -> tuple[Grid, NDArray[Any]]:
+    rows = part.rows
+    assert rows is not None
+    clock, values = rows["time"].to_numpy().astype(np.float64), rows["value"].to_numpy()
+    if not np.isfinite(clock).all():
+        raise part.fault("a row has no time")
+    arm = (rows["regime"] == "int").to_numpy()
+    if arm.all() or not arm.any():
+        raise part.fault(f"has only the {rows['regime'][0]!r} arm; it needs 'obs' and 'int'")
+    present = [str(var) for var in rows["var"].unique()]
+    recorded = annotations.section(metadata, "graph").get("columns") or []
+    if var_names is None:
+        labels = [str(var) for var in range(max(map(int, present)) + 1)]
+    else:
+        labels = recorded if set(present) <= set(recorded) else var_names
+        annotations.annotate(metadata, "graph", columns=labels)
+    columns = Grid(clock, labels).columns(part, rows)
+    times, steps = _distinct_times(clock, arm * len(labels) + columns)
+    shape = (2, len(times), len(labels))
+    if shape[1] * shape[2] > min(MAX_CELLS, MAX_CELLS_PER_ROW * len(rows)):
+        raise part.fault(
+            f"{shape[1]:,} times x {shape[2]:,} variables from {len(rows):,} rows is over the "
+            f"limit of {MAX_CELLS:,} cells, or of {MAX_CELLS_PER_ROW} cells a row"
+        )
+    grid = Grid(times, labels)
+    cells = np.ravel_multi_index((arm.astype(int), steps, columns), shape)
+    if (repeated := np.bincount(cells)[cells] > 1).any():
+        cell = rows.row(int(repeated.argmax()), named=True)
+        raise part.fault(
+            "duplicate cell: time {time}, var {var!r}, regime {regime!r}".format(**cell)
+        )
+    arms = np.full(shape, np.nan, values.dtype)
+    arms.flat[cells] = values
+    return grid, arms
+
+
+def _distinct_times(clock: NDArray[Any], series: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The times and each row's step. 0.1 * 3 and 0.3 are one time, unless a series has both."""
+    times, steps = np.unique(clock, return_inverse=True)
+    is_new = np.diff(times, prepend=-np.inf) > rounding(
+        np.linspace(times[0], times[-1], len(times))
+    )
+    if not is_new.all():
+        merged = (is_new.cumsum() - 1)[steps]
+        if len(np.unique(series * len(times) + merged)) == len(
+            np.unique(series * len(times) + steps)
+        ):
+            return times[is_new], merged
+    return times, steps
+
+
+def _queries(
+    part: Part | None,
+    grid: Grid,
+    x_obs: NDArray[Any],
+    x_int: NDArray[Any],
+    intervention: InterventionSpec,
+    metadata: dict[str, Any],
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[Any]]:
+    given: dict[str, Any] = {"y_true": None, "y_obs": None}
+    if part is None:  # each untreated variable at the last time
+        excluded = intervention.targets + annotations.hidden_vars(metadata)
+        columns = np.setdiff1d(np.flatnonzero(np.isfinite(x_int).any(axis=0)), excluded)
+        steps = np.full_like(columns, len(x_int) - 1)
+    elif part.rows is None:
+        steps = columns = np.empty(0, np.int64)
+    else:
+        steps, columns, numbers = (
+            grid.steps(part),
+            grid.columns(part, part.rows),
+            part.numbers("query"),
+        )
+        keys = steps * len(grid.labels) + columns if numbers is None else numbers
+        if len(np.unique(keys)) < len(keys):
+            raise part.fault("has the same query twice")
+        order = np.argsort(keys)
+        steps, columns = steps[order], columns[order]
+        given |= {key: found[order] for key in given if (found := part.numbers(key)) is not None}
+
+    def answers(key: str, arm: NDArray[Any]) -> NDArray[Any]:
+        stored: NDArray[Any] = arm[steps, columns]
+        return stored if given[key] is None else np.where(np.isnan(given[key]), stored, given[key])
+
+    y_obs = answers("y_obs", x_obs)
+    differs = not np.array_equal(y_obs, x_obs[steps, columns], equal_nan=True)
+    if differs or "y_obs_latent" in metadata:
+        metadata["y_obs_latent"] = y_obs.tolist()
+    metadata["query_time_idx"] = steps.tolist()
+    return steps, columns, answers("y_true", x_int)
+
+
+def _restore_placeholders(
+    x_obs: NDArray[Any], x_int: NDArray[Any], metadata: dict[str, Any]
+) -> None:
+    """An export has NULL for hidden variables and diverged arms, where arrays have zeros."""
+    hidden = [var for var in annotations.hidden_vars(metadata) if var < x_obs.shape[1]]
+    for arm in (x_obs, x_int):
+        empty = np.isnan(arm).all(axis=0)
+        if metadata.get("diverged") and empty.all():
+            arm[:] = 0
+        arm[:, [var for var in hidden if empty[var]]] = 0

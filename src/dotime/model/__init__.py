@@ -1,1 +1,0 @@
-"""Plain values with no I/O: episodes, interventions and scenarios."""

@@ -1,0 +1,1 @@
+"""The published DoTime suites: where they are, and what they leave unsaid or get wrong."""

@@ -1,0 +1,3 @@
+"""Fetching published suites into the cache."""
+
+DOWNLOADS = ".downloads"  # in the cache, for those that are unfinished

@@ -1,0 +1,161 @@
+"""Downloading a release. Its folder appears only when it is complete and verified."""
+
+import os
+import shutil
+from contextlib import suppress
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+from dotime.errors import DataError, DownloadError, first_few, unknown
+from dotime.files import discard, one_at_a_time, staging_folder, stamp
+from dotime.format.manifest import MANIFEST, folder_name, read_manifest
+from dotime.format.replacement import missing_files, publish, restore_interrupted
+from dotime.format.shards import count_episodes, md5_of
+from dotime.progress import progress
+from dotime.published.download import DOWNLOADS
+from dotime.published.download.http import ServiceError, offline_variable
+from dotime.published.download.pool import obtain
+from dotime.published.download.services import SERVICES, TITLES, Offer, RemoteShard
+from dotime.published.registry import Release
+
+CONNECTIONS = 4
+
+
+def fetch(release: Release, root: Path, *, force: bool = False, source: str | None = None) -> Path:
+    """The release's folder in the cache, from `source` or else the first service that has it."""
+    if source not in (None, *SERVICES):
+        raise unknown("source", source, SERVICES)
+    name = folder_name(release.name, release.version)
+    folder = (root / name).resolve()  # a link to a larger disk stays a link
+    restore_interrupted(folder)
+    old_manifest = stamp(folder / MANIFEST)
+
+    def arrived() -> bool:
+        is_new = not force or stamp(folder / MANIFEST) != old_manifest
+        return is_new and not missing_files(folder)
+
+    if not release.is_registered:
+        _refuse_namesake(folder, release)
+    elif not force:
+        _refuse_other_data(folder, release)
+    if arrived():
+        return folder
+    _refuse_offline(release, folder)
+    pool = root / DOWNLOADS / name
+    try:
+        with one_at_a_time(pool):
+            replace = folder.exists()  # looked at first: a folder that comes later is a good one
+            if not arrived():
+                _try_each(
+                    release, [source] if source else list(SERVICES), pool, folder, force, replace
+                )
+                discard(pool)
+    except OSError as error:
+        if arrived():  # where locks do nothing, another process can finish first and clean up
+            return folder
+        if isinstance(error, DownloadError):
+            raise
+        raise DownloadError(
+            f"cannot store {release} in {root}: {error.strerror or error}; "
+            "mend that and run it again, or set DOTIME_CACHE to another folder"
+        ) from None
+    return folder
+
+
+def _refuse_offline(release: Release, folder: Path) -> None:
+    if variable := offline_variable():
+        missing = missing_files(folder)
+        state = f"lacks {first_few(missing)}" if folder.exists() else "is not in the cache"
+        raise DownloadError(
+            f"{release} {state if missing else 'cannot be downloaded again'}, and {variable} "
+            f"forbids requests. On a connected machine run `dotime download {release}`, "
+            f"then copy the folder that it prints to {folder}"
+        )
+
+
+def _refuse_namesake(folder: Path, release: Release) -> None:
+    """A stranger's manifest chose this folder, so not even `force` replaces other data in it."""
+    if not folder.exists():
+        return
+    try:
+        found = read_manifest(folder)
+        md5s = [shard.md5 or md5_of(folder / shard.file) for shard in found.shards]
+        is_free = (found.name, found.version) == (release.name, release.version)
+        is_free = is_free and release.has_shards(md5s)
+    except (DataError, OSError):
+        is_free = folder.is_dir() and not any(folder.iterdir())
+    if not is_free:
+        raise DownloadError(
+            f"{release.doi} is called {release}, but {folder} holds other data; "
+            "move that away or delete it, and run this again"
+        )
+
+
+def _refuse_other_data(folder: Path, release: Release, md5s: list[str] | None = None) -> None:
+    """Only the start of this same download is completed. Anything else may be irreplaceable."""
+    with suppress(DataError):
+        found = read_manifest(folder)
+        is_ours = (found.name, found.version) == (release.name, release.version)
+        if not is_ours or md5s not in (None, [shard.md5 for shard in found.shards]):
+            raise DownloadError(
+                f"{folder} holds other data than the published {release}; move it away, "
+                f"or replace it with: dotime download {release} --force"
+            )
+
+
+def _try_each(
+    release: Release, services: list[str], pool: Path, folder: Path, force: bool, replace: bool
+) -> None:
+    failures = []
+    for service in services:
+        try:
+            offer = SERVICES[service](release)
+            if not force and release.is_registered:
+                _refuse_other_data(folder, release, [shard.md5 for shard in offer.shards])
+            pool.mkdir(parents=True, exist_ok=True)
+            shards = _obtain_all(offer, pool, None if force else folder, str(release))
+            with staging_folder(folder) as staged:
+                _assemble(offer, shards, staged)
+                if not release.is_registered:
+                    _refuse_namesake(folder, release)  # the download may have taken long
+                publish(staged, folder, replace=replace)
+            return
+        except ServiceError as error:
+            failures.append(f"{TITLES[service]}: {error}")
+    raise DownloadError("\n  ".join([f"could not download {release}:", *failures]))
+
+
+def _obtain_all(offer: Offer, pool: Path, partial: Path | None, label: str) -> list[Path]:
+    total = sum(shard.size or 0 for shard in offer.shards)  # the mirror gives no sizes
+    # This pool's threads are daemons, so a stalled one does not hold up Ctrl-C.
+    with progress(label, total, "B") as advance, ThreadPool(CONNECTIONS) as threads:
+
+        def job(shard: RemoteShard) -> tuple[str, Path]:
+            leftover = partial and partial / shard.file
+            return shard.file, obtain(shard, pool, leftover, offer.client, advance)
+
+        try:
+            found = dict(threads.imap_unordered(job, offer.shards))
+        except Exception:
+            offer.client.cancelled.set()
+            threads.close()
+            threads.join()  # before another service's threads take over their files
+            raise
+        finally:
+            offer.client.cancelled.set()
+    return [found[shard.file] for shard in offer.shards]
+
+
+def _assemble(offer: Offer, shards: list[Path], staged: Path) -> None:
+    (staged / MANIFEST).write_bytes(offer.manifest)
+    for remote, path in zip(offer.shards, shards, strict=True):
+        target = staged / remote.file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            target.hardlink_to(path.resolve())  # not moved, so that a kill here loses nothing
+        except OSError:
+            shutil.copyfile(path, target)
+    try:
+        count_episodes(staged, read_manifest(staged))
+    except DataError as error:
+        raise ServiceError(str(error).replace(f"{staged}{os.sep}", "")) from None

@@ -1,0 +1,91 @@
+"""The shards of an unfinished download, kept under their md5s.
+
+Nothing here relies on a lock. Each process writes to a part of its own, and a shard gets its
+final name only once it has been verified. A process deletes the parts that it finds, so that
+kills do not pile them up. One that is still at work loses nothing, as it keeps its part open.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from io import BufferedRandom
+from pathlib import Path
+
+from dotime.files import atomic_file, stamp
+from dotime.format.shards import md5_of
+from dotime.published.download.http import Client, Transient
+from dotime.published.download.services import RemoteShard
+
+MAX_SHARD_BYTES = 16 << 30
+
+
+def obtain(
+    shard: RemoteShard,
+    pool: Path,
+    leftover: Path | None,
+    client: Client,
+    advance: Callable[[int], object],
+) -> Path:
+    """The verified shard. `leftover` is another program's copy, which may be whole or a start."""
+    finished = pool / shard.md5
+    for whole in (finished, leftover):
+        if whole and whole.is_file() and md5_of(whole) == shard.md5:
+            advance(whole.stat().st_size)
+            return whole
+    part = pool / f"{shard.md5}.{os.urandom(8).hex()}.part"
+    earlier = sorted(pool.glob(f"{shard.md5}.*.part"), key=stamp)  # the longest comes last
+    _delete(earlier[:-1])
+    starts = [*earlier[-1:], *([leftover] if leftover and leftover.is_file() else [])]
+    with part.open("a+b") as file:
+        if starts:
+            with suppress(FileNotFoundError), max(starts, key=stamp).open("rb") as start:
+                shutil.copyfileobj(start, file)
+            file.flush()
+        _delete(earlier[-1:])
+        advance(file.tell())
+        client.retrying(shard.file, _attempts(shard, file, client, advance))
+        try:
+            part.replace(finished)
+        except (FileNotFoundError, PermissionError):  # deleted, or on Windows still open
+            file.seek(0)
+            with atomic_file(finished) as draft, draft.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+    _delete([part])
+    return finished
+
+
+def _delete(parts: list[Path]) -> None:
+    for part in parts:
+        with suppress(FileNotFoundError, PermissionError):
+            part.unlink()
+
+
+def _attempts(
+    shard: RemoteShard, file: BufferedRandom, client: Client, advance: Callable[[int], object]
+) -> Callable[[], None]:
+    furthest = file.tell()
+
+    def attempt() -> None:
+        nonlocal furthest
+        try:
+            if file.tell() != shard.size:
+                client.append(shard.url, file, shard.size or MAX_SHARD_BYTES, advance)
+            if shard.size and file.tell() < shard.size:
+                raise Transient("the connection was cut")
+        except Transient as error:
+            error.progressed = file.tell() > furthest
+            furthest = max(furthest, file.tell())
+            raise
+        finally:
+            file.flush()
+        file.seek(0)
+        actual = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        if actual != shard.md5:
+            advance(-file.tell())
+            file.seek(0)
+            file.truncate()
+            raise Transient(f"its md5 is {actual}, not {shard.md5}")
+
+    return attempt

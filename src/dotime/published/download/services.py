@@ -1,0 +1,146 @@
+"""Asking Zenodo or the Hugging Face mirror what a release consists of."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+from urllib.parse import quote
+
+from dotime.errors import DataError
+from dotime.format.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    Manifest,
+    parse_manifest,
+    stays_inside,
+)
+from dotime.published.download.http import Answer, Client, ServiceError, Transient
+from dotime.published.registry import Release
+
+
+class RemoteShard(NamedTuple):
+    file: str
+    url: str
+    md5: str
+    size: int | None
+
+
+class Offer(NamedTuple):
+    client: Client
+    manifest: bytes
+    shards: list[RemoteShard]
+
+
+class Record(NamedTuple):
+    """One version of a suite on Zenodo."""
+
+    id: str
+    concept_doi: str | None  # shared by all versions
+    manifest: Manifest
+    offer: Offer
+
+
+def read_record(record_id: str) -> Record:
+    """Its files must agree with the manifest. A concept's id gives its newest version."""
+    host = os.environ.get("DOTIME_ZENODO_URL") or "https://zenodo.org"
+    client, records = Client(), f"{host.rstrip('/')}/api/records"
+    listing = client.retrying(
+        "the record",
+        lambda: _parse_record(client.read(f"{records}/{record_id}", MAX_MANIFEST_BYTES)),
+    )
+    version_id = listing.record_id or record_id
+
+    def remote(file: str) -> RemoteShard:
+        if file not in listing.files:
+            raise ServiceError(f"the record has no {file!r}")
+        url = f"{records}/{version_id}/files/{quote(file, safe='')}/content"
+        return RemoteShard(file, url, *listing.files[file])
+
+    content, manifest = _get_manifest(client, remote(MANIFEST).url, remote(MANIFEST).md5)
+    for shard in manifest.shards:
+        if shard.md5 not in (None, remote(shard.file).md5):
+            raise ServiceError(f"the record and the manifest give {shard.file!r} different md5s")
+    offer = Offer(client, content, [remote(shard.file) for shard in manifest.shards])
+    return Record(version_id, listing.concept_doi, manifest, offer)
+
+
+def require_published_md5s(record: Record, release: Release) -> None:
+    if [(shard.file, shard.md5) for shard in record.offer.shards] != [*release.shard_md5.items()]:
+        raise ServiceError(f"record {record.id} holds other data than was published as {release}")
+
+
+def ask_zenodo(release: Release) -> Offer:
+    """A record's files can be edited, so they count only if they have the published md5s."""
+    record = read_record(release.zenodo_record_id)
+    _require_name(record.manifest, release)
+    require_published_md5s(record, release)
+    return record.offer
+
+
+def ask_mirror(release: Release) -> Offer:
+    """Its tags move, so its shards count only if they have the published md5s."""
+    if not release.hf_repo_id:
+        raise ServiceError("it has only the suites that `dotime list` shows")
+    host = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    base = f"{host.rstrip('/')}/datasets/{release.hf_repo_id}/resolve/v{release.version}"
+    token = os.environ.get("HF_TOKEN", "").strip()
+    if not re.fullmatch(r"[!-~]*", token):
+        raise ServiceError("HF_TOKEN holds a character that no token has")
+    client = Client(token)
+    content, manifest = _get_manifest(client, f"{base}/{MANIFEST}", None)
+    _require_name(manifest, release)
+    if [(shard.file, shard.md5) for shard in manifest.shards] != list(release.shard_md5.items()):
+        raise ServiceError(f"its tag v{release.version} holds other data than was published")
+    shards = [
+        RemoteShard(file, f"{base}/{file}", md5, None) for file, md5 in release.shard_md5.items()
+    ]
+    return Offer(client, content, shards)
+
+
+SERVICES: dict[str, Callable[[Release], Offer]] = {"zenodo": ask_zenodo, "hf": ask_mirror}
+TITLES = {"zenodo": "Zenodo", "hf": "Hugging Face"}
+
+
+class Listing(NamedTuple):
+    files: dict[str, tuple[str, int]]  # each one's md5 and size
+    record_id: str | None
+    concept_doi: str | None
+
+
+def _parse_record(answer: Answer) -> Listing:
+    try:
+        record = json.loads(answer.content)
+        listed = {
+            str(entry["key"]): (entry["checksum"].removeprefix("md5:"), int(entry["size"]))
+            for entry in record["files"]
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise Transient("the answer is not a list of files") from None
+    for file, (md5, _) in listed.items():
+        if not stays_inside(file):
+            raise ServiceError(f"the file name {file!r} leaves the suite's folder")
+        if not re.fullmatch("[0-9a-f]{32}", md5):
+            raise ServiceError(f"{file!r} has no md5")
+    reached = re.search(r"/api/records/([0-9]+)", answer.url)
+    return Listing(listed, reached[1] if reached else None, record.get("conceptdoi"))
+
+
+def _get_manifest(client: Client, url: str, md5: str | None) -> tuple[bytes, Manifest]:
+    def attempt() -> tuple[bytes, Manifest]:
+        content = client.read(url, MAX_MANIFEST_BYTES).content
+        if md5 not in (None, hashlib.md5(content, usedforsecurity=False).hexdigest()):
+            raise Transient("its md5 is not the record's")
+        try:
+            return content, parse_manifest(content, "the answer")
+        except DataError as error:
+            cause = str(error).replace(client.token, "***") if client.token else str(error)
+            raise Transient(cause) from None
+
+    return client.retrying(MANIFEST, attempt)
+
+
+def _require_name(manifest: Manifest, release: Release) -> None:
+    if (manifest.name, manifest.version) != (release.name, release.version):
+        raise ServiceError(f"its manifest is not that of {release}")

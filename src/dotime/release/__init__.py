@@ -1,1 +1,0 @@
-"""The stored format: manifests, shards, their contracts, and facts about published suites."""

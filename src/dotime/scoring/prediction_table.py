@@ -1,0 +1,111 @@
+"""A table of predictions, of queries or of whole trajectories."""
+
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+from polars import col
+
+from dotime.errors import first_few
+from dotime.importers.tables.table import Table, read_table, with_regimes
+
+CELL_KEYS = ("episode", "regime", "step", "var")
+
+
+def open_predictions(predictions: Any) -> Table:
+    table = read_table(
+        predictions,
+        "predictions",
+        ("episode", "prediction"),
+        numbers=("prediction", "query", "step"),
+        labels=("episode", "regime", "var"),
+    )
+    return with_regimes(table) if "regime" in table.columns else table
+
+
+def keyed_rows(table: Table, episodes: pl.DataFrame, variables: pl.LazyFrame) -> pl.DataFrame:
+    """Distinct integer keys, and `prediction`.
+
+    `episodes` is (episode, name) and `variables` (episode, var, name), for keys that are names.
+    """
+    keys = _key_columns(table)
+    rows = table.collect(table.rows.select(*keys, col("prediction").cast(pl.Float64)))
+    for key in keys:
+        if rows[key].has_nulls():
+            raise table.fault(f"a row has no {key}")
+        if rows[key].dtype.is_float():
+            if len(broken := rows[key].filter((rows[key] % 1 != 0) | (rows[key].abs() > 2**53))):
+                raise table.fault(f"{key} {broken[0]} is not a row's or a query's number")
+            rows = rows.with_columns(col(key).cast(pl.Int64))
+    rows = _numbered(table, rows, "episode", episodes)
+    if "var" in keys:
+        rows = _numbered(table, rows, "var", variables.collect())
+    repeats = rows.select(keys).filter(pl.struct(keys).is_duplicated()).unique()
+    refuse(table, "duplicate predictions for", repeats)
+    return rows
+
+
+def of_episode(table: Table, episode: int | None, name: str | None) -> Table:
+    """The rows whose key is this episode's id or name."""
+    keys = [str(episode)] if _has_view_keys(table) else [str(episode), name]
+    rows = table.collect(table.rows.filter(col("episode").cast(pl.String).is_in(keys)))
+    if rows.is_empty():
+        raise table.fault(f"has no prediction for episode {episode}")
+    if rows["episode"].n_unique() > 1:
+        raise table.fault(_ambiguous("episode"))
+    return replace(table, rows=rows.lazy())
+
+
+def refuse(table: Table, complaint: str, keys: pl.DataFrame) -> None:
+    """Raise, naming the first few, if there are any `keys`."""
+    if len(keys):
+        first = [f"({', '.join(map(str, key))})" for key in keys.sort(keys.columns).head(5).rows()]
+        more = f" and {len(keys) - 5:,} more" if len(keys) > 5 else ""
+        raise table.fault(f"{complaint} ({', '.join(keys.columns)}) = {', '.join(first)}{more}")
+
+
+def _key_columns(table: Table) -> list[str]:
+    columns = table.columns
+    if "regime" in columns:
+        if missing := [key for key in CELL_KEYS if key not in columns]:
+            raise table.fault(f"has a regime column, as trajectories do, but no {missing[0]}")
+        return list(CELL_KEYS)
+    if "query" in columns:
+        return ["episode", "query"]
+    return ["episode", "step", "var"] if {"step", "var"} <= set(columns) else ["episode"]
+
+
+def _numbered(table: Table, rows: pl.DataFrame, key: str, known: pl.DataFrame) -> pl.DataFrame:
+    """`rows` with `key` as an index. Names can be numbers too, so both readings are tried."""
+    scope = [column for column in known.columns if column not in (key, "name")]
+    given = rows.select(*scope, name=col(key).cast(pl.String)).unique()
+    whole = col("name").str.extract(r"^(-?(?:0|[1-9][0-9]{0,17}))([.,]0{1,2})?$").cast(pl.Int64)
+    as_indices = given.with_columns(whole.alias(key))
+    as_names = given.join(known, on=[*scope, "name"], how="left")
+    names_fit = len(as_names) == len(given) and not as_names[key].has_nulls()
+    indices_fit = as_indices.join(known, on=[*scope, key], how="anti").is_empty()
+    differ = not as_indices.join(as_names, on=as_indices.columns, how="anti").is_empty()
+    if names_fit and indices_fit and differ and not _has_view_keys(table):
+        raise table.fault(_ambiguous(key))
+    if names_fit and not indices_fit:
+        reading = as_names
+    elif as_indices[key].has_nulls():
+        strays = as_names.filter(col(key).is_null() | pl.struct(given.columns).is_duplicated())
+        found = sorted(set(strays.filter(whole.is_null())["name"]) or set(strays["name"]))
+        raise table.fault(f"unknown or ambiguous {key} {first_few([repr(name) for name in found])}")
+    else:
+        reading = as_indices  # any that the suite lacks are reported with their whole key
+    named = rows.with_columns(name=col(key).cast(pl.String)).drop(key)
+    return named.join(reading, on=[*scope, "name"]).select(rows.columns)
+
+
+def _has_view_keys(table: Table) -> bool:
+    """With either of these beside them, as in the views, `episode` and `var` are indices."""
+    return bool({"suite", "name"} & set(table.columns))
+
+
+def _ambiguous(key: str) -> str:
+    return (
+        f"its {key} keys could be indices or names, which differ in this suite; "
+        "give indices, with the suite's name in a `suite` column"
+    )

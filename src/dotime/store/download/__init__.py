@@ -1,1 +1,0 @@
-"""Fetching published suites into the cache."""

@@ -1,0 +1,72 @@
+"""Writing a suite out for other programs."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import duckdb
+
+from dotime.errors import unknown
+from dotime.files import StrPath, new_files, require_utf8
+from dotime.progress import progress
+from dotime.suite.locate import SuiteLike
+from dotime.suite.opening import as_suite
+from dotime.suite.protection import refuse_overwrite
+from dotime.views.connection import literal, reading
+from dotime.views.source import VIEWS, Source
+
+
+def export(
+    suite: SuiteLike,
+    out: StrPath,
+    *,
+    to: Literal["parquet", "interfere"] = "parquet",
+    views: Sequence[str] | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Fill the folder `out` with a Parquet file a view, or with the suite's Interfere files."""
+    if to not in ("parquet", "interfere"):
+        raise unknown("format", to, ["parquet", "interfere"])
+    folder = Path(out).expanduser().resolve()
+    require_utf8(folder)
+    views = [views] if isinstance(views, str) else views or VIEWS
+    named = [suite if isinstance(suite, str | os.PathLike) else as_suite(suite).path]
+
+    def protect(files: Iterable[StrPath]) -> None:
+        refuse_overwrite([("--out", folder / file) for file in files], suites=named)
+
+    if to == "parquet":
+        protect({f"{view}.parquet" for view in views})
+    opened = as_suite(suite)
+    # Without observations, `convert` refuses the folder of an export that was cut short.
+    with new_files(folder, overwrite=overwrite, last="observations.parquet") as staged:
+        if to == "parquet":
+            write_views(opened.source, staged, views)
+        else:
+            from dotime.interfere.episodes import write_files
+
+            write_files(opened, len(opened), staged)
+            protect(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
+    return folder
+
+
+def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
+    for view in views:
+        if view not in VIEWS:
+            raise unknown("view", view, VIEWS)
+    with (
+        reading([source]) as connection,
+        progress("Exporting", len(views), "views") as done,
+    ):
+        # Keeping the order would buffer whole shards.
+        connection.execute("SET preserve_insertion_order = false")
+        for view in views:
+            # Not every engine reads Parquet's JSON type.
+            columns = "* REPLACE (metadata::VARCHAR AS metadata)" if view == "episodes" else "*"
+            path = folder / f"{view}.parquet"
+            try:
+                connection.execute(f"COPY (SELECT {columns} FROM {view}) TO {literal(str(path))}")
+            except duckdb.IOException as error:
+                raise OSError(str(error)) from None
+            done(1)

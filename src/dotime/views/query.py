@@ -1,0 +1,123 @@
+"""Running SQL over the views, for a Polars frame."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import duckdb
+import polars as pl
+
+from dotime.errors import UsageError
+from dotime.views.connection import identifier, reading
+from dotime.views.frames import for_polars
+from dotime.views.grouping import with_group_by_all
+from dotime.views.source import VIEWS, Source
+
+Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
+Tables: TypeAlias = Mapping[str, Any] | None
+CheckFiles: TypeAlias = Callable[[list[str]], None] | None
+
+STREAM_ROWS = 1 << 17
+
+
+def run_query(
+    sources: Sequence[Source], sql: str, params: Params, tables: Tables, limit: int | None = None
+) -> pl.DataFrame:
+    with _answer(sources, sql, params, tables) as relation:
+        if relation is None:
+            return pl.DataFrame()
+        relation, restore = for_polars(relation if limit is None else relation.limit(limit))
+        return restore(pl.DataFrame(relation))
+
+
+def stream_query(
+    sources: Sequence[Source], sql: str, params: Params, check_files: CheckFiles = None
+) -> Iterator[pl.DataFrame]:
+    """The result in one or more pieces, for when it may not fit in memory.
+
+    After the last piece, `check_files` is called with the files that DuckDB opened.
+    """
+    with _answer(sources, sql, params, None, check_files) as relation:
+        if relation is None:
+            yield pl.DataFrame()
+            return
+        relation, restore = for_polars(relation)
+        batches = relation.to_arrow_reader(STREAM_ROWS)
+        try:
+            yield restore(pl.DataFrame(next(batches, batches.schema.empty_table())))
+            yield from (restore(pl.DataFrame(batch)) for batch in batches)
+        except OSError as error:  # how Arrow passes on DuckDB's errors
+            raise duckdb.Error(str(error)) from None
+
+
+@contextmanager
+def _answer(
+    sources: Sequence[Source],
+    sql: str,
+    params: Params,
+    tables: Tables,
+    check_files: CheckFiles = None,
+) -> Iterator[duckdb.DuckDBPyRelation | None]:
+    """The last statement's result, on a connection that no other thread or fork shares."""
+    if isinstance(params, str):
+        raise UsageError("params must be a list or a dict of values; name suites with suites=")
+    if re.search("[\ud800-\udfff]", sql):
+        raise UsageError("the query is not UTF-8 text")
+    with reading(sources) as connection:
+        try:
+            if check_files:
+                connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")
+            connection.execute("SET python_enable_replacements = false")  # our variables
+            for name, frame in (tables or {}).items():
+                _add_table(connection, name, frame)
+            statements = [_bare(one.query) for one in connection.extract_statements(sql)]
+            if not statements:
+                raise UsageError("the query is empty")
+            for statement in statements[:-1]:
+                _run(connection, statement, None)
+            yield _run(connection, statements[-1], _plain(params))
+            if check_files:
+                opened = "SELECT DISTINCT path FROM duckdb_logs_parsed('FileSystem')"
+                check_files([path for (path,) in connection.execute(opened).fetchall()])
+        except duckdb.Error as error:
+            raise UsageError(str(error)) from None
+
+
+def _bare(statement: str) -> str:
+    """Without a closing semicolon and the comments after it, which a relation cannot wrap."""
+    text, tokens = statement.encode(), duckdb.tokenize(statement)  # their offsets are in bytes
+    starts = [start for start, kind in tokens if kind != duckdb.token_type.comment]
+    while starts and text.startswith(b";", starts[-1]):
+        text = text[: starts.pop()]
+    return text.decode()
+
+
+def _plain(value: Any) -> Any:
+    """DuckDB binds neither NumPy's values nor a range."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _run(
+    connection: duckdb.DuckDBPyConnection, sql: str, params: Params
+) -> duckdb.DuckDBPyRelation | None:
+    while True:
+        try:
+            return connection.sql(sql, params=params)
+        except duckdb.BinderException as error:
+            if (grouped := with_group_by_all(connection, sql, params, error)) is None:
+                raise
+            sql = grouped
+
+
+def _add_table(connection: duckdb.DuckDBPyConnection, name: str, frame: Any) -> None:
+    if name.lower() in VIEWS:
+        raise UsageError(f"tables= cannot use the name {name!r}, which is a view's")
+    # Copied, because a filter pushed down into Arrow or Polars would compare NaN their way.
+    connection.register("incoming frame", frame.collect() if hasattr(frame, "collect") else frame)
+    connection.execute(f'CREATE TABLE {identifier(name)} AS FROM "incoming frame"')
+    connection.unregister("incoming frame")
