@@ -85,11 +85,9 @@ def folder_at(path: Path, root: Path) -> Path:
         raise NotFoundError(f"{path}: no such file or folder")
     if path.name == MANIFEST:
         return path.parent
-    if path.is_dir() and ((path / MANIFEST).exists() or any(path.glob("*.parquet"))):
+    if path.is_dir() and ((path / MANIFEST).exists() or any(path.glob("shard-*.parquet"))):
         return path
-    if path.is_dir() or path.suffix.lower() in (".json", ".zip"):
-        return on_demand.converted_folder(path, root)
-    raise UsageError(f"{path} is not a suite folder or an Interfere file; see `dotime convert`")
+    return on_demand.converted_folder(path, root)
 
 
 def source_of(suite: SuiteLike, root: Path, *, repair: bool = True) -> Source:

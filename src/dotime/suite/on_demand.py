@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dotime.errors import DataError
 from dotime.files import digest, staging_folder, stamp
-from dotime.format.manifest import MANIFEST
 from dotime.format.replacement import publish
+from dotime.importers.choice import files_to_open, import_paths
 from dotime.store.admission import admit
 from dotime.store.derived import DECODING_VERSION, DERIVED, writable_derived
 
@@ -29,19 +29,17 @@ def demo_folder(root: Path) -> Path:
 
 
 def converted_folder(path: Path, root: Path) -> Path:
-    """The suite of the Interfere files at `path`, converted again only if they change."""
-    from dotime.format.writer import write_suite
-    from dotime.interfere.discovery import json_files_in
-    from dotime.interfere.episodes import CAVEAT, read_episodes
+    """The suite of the files at `path`, converted again only if they change."""
 
-    files = sorted(json_files_in(path)) if path.is_dir() else [path]
-    if not files:
-        raise DataError(f"{path} is not a suite: it has no {MANIFEST}, and no Interfere files")
-    key = digest(DECODING_VERSION, str(path), [(str(f), stamp(f)) for f in files])
-    header = {"name": default_name(path), "version": DEFAULT_VERSION}
-    return _made_once(
-        root, key, lambda to: write_suite(read_episodes([path]), to, header, {"caveats": [CAVEAT]})
-    )
+    def write(folder: Path) -> None:
+        from dotime.format.writer import write_suite
+
+        found = import_paths([path])
+        header = {"name": default_name(path), "version": DEFAULT_VERSION}
+        write_suite(found.episodes, folder, header, found.notes)
+
+    stamps = [(str(file), stamp(file)) for file in files_to_open(path)]
+    return _made_once(root, digest(DECODING_VERSION, str(path), stamps), write)
 
 
 def default_name(source: Path) -> str:

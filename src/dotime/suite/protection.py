@@ -1,7 +1,7 @@
 """Refusing to write over an input, another output or a file of a suite."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from dotime.errors import DataError, UsageError
 from dotime.files import StrPath
 from dotime.format.manifest import MANIFEST, is_suite_folder, read_manifest
 from dotime.format.replacement import suite_files
+from dotime.importers.choice import direct_files
 from dotime.store.cache import cache_root
 from dotime.store.derived import DERIVED
 
@@ -43,7 +44,9 @@ def refuse_overwrite(
         refuse(_files_of_suite(folder), "a file of a suite")
     if any(isinstance(file, tuple) for file in written):  # an input is a file that exists
         refuse(inputs, "which this command reads")
-        refuse(_interfere_files(named), "which this command reads")
+        for path in named:
+            if not is_suite_folder(path):
+                refuse(direct_files(path), "which this command reads")
 
 
 def _real(path: StrPath) -> Path:
@@ -64,13 +67,3 @@ def _files_of_suite(folder: Path) -> list[Path]:
         return suite_files(folder, read_manifest(folder))
     except (DataError, OSError):
         return [folder / MANIFEST, *folder.glob("shard-*.parquet")]
-
-
-def _interfere_files(paths: list[Path]) -> Iterator[Path]:
-    for path in paths:
-        if path.suffix.lower() in (".json", ".zip") and path.is_file():
-            yield path
-        elif path.is_dir() and not is_suite_folder(path):
-            from dotime.interfere.discovery import json_files_in
-
-            yield from json_files_in(path)

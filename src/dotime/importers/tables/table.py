@@ -11,11 +11,10 @@ import polars as pl
 from polars import col
 
 from dotime.errors import DataError, NotFoundError, UsageError
+from dotime.importers.tables.file_kinds import PARQUET_SUFFIXES, refuse_workbook
 from dotime.importers.tables.spreadsheet import LINE, column_key, parse_numbers, read_csv
 from dotime.store.forks import require_polars
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".csv", ".tsv")
 CLOCK_COLUMNS = ("time", "start", "end")
 ISO_DATE = r"^\d{4}-\d\d-\d\d"
 REGIMES = {"obs": "obs", "observational": "obs", "int": "int", "interventional": "int"}
@@ -84,6 +83,7 @@ def with_regimes(table: Table) -> Table:
 def _read_file(path: Path, required: Collection[str]) -> tuple[pl.LazyFrame, str]:
     if not (path := path.expanduser()).is_file():
         raise NotFoundError(f"{path}: no such file")
+    refuse_workbook(path)
     if path.suffix.lower() in PARQUET_SUFFIXES:
         return pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False), ","
     cells, separator = read_csv(path, required)

@@ -1,0 +1,129 @@
+"""Choosing the importer for a path.
+
+Every query imports this module, so each importer is imported only once it is chosen.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dotime.errors import DataError, UsageError, first_few
+from dotime.format.manifest import MANIFEST
+from dotime.importers.tables.file_kinds import (
+    WORKBOOK_SUFFIXES,
+    is_hidden,
+    is_table_name,
+    refuse_workbook,
+)
+from dotime.views.source import VIEWS
+
+if TYPE_CHECKING:
+    from dotime.core.episode import Episode
+
+INTERFERE_SUFFIXES = (".json", ".zip")
+SIDE_TABLES = ("interventions", "queries", "episodes")
+READABLE = "Interfere JSON (.json, .zip) or a table (.csv, .tsv, .parquet)"
+
+
+@dataclass(frozen=True)
+class Imported:
+    episodes: "Iterator[Episode]"
+    notes: dict[str, Any] = field(default_factory=dict)  # for the manifest's `dotime` section
+
+
+def import_paths(
+    paths: list[Path], side: Mapping[str, Any] | None = None, *, skip_bad: bool = False
+) -> Imported:
+    """The episodes of files and folders of one kind. `side` has any of the SIDE_TABLES."""
+    side = {role: table for role, table in (side or {}).items() if table is not None}
+    tables = {path: _tables_at(path, expected=bool(side)) for path in paths}
+    others = [path for path in paths if not tables[path]]
+    if files := [file for found in tables.values() for file in found]:
+        if others:
+            raise UsageError(f"convert tables ({first_few(files)}) apart from {first_few(others)}")
+        return _from_tables(files, side)
+    if side:
+        raise UsageError("interventions, queries and episodes go with a CSV or Parquet source")
+    sources = [path for path in paths if direct_files(path)]
+    faults = [_unreadable(path) for path in sorted(set(paths) - set(sources))]
+    if faults and not (skip_bad and sources):
+        raise DataError(first_few(faults))
+    return _from_interfere(sources, faults if skip_bad else None)
+
+
+def direct_files(path: Path) -> list[Path]:
+    """The files at `path` that open as a suite with no `convert`. There may be none."""
+    if not path.is_dir():
+        return [path] if path.suffix.lower() in INTERFERE_SUFFIXES else []
+    from dotime.interfere.discovery import json_files_in
+
+    return sorted(json_files_in(path))
+
+
+def files_to_open(path: Path) -> list[Path]:
+    """The `direct_files`, or an error that says what `path` is instead."""
+    if _tables_at(path, expected=False):
+        refuse_workbook(path)
+        what = "holds tables" if path.is_dir() else "is a table"
+        lack = f" (it has no {MANIFEST})" if path.is_dir() else ""
+        raise UsageError(f"{path} is not a suite{lack}: it {what}; make one with `dotime convert`")
+    if files := direct_files(path):
+        return files
+    if path.is_dir():
+        raise DataError(f"{path} is not a suite: it has no {MANIFEST}, no JSON file and no table")
+    raise UsageError(f"{path} is not a suite folder, nor {READABLE}")
+
+
+def _unreadable(path: Path) -> str:
+    if path.is_dir():
+        return f"found no JSON file and no table in {path}"
+    return f"{path}: its name is not that of {READABLE}"
+
+
+def _from_interfere(paths: list[Path], skipped: list[str] | None) -> Imported:
+    from dotime.interfere.episodes import CAVEAT, read_episodes
+
+    notes = {"caveats": [CAVEAT], **({} if skipped is None else {"skipped": skipped})}
+    return Imported(read_episodes(paths, skipped), notes)
+
+
+def _tables_at(path: Path, *, expected: bool) -> list[Path]:
+    """The tables that a file or folder is. Where one is `expected`, its name matters less."""
+    if not path.is_dir():
+        return [path] if is_table_name(path) or (expected and not direct_files(path)) else []
+    tables = [at for at in sorted(path.iterdir()) if is_table_name(at) and not is_hidden(at.name)]
+    # A workbook beside other tables is most likely what they were saved from.
+    tables = [at for at in tables if at.suffix.lower() not in WORKBOOK_SUFFIXES] or tables
+    if {"observations", "interventions"} & set(map(_role, tables)):
+        return tables
+    return [] if not expected and direct_files(path) else tables
+
+
+def _role(table: Path) -> str:
+    return table.stem.lower()
+
+
+def _from_tables(files: list[Path], side: dict[str, Any]) -> Imported:
+    """A file named after a view is that table. Any other holds observations."""
+    from dotime.importers.tables.long_tables import read_episodes
+
+    named = {
+        Path(t).expanduser().resolve() for t in side.values() if isinstance(t, str | os.PathLike)
+    }
+    observations: list[Path] = []
+    by_name: dict[str, Path] = {}
+    for file in (file for file in files if file.resolve() not in named):
+        refuse_workbook(file)
+        if (role := _role(file)) == "observations" or role not in VIEWS:
+            observations.append(file)
+        elif by_name.setdefault(role, file) != file:
+            raise UsageError(f"both {by_name[role]} and {file} are the {role} table; give one")
+    tables = [side.get(role, by_name.get(role)) for role in SIDE_TABLES]
+    if not observations or tables[0] is None:
+        raise UsageError(
+            "converting tables needs one of observations and one of interventions; "
+            "give that with --interventions FILE"
+        )
+    return Imported(read_episodes(observations, *tables))

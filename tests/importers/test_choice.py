@@ -1,0 +1,31 @@
+import pytest
+
+import dotime
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+
+@pytest.mark.parametrize(
+    ("name", "converting", "opening"),
+    [
+        ("notes.pdf", "its name is not that of", "is not a suite folder, nor"),
+        ("runs.XLSX", "save each sheet as CSV", "save each sheet as CSV"),
+        ("runs.csv", "--interventions FILE", "it is a table; make one with `dotime convert`"),
+        ("folder/runs.csv", "--interventions FILE", "it holds tables"),
+        ("folder/notes.pdf", "no JSON file and no table", "no JSON file and no table"),
+    ],
+)
+def test_what_cannot_be_read_is_called_what_it_is(tmp_path, name, converting, opening):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("episode\n")
+    for action, message in ((dotime.convert, converting), (dotime.open_suite, opening)):
+        with pytest.raises(dotime.DotimeError, match=message):
+            action(tmp_path / name.split("/")[0])
+
+
+def test_skip_bad_records_a_file_of_no_known_kind(benchmark_folder, tmp_path):
+    (notes := tmp_path / "notes.pdf").write_text("x")
+    suite = dotime.convert([benchmark_folder, notes], skip_bad=True)
+    assert len(suite) == len(dotime.open_suite(benchmark_folder))
+    (skipped,) = suite.source.stored.manifest.ours["skipped"]
+    assert skipped.startswith(f"{notes}: its name is not")
