@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
-from dotime.format import cells as documents
+from dotime.core.metadata import MetadataCell
 from dotime.format import contracts
+from dotime.format.cells import InterventionCell
+from dotime.format.manifest import MANIFEST_SCHEMA
 from dotime.interfere.document import InterfereDocument
 
 
@@ -29,13 +32,13 @@ def published():
     tables = {f"view-{name}": model for name, model in contracts.VIEW_CONTRACTS.items()}
     tables |= {"shard-schema-1": contracts.Schema1Rows, "shard-schema-2": contracts.ReleaseRows}
     types = {
-        "manifest": documents.ManifestDocument,
-        "intervention_json": documents.InterventionCell,
-        "metadata_json": documents.MetadataCell,
+        "intervention_json": InterventionCell,
+        "metadata_json": MetadataCell,
         "interfere": InterfereDocument,
     }
     contents = {f"{name}.json": table_contract(model) for name, model in tables.items()}
     contents |= {f"{name}.schema.json": TypeAdapter(t).json_schema() for name, t in types.items()}
+    contents["manifest.schema.json"] = GenerateJsonSchema().generate(MANIFEST_SCHEMA)
     return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
 
 

@@ -1,6 +1,5 @@
 -- A causal edge, where the graph is known. A latent node has a name and no column.
 SELECT
-    suite,
     episode,
     CASE WHEN edge[1] < n_vars THEN edge[1] END AS src,
     CASE WHEN edge[2] < n_vars THEN edge[2] END AS dst,

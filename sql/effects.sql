@@ -1,7 +1,7 @@
 -- A cell from the onset on, in both arms. `exact` is true where no noise differs between them.
 WITH cells AS (
     SELECT
-        suite, episode, n_vars, onset_step, last_step, driven_steps, obs_times,
+        suite, episode, n_vars, onset_step, last_step, in_window AS is_driven, obs_times,
         obs_blank, int_blank, diverged, exact,
         unnest(x_obs[onset_step * n_vars + 1:]) AS stored_obs,
         unnest(x_int[onset_step * n_vars + 1:]) AS stored_int,
@@ -32,6 +32,6 @@ SELECT
     CASE WHEN NOT diverged AND isfinite("int" - obs) THEN "int" - obs END AS effect,
     step - onset_step AS steps_since_onset,
     step - last_step AS steps_since_end,
-    coalesce(list_contains(driven_steps, step), step <= last_step) AS in_window,
+    step <= last_step AND coalesce(is_driven[step - onset_step + 1], true) AS in_window,
     exact
 FROM cleaned

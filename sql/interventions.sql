@@ -8,7 +8,6 @@ WITH cells AS (
     FROM stored.index
 )
 SELECT
-    suite,
     episode,
     treated[cell % n_treated + 1] AS var,
     coalesce(driven_steps[cell // n_treated + 1], onset_step + cell // n_treated) AS step,
@@ -17,3 +16,4 @@ SELECT
     -- `levels` has one entry in all, one a step, or one a cell.
     levels[cell * len(levels) // n_cells + 1] AS value
 FROM cells
+WHERE value IS NOT NULL OR NOT own_schedules

@@ -8,6 +8,7 @@ WITH cells AS NOT MATERIALIZED (
         unnest(obs_mask) AS observed,
         unnest(range(length * n_vars)) AS cell
     FROM stored.runs
+    WHERE absent_arm IS DISTINCT FROM 'obs'
     UNION ALL
     SELECT
         suite, episode, n_vars, initial_steps, onset_step, obs_times,
@@ -17,6 +18,7 @@ WITH cells AS NOT MATERIALIZED (
         NULL AS observed,
         unnest(range(length * n_vars)) AS cell
     FROM stored.runs
+    WHERE absent_arm IS DISTINCT FROM 'int'
 ),
 placed AS (
     SELECT *, cell % n_vars AS var, cell // n_vars AS step FROM cells

@@ -1,10 +1,10 @@
 -- A query: one cell of the intervened arm that a model is asked to predict.
 SELECT
-    suite, episode, query, var, step, time, y_true, y_obs, effect,
+    episode, query, var, step, time, y_true, y_obs, effect,
     list_contains(treated, var) AS self_query
 FROM (
     SELECT
-        suite, episode, treated,
+        episode, treated,
         unnest(range(n_queries)) AS query,
         unnest(query_var) AS var,
         unnest(query_step) AS step,

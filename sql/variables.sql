@@ -1,6 +1,5 @@
 -- A column of an episode. `name` is NULL where the suite gives none.
 SELECT
-    suite,
     episode,
     var,
     node_names[var + 1] AS name,

@@ -100,7 +100,7 @@ def random_episode(rng, dtype=np.float64):
     targets = rng.permutation(n_vars)[: rng.integers(1, 3)].tolist()
     values = [
         float(rng.normal()),
-        rng.normal(size=len(times)),
+        rng.normal(size=(len(times),) * (1 + (len(times) == len(targets)))),
         rng.normal(size=(len(times) or 1, len(targets))),
         profiles.SineIntervention(1, 0.3),
         profiles.TrajectoryIntervention({int(t): float(t) for t in times}),
@@ -114,7 +114,8 @@ def random_episode(rng, dtype=np.float64):
         mask = ~np.isnan(x_obs) if rng.random() < 0.5 else None
     if rng.random() < 0.2:
         x_obs[:, -1] = x_int[:, -1] = 0
-        metadata["graph"], mask = {"hidden": [n_vars - 1], "edges": [[0, n_vars, 1]]}, None
+        metadata["graph"] = {"hidden": [n_vars - 1], "latent": ["u"], "edges": [[0, n_vars, 1]]}
+        mask = None
     if rng.random() < 0.15:
         x_int[:], metadata["diverged"] = 0, True
     cells = rng.permutation(length * n_vars)[: rng.integers(0, 4)]

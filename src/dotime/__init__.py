@@ -14,9 +14,10 @@ from dotime.errors import (
 from dotime.version import VERSION
 
 if TYPE_CHECKING:
-    from dotime import benchmarks, interfere
+    from dotime import baselines, benchmarks, interfere
     from dotime.core.episode import Episode
     from dotime.core.intervention import InterventionSpec, InterventionType
+    from dotime.format.report import Report
     from dotime.inputs.batches import collate
     from dotime.inputs.problem import Problem
     from dotime.interfere.scenario import Scenario
@@ -42,6 +43,7 @@ _HOMES = {
     "InterventionSpec": "core.intervention",
     "InterventionType": "core.intervention",
     "Problem": "inputs.problem",
+    "Report": "format.report",
     "Results": "scoring.results",
     "Scenario": "interfere.scenario",
     "SuiteMetadata": "published.registry",
@@ -72,11 +74,13 @@ __all__ = [
     "ModelError",
     "NotFoundError",
     "Problem",
+    "Report",
     "Results",
     "Scenario",
     "SuiteMetadata",
     "UsageError",
     "available_suites",
+    "baselines",
     "benchmarks",
     "collate",
     "compare",
@@ -96,7 +100,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("benchmarks", "interfere"):
+    if name in ("baselines", "benchmarks", "interfere"):
         return import_module(f"dotime.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'dotime' has no attribute {name!r}")

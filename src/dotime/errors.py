@@ -1,7 +1,8 @@
 """The errors that dotime raises, and the phrases they share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 
 class DotimeError(Exception):
@@ -49,3 +50,9 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> NotFoundError:
     else:
         advice = "there are none"
     return NotFoundError(f"unknown {kind} {name!r}; {advice}")
+
+
+def describe_fault(error: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, as in `.times[3]: Input should be a valid integer`."""
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in error["loc"])
+    return f"{place}: {error['msg']}"

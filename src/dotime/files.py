@@ -42,10 +42,16 @@ def remove_abandoned(folder: Path) -> int:
         names = {name.removesuffix(LOCK_SUFFIX) for name in os.listdir(folder)}  # noqa: PTH208
         for draft in (folder / name for name in names if is_draft(name)):
             with suppress(OSError), locked(draft, wait=False) as is_abandoned:
-                if is_abandoned:
+                if is_abandoned and _lock_excludes_others(draft):
                     freed += size_of(draft)
                     _delete(draft)
     return freed
+
+
+def _lock_excludes_others(path: Path) -> bool:
+    """Some file systems grant every lock. There a draft with a living writer looks abandoned."""
+    with locked(path, wait=False) as is_granted_twice:
+        return not is_granted_twice
 
 
 def is_draft(name: str) -> bool:

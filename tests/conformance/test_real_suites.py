@@ -18,6 +18,9 @@ from tests.support import (
 
 pytestmark = needs_shared
 EXPECTED = json.loads((SHARED / "expected.json").read_text()) if SHARED.exists() else {"none": {}}
+SCORES = (
+    json.loads((SHARED / "expected-scores.json").read_text()) if SHARED.exists() else {"none": {}}
+)
 SAMPLES = [key for key in EXPECTED if not key.startswith("released")]
 CONTINUOUS = SHARED / "released" / "dot-Continuous-v1-1.0.0"
 
@@ -25,7 +28,8 @@ CONTINUOUS = SHARED / "released" / "dot-Continuous-v1-1.0.0"
 @pytest.mark.parametrize("key", EXPECTED)
 def test_counts_effects_and_shared_noise(key):
     suite, expected = dotime.open_suite(SHARED / key), EXPECTED[key]
-    sql = "SELECT coalesce(structure, '_all'), count(*), sum(diverged), avg(effect) FROM episodes"
+    sql = """SELECT coalesce(structure, '_all'), count(*), sum(diverged), avg(queries.effect)
+        FROM episodes JOIN queries USING (episode)"""
     assert {name: facts for name, *facts in suite.query(sql).rows()} == {
         name: [cell["episodes"], cell["diverged"], pytest.approx(cell["avg_effect"], abs=1e-7)]
         for name, cell in expected["by_structure"].items()
@@ -35,6 +39,13 @@ def test_counts_effects_and_shared_noise(key):
         == expected["shared_noise"]
     )
     assert suite.query("SELECT official FROM suites").item() == key.startswith("released")
+
+
+@pytest.mark.parametrize("key", SCORES)
+def test_the_headline_query_leaves_out_self_queries(key):
+    sql = "SELECT coalesce(structure, '_all'), avg(effect) FROM episodes"
+    expected = SCORES[key]["avg_effect_without_self_queries"]
+    assert dict(dotime.query(sql, suites=SHARED / key).rows()) == pytest.approx(expected, abs=1e-7)
 
 
 @pytest.mark.parametrize("key", EXPECTED)

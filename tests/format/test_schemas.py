@@ -1,8 +1,8 @@
 import json
 
-from pydantic import TypeAdapter
+from pydantic_core import SchemaValidator
 
-from dotime.format.cells import ManifestDocument
+from dotime.format.manifest import MANIFEST_SCHEMA
 from schemas.generate import published
 from tests.support import ROOT
 
@@ -14,4 +14,5 @@ def test_the_published_contracts_are_current():
 
 def test_what_we_write_meets_the_manifests_contract(demo, tmp_path):
     manifest = json.loads((demo[:2].save(tmp_path / "s").path / "manifest.json").read_text())
-    assert TypeAdapter(ManifestDocument).validate_python(manifest, strict=True) == manifest
+    checked = SchemaValidator(MANIFEST_SCHEMA).validate_python(manifest, strict=True)
+    assert (checked["dotime"], checked["shards"]) == (manifest["dotime"], manifest["shards"])

@@ -7,7 +7,6 @@ import pytest
 
 import dotime
 from dotime import Problem
-from dotime.core import annotations
 from tests.support import SHARED, arms, random_suite, row, suite_of, write_release
 
 SAMPLES = sorted(SHARED.glob("samples/*"))
@@ -24,7 +23,7 @@ def scrambled(episode, rng):
     episode, steps = copy.deepcopy(episode), episode.intervention.steps
     undriven = np.ones(episode.x_obs.shape, bool)
     undriven[: steps[0] if steps else episode.query_time_idx.min(initial=episode.length)] = False
-    undriven[:, annotations.driver_vars(episode.metadata)] = False
+    undriven[:, list(episode.facts.drivers)] = False
     episode.x_obs[undriven] = rng.normal(size=undriven.sum())
     undriven[np.ix_(steps, episode.intervention.targets)] = False
     episode.x_int[undriven] = rng.normal(size=undriven.sum())

@@ -72,8 +72,8 @@ def test_a_bad_row_is_named_with_its_file_and_cause(tmp_path, cells, cause):
         ({"schema_version": "3"}, "unknown schema version '3'"),
         ({"dotime": {"format": 2}}, "upgrade dotime"),
         ({"n_episodes": 5}, "n_episodes is 5, but its shards hold 4"),
-        ({"name": None}, "'name' is missing"),
-        ({"shards": ["a"]}, "expected an object"),
+        ({"name": None}, "name: Input should be a valid string"),
+        ({"shards": ["a"]}, r"shards\[0\]: Input should be a valid dictionary"),
         ({"shards": [{"file": "shard-0000.parquet"}] * 2}, "listed twice"),
         *(
             ({"shards": [{"file": path}]}, "leaves the suite's folder")

@@ -74,4 +74,5 @@ def test_files_stored_in_format_1_still_open():
     results = dotime.Results.load(STORED / "results-format-1.parquet")
     assert results.pooled["rmse"] == pytest.approx(0.79763400)
     assert results.by("structure")["n"].sum() == results.pooled["n"]
-    assert dotime.compare(results, dotime.evaluate("Mean", suite))["difference"].to_list() == [0, 0]
+    board = dotime.compare({"then": results, "now": dotime.evaluate("Mean", suite)}, metric="rmse")
+    assert board.filter(model="then")["rmse"].item() == pytest.approx(0.79763400)

@@ -84,7 +84,7 @@ def test_one_episode_reads_one_shard(tmp_path, monkeypatch, clock):
     """The other shards' arrays are overwritten, unnoticed, so that reading them would fail."""
     folder = write_release(tmp_path, *([row(i, **clock), row(i + 1)] for i in (0, 2, 4)))
     suite = dotime.open_suite(folder)
-    monkeypatch.setattr(Admitted, "current", lambda self: self)
+    monkeypatch.setattr(Admitted, "current", lambda self, shard=None: self)
     for shard in ("shard-0000.parquet", "shard-0002.parquet"):
         with (folder / shard).open("r+b") as file:
             file.seek(4)

@@ -1,1 +1,5 @@
 """Models to compare with."""
+
+from dotime.baselines.regressor import Regressor
+
+__all__ = ["Regressor"]

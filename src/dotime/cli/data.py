@@ -94,7 +94,7 @@ def convert(sources: tuple[str, ...], **options: Any) -> None:
       dotime convert runs.csv --interventions doses.csv --name trial
     """
     suite = dotime.convert(sources, **options)
-    for fault in suite.source.stored.manifest.ours.get("skipped", ()):
+    for fault in suite.source.stored.manifest.dotime.get("skipped", ()):
         note(f"left out {fault}")
     note(f"{suite.meta.name}@{suite.meta.version}: {len(suite):,} episodes")
     click.echo(suite.path)

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dotime.core import annotations
+from dotime.core.facts import Facts
 from dotime.core.intervention import InterventionSpec
+from dotime.core.metadata import plain_metadata, read_facts
 from dotime.core.query_rows import Queries, query_rows
 from dotime.core.tensors import Array, like, to_numpy
+from dotime.errors import DataError
 
 if TYPE_CHECKING:
     from dotime.interfere.scenario import Scenario
@@ -39,8 +41,16 @@ class Episode:
         return int(self.x_obs.shape[0])
 
     @property
+    def facts(self) -> Facts:
+        """What dotime reads from `metadata`, as typed fields."""
+        try:
+            return read_facts(self.metadata)
+        except DataError:
+            return read_facts(plain_metadata(self.metadata))
+
+    @property
     def name(self) -> str | None:
-        return annotations.name(self.metadata)
+        return self.facts.name
 
     @property
     def times(self) -> Array:
@@ -52,7 +62,7 @@ class Episode:
     @property
     def query_time_idx(self) -> Array:
         """The row of each query."""
-        rows = self.metadata.get("query_time_idx")
+        rows: Any = self.facts.query_steps
         if rows is None:
             rows = query_rows(queries_of(self))
         return like(self.x_obs, np.array(rows, dtype=np.int64, ndmin=1))
@@ -60,8 +70,7 @@ class Episode:
     @property
     def is_self_query(self) -> bool:
         """Whether every query reads a treated variable."""
-        asked = to_numpy(self.query_target).ravel().tolist()
-        return bool(asked) and set(asked) <= set(self.intervention.targets)
+        return asks_only_treated(self.query_target, self.intervention)
 
     @cached_property
     def scenario(self) -> "Scenario":
@@ -105,16 +114,6 @@ def queries_of(episode: Episode) -> Queries:
     )
 
 
-def shares_noise(x_obs: Array, x_int: Array, onset: int | None) -> bool | None:
-    """Whether the arms are identical before the onset; None if one has no history to show it."""
-    if not onset:
-        return None
-    first, other = x_obs.item(0), x_int.item(0)
-    if first < other or first > other:
-        return False  # settles most unshared pairs without reading them
-    before, after = x_obs[:onset], x_int[:onset]
-    if first == other and before.tobytes() == after.tobytes():
-        return True
-    if np.isnan(before).all() or np.isnan(after).all():
-        return None
-    return np.array_equal(before, after, equal_nan=True)
+def asks_only_treated(query_target: Array, intervention: InterventionSpec) -> bool:
+    asked = to_numpy(query_target).ravel().tolist()
+    return bool(asked) and set(asked) <= set(intervention.targets)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dotime.core.numbers import real_array
 from dotime.core.profiles import PROFILES
 from dotime.errors import DataError, first_few
 
@@ -16,9 +17,6 @@ class InterventionType(StrEnum):
     HARD = "hard"  # set to a constant
     SOFT = "soft"  # add to the variable's own value
     TIME_VARYING = "time_varying"  # set to c(t)
-
-
-_TYPES = {kind.value: kind for kind in InterventionType}  # ten times as fast as calling the enum
 
 
 @dataclass(eq=False, repr=False)
@@ -36,6 +34,8 @@ class InterventionSpec:
         self.targets, self.times = list(self.targets), list(self.times)
         if not isinstance(self.intervention_type, InterventionType):
             self.intervention_type = InterventionType(self.intervention_type)
+        if doubt := doubt_about_shape(self.values, self.times, self.targets):
+            raise DataError(doubt)
 
     @property
     def window(self) -> range:
@@ -46,11 +46,7 @@ class InterventionSpec:
     @property
     def steps(self) -> Sequence[int]:
         """The driven steps in order: the window, less any gaps."""
-        times = self.times
-        if len(times) == 1 and self.last_step is not None:
-            return range(times[0], max(times[0], self.last_step) + 1)
-        unbroken = range(times[0], times[0] + len(times)) if times else range(0)
-        return unbroken if times == list(unbroken) else sorted(set(times))
+        return driven_steps(self.times, self.last_step)
 
     def __call__(self, t: ArrayLike) -> Any:
         """The value at step `t`, NaN where nothing is driven.
@@ -72,7 +68,7 @@ class InterventionSpec:
             return np.asarray(self.values(at), dtype=np.float64)
         if callable(self.values):
             return np.array([self.values(step) for step in steps], dtype=np.float64)
-        values = np.asarray(self.values, dtype=np.float64)
+        values = real_array(self.values).astype(np.float64, copy=False)
         n_times, n_targets = len(self.times), len(self.targets)
         if values.shape in ((n_times,), (n_times, n_targets)):
             rows = np.unique(self.times, return_index=True)[1]
@@ -95,9 +91,11 @@ class InterventionSpec:
             values = {"kind": "profile", "name": name, "params": asdict(self.values)}
         elif callable(self.values):
             times = [int(step) for step in self.steps]
-            values = {"kind": "tensor", "data": self.levels().tolist()}
+            if doubt_about_shape(levels := self.levels(), times, self.targets):
+                levels = _for_each_target(levels, self.targets)
+            values = {"kind": "tensor", "data": levels.tolist()}
         else:
-            data = np.asarray(self.values, dtype=np.float64)
+            data = real_array(self.values)
             values = {"kind": "tensor" if data.ndim else "scalar", "data": data.tolist()}
         return {
             "targets": [int(target) for target in self.targets],
@@ -113,9 +111,11 @@ class InterventionSpec:
             decoded: Any = float(values["data"])
         elif values["kind"] == "tensor":
             decoded = np.array(values["data"], dtype=np.float64)
+            if doubt_about_shape(decoded, stored["times"], stored["targets"]):
+                decoded = _for_each_target(decoded, stored["targets"])  # as suites stored it once
         else:
             decoded = PROFILES[values["name"]](**values["params"])
-        kind = _TYPES[stored["intervention_type"]]
+        kind = stored["intervention_type"]
         return cls(stored["targets"], stored["times"], kind, decoded, last_step=last_step)
 
     def __eq__(self, other: object) -> bool:
@@ -134,3 +134,26 @@ class InterventionSpec:
             what = f"values {values.shape}" if values.ndim else f"value {values:.4g}"
         targets = first_few(self.targets)
         return f"InterventionSpec({self.intervention_type}, targets [{targets}], {when}, {what})"
+
+
+def driven_steps(times: list[int], last_step: int | None) -> Sequence[int]:
+    """The distinct times in order, as a range if they have no gaps."""
+    if len(times) == 1 and last_step is not None:
+        return range(times[0], max(times[0], last_step) + 1)
+    unbroken = range(times[0], times[0] + len(times)) if times else range(0)
+    return unbroken if times == list(unbroken) else sorted(set(times))
+
+
+def doubt_about_shape(values: Any, times: Sequence[int], targets: Sequence[int]) -> str | None:
+    """A complaint if the values could be one a time or one a target, and that matters."""
+    n = len(targets)
+    if n > 1 and len(times) == n and np.shape(values) == (n,) and np.ptp(real_array(values)):
+        return (
+            f"the intervention has {n} times, {n} targets and {n} values, which could be one a "
+            f"time or one a target; give values of shape ({n}, {n}), a row a time"
+        )
+    return None
+
+
+def _for_each_target(per_time: NDArray[Any], targets: Sequence[int]) -> NDArray[Any]:
+    return per_time[:, None].repeat(len(targets), axis=1)

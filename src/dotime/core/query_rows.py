@@ -27,15 +27,8 @@ class Queries(NamedTuple):
         length = len(self.x_int)
         if encoding == "time/span" and self.obs_times is not None and length > 1:
             return _rows_on_clock(np.array(self.query_time), self.obs_times)
-        scale = _rows_per_unit(encoding, length)
-        slack = max(1e-3, scale * 2e-7)  # the fractions were rounded to float32
-        rows = []
-        for time in self.query_time:
-            position = time * scale
-            if not -0.5 < position < length - 0.5 or abs(position - round(position)) > slack:
-                return None
-            rows.append(round(position))
-        return rows
+        rows = rows_on_grid(np.array(self.query_time), length, encoding)
+        return None if (rows < 0).any() else rows.tolist()
 
     def confirms(self, rows: list[int]) -> bool:
         try:
@@ -45,7 +38,17 @@ class Queries(NamedTuple):
             return False  # a malformed episode, which its decoding reports
 
 
-def _rows_per_unit(encoding: str, length: int) -> int:
+def rows_on_grid(times: NDArray[Any], length: Any, encoding: str) -> NDArray[np.int64]:
+    """The row of each time where there is no clock, or -1 if it is between rows or outside them."""
+    scale = _rows_per_unit(encoding, length)
+    with np.errstate(all="ignore"):
+        rows = np.rint(positions := times * scale)
+        slack = np.maximum(1e-3, scale * 2e-7)  # the fractions were rounded to float32
+        fits = (np.abs(positions - rows) <= slack) & (rows >= 0) & (rows < length)
+    return np.where(fits, rows, -1).astype(np.int64)
+
+
+def _rows_per_unit(encoding: str, length: Any) -> Any:
     return {"step": 1, "index/T": length}.get(encoding, length - 1)
 
 

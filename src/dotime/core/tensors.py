@@ -20,9 +20,20 @@ def torch() -> Any:
         raise UsageError("the 'torch' format needs torch, which is not installed") from error
 
 
+def is_tensor(values: Any) -> bool:
+    return hasattr(values, "detach")
+
+
+def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a batch whose NumPy arrays are Tensors."""
+    arrays = {key: value for key, value in batch.items() if isinstance(value, np.ndarray)}
+    nested = {key: to_tensors(value) for key, value in batch.items() if isinstance(value, dict)}
+    return batch | nested | {key: torch().from_numpy(array) for key, array in arrays.items()}
+
+
 def like(model: Array, array: Array) -> Array:
     """`array` as a Tensor if `model` is one."""
-    return torch().from_numpy(array) if hasattr(model, "detach") else array
+    return torch().from_numpy(array) if is_tensor(model) else array
 
 
 def with_tensors(record: Record) -> Record:
@@ -34,4 +45,4 @@ def with_tensors(record: Record) -> Record:
 
 def to_numpy(values: Any) -> Array:
     """Any array-like as NumPy, including a Tensor that has a gradient or lives on a GPU."""
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    return np.asarray(values.detach().cpu() if is_tensor(values) else values)

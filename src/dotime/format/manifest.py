@@ -8,13 +8,53 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from dotime.errors import DataError, UsageError
+from pydantic_core import SchemaValidator, ValidationError, core_schema
+
+from dotime.errors import DataError, UsageError, describe_fault
 
 MANIFEST = "manifest.json"
 SCHEMA_VERSIONS = ("1", "2")
 FORMAT_VERSION = 1  # of the "dotime" sections that we add to manifests and metadata
 STRUCTURE_ALIASES = {"rct_no_confounding": "bi_variate"}
 MAX_MANIFEST_BYTES = 16 << 20
+
+
+def _object(required: dict[str, Any], optional: dict[str, Any]) -> core_schema.CoreSchema:
+    fields = {key: core_schema.typed_dict_field(kind) for key, kind in required.items()}
+    for key, kind in optional.items():
+        fields[key] = core_schema.typed_dict_field(
+            core_schema.nullable_schema(kind), required=False
+        )
+    return core_schema.typed_dict_schema(fields)
+
+
+_TEXT, _COUNT = core_schema.str_schema(), core_schema.int_schema()
+_TEXTS = core_schema.list_schema(_TEXT)
+# In pydantic's core form, since importing pydantic itself would slow every query by a fifth.
+MANIFEST_SCHEMA = _object(
+    {
+        "name": _TEXT,
+        "version": _TEXT,
+        "schema_version": core_schema.literal_schema([*SCHEMA_VERSIONS, 1, 2]),
+        "shards": core_schema.list_schema(
+            _object({"file": _TEXT}, {"n_episodes": _COUNT, "md5": _TEXT})
+        ),
+    },
+    {
+        "n_episodes": _COUNT,
+        "structures": core_schema.list_schema(),
+        "license": _TEXT,
+        "dotime": _object(
+            {},
+            {
+                "format": core_schema.literal_schema([FORMAT_VERSION]),
+                "dtype": core_schema.literal_schema(["float32", "float64"]),
+                **dict.fromkeys(("repairs", "caveats", "skipped"), _TEXTS),
+                **dict.fromkeys(("description", "doi"), _TEXT),
+            },
+        ),
+    },
+)
 
 
 class Shard(NamedTuple):
@@ -32,9 +72,14 @@ class Manifest:
     document: dict[str, Any]
 
     @property
-    def ours(self) -> dict[str, Any]:
+    def dotime(self) -> dict[str, Any]:
         """What dotime recorded; empty in a suite written by another program."""
         return dict(self.document.get("dotime") or {})
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """dotime 0.3.0 wrote some things that are refused now, and its suites must still open."""
+        return bool(self.dotime) and self.document.get("package_version") == "0.3.0"
 
 
 def is_suite_folder(folder: Path) -> bool:
@@ -67,22 +112,21 @@ def parse_manifest(content: bytes, origin: str) -> Manifest:
 
 
 def _checked(document: Any) -> Manifest:
-    schema = str(_field(document, "schema_version", (str, int)))
-    if schema not in SCHEMA_VERSIONS:
+    stated = document if isinstance(document, dict) else {}
+    if (schema := str(stated.get("schema_version", "1"))) not in SCHEMA_VERSIONS:
         raise DataError(f"unknown schema version {schema!r}; this dotime reads 1 and 2")
-    ours = _field(document, "dotime", dict, required=False) or {}
-    if ours.get("format", FORMAT_VERSION) != FORMAT_VERSION:
-        raise DataError(f"written in dotime format {ours['format']!r}; upgrade dotime to read it")
-    _field(ours, "caveats", list, required=False)
-    for key, kind in (("n_episodes", int), ("structures", list), ("license", str)):
-        _field(document, key, kind, required=False)
-    shards = tuple(
-        Shard(
-            _field(entry, "file", str),
-            _field(entry, "n_episodes", int, required=False),
-            (_field(entry, "md5", str, required=False) or "").lower() or None,
+    section = stated.get("dotime")
+    if isinstance(section, dict) and section.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+        raise DataError(
+            f"written in dotime format {section['format']!r}; upgrade dotime to read it"
         )
-        for entry in _field(document, "shards", list)
+    try:
+        SchemaValidator(MANIFEST_SCHEMA).validate_python(document, strict=True)
+    except ValidationError as error:
+        raise DataError(describe_fault(error.errors()[0]).lstrip(".: ")) from None
+    shards = tuple(
+        Shard(entry["file"], entry.get("n_episodes"), (entry.get("md5") or "").lower() or None)
+        for entry in document["shards"]
     )
     seen = set()
     for shard in shards:
@@ -91,19 +135,7 @@ def _checked(document: Any) -> Manifest:
         if Path(shard.file) in seen:
             raise DataError(f"the shard {shard.file!r} is listed twice")
         seen.add(Path(shard.file))
-    name, version = _field(document, "name", str), _field(document, "version", str)
-    return Manifest(name, version, schema, shards, document)
-
-
-def _field(holder: Any, key: str, kind: type | tuple[type, ...], *, required: bool = True) -> Any:
-    if not isinstance(holder, dict):
-        raise DataError(f"expected an object with {key!r}, found {str(holder)[:40]!r}")
-    value = holder.get(key)
-    if value is None and required:
-        raise DataError(f"the key {key!r} is missing")
-    if value is not None and not isinstance(value, kind):
-        raise DataError(f"{key!r} has the wrong type: {str(value)[:40]!r}")
-    return value
+    return Manifest(document["name"], document["version"], schema, shards, document)
 
 
 def stays_inside(relative: str) -> bool:

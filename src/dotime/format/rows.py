@@ -1,107 +1,140 @@
-"""A shard's rows one by one, each checked against its own shape."""
+"""A batch of a shard's rows as columns, each row checked against its own shape."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from dotime.core.metadata import parse_metadata, read_facts
 from dotime.core.query_rows import Queries
+from dotime.core.ragged import Array, Ragged
 from dotime.errors import DataError
-from dotime.format.cells import parse_intervention, parse_metadata
+from dotime.format.cells import parse_intervention
 from dotime.format.manifest import STRUCTURE_ALIASES
-from dotime.format.shards import Lists
 
-_PLAIN = (
-    "scm_id",
-    "structure",
-    "tier",
-    "n_vars",
-    "length",
-    "intervention_json",
-    "query_target",
-    "query_time",
-    "y_true",
-    "metadata_json",
-)
+T = TypeVar("T")
 
 
-@dataclass(slots=True)
-class Row:
-    scm_id: int | None
-    structure: str | None
-    tier: int | None
-    x_obs: NDArray[np.float64]
-    x_int: NDArray[np.float64]
-    intervention: dict[str, Any]
-    query_target: list[int]
-    query_time: list[float]
-    y_true: list[float]
-    metadata: dict[str, Any]
-    obs_times: NDArray[np.float64] | None
-    obs_mask: NDArray[np.bool_] | None
+class RowError(DataError):
+    """A fault in one row of a batch. The caller knows the file and the episode."""
 
-    @property
-    def queries(self) -> Queries:
-        return Queries(self.query_time, self.query_target, self.y_true, self.x_int, self.obs_times)
+    def __init__(self, row: int, cause: object) -> None:
+        super().__init__(str(cause))
+        self.row = row
 
 
-def parse_rows(batch: pa.RecordBatch) -> Iterator[Row]:
-    """Raises DataError with the cause alone: the caller knows the file and the episode."""
-    obs, treated, clocks, masks = (
-        Lists(batch[name]) for name in ("x_obs", "x_int", "obs_times", "obs_mask")
-    )
-    for i, cells in enumerate(zip(*(batch[name].to_pylist() for name in _PLAIN), strict=True)):
-        scm_id, structure, tier, n_vars, length, intervention, targets, times, y_true, meta = cells
-        if not (n_vars and length and n_vars > 0 and length > 0):
-            raise DataError(f"length {length} and n_vars {n_vars} must both be positive")
-        shape = (length, n_vars)
-        clock, mask = clocks[i], masks[i]
-        if clock is not None:
-            _shaped("obs_times", clock, (length,))
-            if not (np.isfinite(clock).all() and (clock[1:] > clock[:-1]).all()):
-                raise DataError("obs_times are not finite and strictly increasing")
-        _check_queries(targets, times, y_true, n_vars)
-        yield Row(
-            None if scm_id is None or scm_id < 0 else scm_id,
-            STRUCTURE_ALIASES.get(structure, structure) or None,
-            tier,
-            _shaped("x_obs", obs[i], shape),
-            _shaped("x_int", treated[i], shape),
-            parse_intervention(intervention),
-            targets,
-            times,
-            y_true,
-            parse_metadata(meta),
-            clock,
-            None if mask is None else _shaped("obs_mask", mask, shape).astype(bool),
-        )
+def refuse(is_bad: Array, cause: Callable[[int], str]) -> None:
+    """Raise for the first row that `is_bad` marks."""
+    if is_bad.any():
+        raise RowError(row := int(is_bad.argmax()), cause(row))
 
 
-def _shaped(column: str, values: NDArray[Any] | None, shape: tuple[int, ...]) -> NDArray[Any]:
+def check_range(what: str, indices: Ragged, sizes: Array, unit: str) -> None:
+    outside = (indices.values < 0) | (indices.values >= indices.each(sizes))
+    if outside.any():
+        stray, row = indices.values[outside.argmax()], indices.rows[outside.argmax()]
+        raise RowError(row, f"{what} {stray} is outside the trajectory's {sizes[row]} {unit}")
+
+
+def map_rows(read: Callable[[Any], T], cells: Iterable[Any]) -> list[T]:
+    """`read` of each cell, with the row added to its DataError."""
+    found: list[T] = []
     try:
-        return np.asarray(values).reshape(shape)
-    except ValueError:
-        count = 0 if values is None else len(values)
-        expected = " x ".join(map(str, shape))
-        raise DataError(f"{column} has {count} values, but its shape needs {expected}") from None
+        found.extend(map(read, cells))
+    except DataError as error:
+        raise RowError(len(found), error) from None
+    return found
 
 
-def _check_queries(targets: Any, times: Any, y_true: Any, n_vars: int) -> None:
-    for values in (targets, times, y_true):
-        if values is None or None in values:
-            raise DataError("query_target, query_time or y_true holds a null")
-    if not len(targets) == len(times) == len(y_true):
-        raise DataError(
-            f"query_target, query_time and y_true have {len(targets)}, {len(times)} "
-            f"and {len(y_true)} entries; they must agree"
+class Rows:
+    """`batch` has the columns of `shards.SCHEMA`. Rows with equal metadata share one parse."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self.batch = batch
+        self.length, self.n_vars, self.tier, self.scm_id = (
+            batch[name].fill_null(absent).to_numpy()
+            for name, absent in (("length", 0), ("n_vars", 0), ("tier", 0), ("scm_id", -1))
         )
-    check_range("query_target", targets, n_vars, "variables")
+        self.x_obs, self.x_int, self.obs_times, self.obs_mask = (
+            Ragged.from_arrow(batch[name]) for name in ("x_obs", "x_int", "obs_times", "obs_mask")
+        )
+        self.query_var, self.query_time, self.y_true = (
+            Ragged.from_arrow(batch[name]) for name in ("query_target", "query_time", "y_true")
+        )
+        self._check_shapes()
+        self._check_queries()
+        self.structure = [
+            STRUCTURE_ALIASES.get(name, name) or None for name in batch["structure"].to_pylist()
+        ]
+        self.interventions = map_rows(parse_intervention, batch["intervention_json"].to_pylist())
+        self.metadata_text: list[str | None] = batch["metadata_json"].to_pylist()
+        parsed: dict[str | None, Any] = {}
 
+        def parse(text: str | None) -> Any:
+            if text not in parsed:
+                parsed[text] = (metadata := parse_metadata(text)), read_facts(metadata, stored=True)
+            return parsed[text]
 
-def check_range(what: str, indices: list[int], size: int, unit: str) -> None:
-    if indices and not 0 <= min(indices) <= max(indices) < size:
-        stray = next(index for index in indices if not 0 <= index < size)
-        raise DataError(f"{what} {stray} is outside the trajectory's {size} {unit}")
+        both = map_rows(parse, self.metadata_text)
+        self.metadata = [metadata for metadata, _ in both]
+        self.facts = [facts for _, facts in both]
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def queries(self, row: int) -> Queries:
+        return Queries(
+            self.query_time[row].tolist(),
+            self.query_var[row].tolist(),
+            self.y_true[row].tolist(),
+            self.x_int[row].reshape(self.length[row], -1),
+            self.obs_times[row] if self.obs_times.sizes[row] else None,
+        )
+
+    def _check_shapes(self) -> None:
+        length, n_vars = self.length, self.n_vars
+        refuse(
+            (length <= 0) | (n_vars <= 0),
+            lambda i: f"length {length[i]} and n_vars {n_vars[i]} must both be positive",
+        )
+        self._check_size("obs_times", self.obs_times, length)
+        times = self.obs_times.values
+        stalls = np.append(False, times[1:] <= times[:-1])[: len(times)] & (
+            self.obs_times.places > 0
+        )
+        refuse(
+            self.obs_times.any(stalls | ~np.isfinite(times)),
+            lambda _: "obs_times are not finite and strictly increasing",
+        )
+        for name in ("x_obs", "x_int", "obs_mask"):
+            self._check_size(name, getattr(self, name), length, n_vars)
+
+    def _check_size(self, name: str, column: Ragged, *shape: Array) -> None:
+        is_wrong = column.sizes != np.prod(shape, axis=0, dtype=np.float64)  # which cannot overflow
+        if name.startswith("obs_"):
+            is_wrong &= self.batch[name].is_valid().to_numpy(zero_copy_only=False)
+        refuse(
+            is_wrong,
+            lambda i: (
+                f"{name} has {column.sizes[i]} values, "
+                f"but its shape needs {' x '.join(str(axis[i]) for axis in shape)}"
+            ),
+        )
+
+    def _check_queries(self) -> None:
+        for name in ("query_target", "query_time", "y_true"):
+            if (column := self.batch[name]).null_count or column.flatten().null_count:
+                refuse(
+                    np.array([cell is None or None in cell for cell in column.to_pylist()]),
+                    lambda _: "query_target, query_time or y_true holds a null",
+                )
+        targets, times, answers = self.query_var.sizes, self.query_time.sizes, self.y_true.sizes
+        refuse(
+            (targets != times) | (targets != answers),
+            lambda i: (
+                f"query_target, query_time and y_true have {targets[i]}, {times[i]} "
+                f"and {answers[i]} entries; they must agree"
+            ),
+        )
+        check_range("query_target", self.query_var, self.n_vars, "variables")

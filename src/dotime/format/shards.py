@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from dotime.errors import DataError
+from dotime.format.limits import rows_per_batch
 from dotime.format.manifest import MANIFEST, Manifest
 
 T = TypeVar("T")
@@ -101,11 +100,7 @@ def _inspect(path: Path) -> tuple[int, bool]:
 def read_batches(path: Path, *, use_threads: bool = True) -> Iterator[pa.RecordBatch]:
     """The shard's rows in `SCHEMA`, with nulls for the columns that schema 1 lacks."""
     with open_shard(path) as shard:
-        footer = shard.metadata
-        groups = map(footer.row_group, range(footer.num_row_groups))
-        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
-        size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
-        rows = max(1, BATCH_BYTES * footer.num_rows // max(size, 1))
+        rows = rows_per_batch(path, shard, BATCH_BYTES)
         stored = [name for name in SCHEMA.names if name in shard.schema_arrow.names]
         for batch in shard.iter_batches(rows, columns=stored, use_threads=use_threads):
             yield pa.record_batch([_conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
@@ -125,21 +120,6 @@ def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
         return pa.nulls(len(batch), field.type)
     column = batch[field.name]
     return column if column.type == field.type else column.cast(field.type)
-
-
-class Lists:
-    """A list column whose rows are NumPy views."""
-
-    def __init__(self, column: pa.ListArray) -> None:
-        self.values: NDArray[Any] = column.values.to_numpy(zero_copy_only=False)
-        self.offsets: NDArray[np.int32] = column.offsets.to_numpy()
-        self.bounds: list[int] = self.offsets.tolist()
-        self._null = column.is_null().to_pylist() if column.null_count else None
-
-    def __getitem__(self, row: int) -> Any:
-        if self._null and self._null[row]:
-            return None
-        return self.values[self.bounds[row] : self.bounds[row + 1]]
 
 
 def md5_of(path: Path) -> str:

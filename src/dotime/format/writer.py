@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import to_json
 
 from dotime.core.episode import Episode
+from dotime.core.metadata import metadata_json, plain_metadata, read_facts, with_facts
+from dotime.core.numbers import real_array
 from dotime.core.tensors import to_numpy
 from dotime.errors import DataError
 from dotime.format.manifest import FORMAT_VERSION, MANIFEST
@@ -24,18 +26,17 @@ SHARD_BYTES = 64 << 20
 
 
 def write_suite(
-    episodes: Iterable[Episode], folder: Path, header: Mapping[str, Any], ours: Mapping[str, Any]
+    episodes: Iterable[Episode], folder: Path, header: Mapping[str, Any], section: Mapping[str, Any]
 ) -> None:
-    """Fill an empty folder. `header` and `ours` go in the manifest, read after the last episode."""
+    """Fill an empty folder. The manifest gets `header`, and `section` under "dotime".
+
+    Both are read after the last episode, so whatever makes the episodes may add to them.
+    """
     structures: set[str] = set()
     dtypes: set[Any] = set()
 
     def rows() -> Iterator[dict[str, Any]]:
-        for position, episode in enumerate(episodes):
-            try:
-                row = _to_row(episode)
-            except (ValueError, TypeError, IndexError, PydanticSerializationError) as error:
-                raise DataError(f"episode {position}: {error}") from error
+        for row in to_rows(episodes):
             structures.add(row["structure"])
             dtypes.update((row["x_obs"].dtype, row["x_int"].dtype))
             yield row
@@ -51,43 +52,54 @@ def write_suite(
         "n_episodes": sum(shard["n_episodes"] for shard in shards),
         "structures": sorted(structures - {""}),
         "shards": shards,
-        "dotime": {**ours, "format": FORMAT_VERSION, "dtype": "float32" if single else "float64"},
+        "dotime": {
+            **section,
+            "format": FORMAT_VERSION,
+            "dtype": "float32" if single else "float64",
+        },
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
 
+def to_rows(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
+    for position, episode in enumerate(episodes):
+        try:
+            yield _to_row(episode)
+        except (ValueError, TypeError, IndexError) as error:
+            raise DataError(f"episode {position}: {error}") from error
+
+
 def _to_row(episode: Episode) -> dict[str, Any]:
-    x_obs, x_int = to_numpy(episode.x_obs), to_numpy(episode.x_int)
+    x_obs, x_int = real_array(episode.x_obs), real_array(episode.x_int)
     if x_obs.ndim != 2 or x_obs.shape != x_int.shape:
         raise DataError(f"the arms need one shape (T, N), not {x_obs.shape} and {x_int.shape}")
-    mask = episode.obs_mask
-    if mask is not None and tuple(mask.shape) != x_obs.shape:
-        raise DataError(f"obs_mask has shape {tuple(mask.shape)}, and x_obs {x_obs.shape}")
-    metadata = {**episode.metadata, "query_time_idx": episode.query_time_idx.tolist()}
-    window, n_times = episode.intervention.window, len(episode.intervention.times)
-    if window and (len(window) > n_times == 1 or "window_end_idx" in metadata):
-        metadata["window_end_idx"] = window[-1]
-    tier = metadata.get("tier")
+    mask = None if episode.obs_mask is None else to_numpy(episode.obs_mask)
+    if mask is not None and mask.shape != x_obs.shape:
+        raise DataError(f"obs_mask has shape {mask.shape}, and x_obs {x_obs.shape}")
+    if mask is not None and np.ma.is_masked(episode.x_obs):
+        mask = mask.astype(bool) & ~np.ma.getmaskarray(episode.x_obs)
+    metadata = plain_metadata(episode.metadata)
+    facts, spec = read_facts(metadata), episode.intervention
+    if facts.query_steps is None:
+        facts = facts._replace(query_steps=tuple(episode.query_time_idx.tolist()))
+    if (window := spec.window) and (len(window) > len(spec.times) == 1 or facts.last_step):
+        facts = facts._replace(last_step=window[-1])
     return {
         "scm_id": -1 if episode.scm_id is None else int(episode.scm_id),
         "structure": episode.structure or "",
-        "tier": int(tier) if isinstance(tier, int | np.integer) else 0,
+        "tier": facts.tier or 0,
         "n_vars": x_obs.shape[1],
         "length": x_obs.shape[0],
         "x_obs": x_obs,
         "x_int": x_int,
-        "intervention_json": _json(episode.intervention.to_dict()),
+        "intervention_json": to_json(spec.to_dict(), fallback=lambda v: v.tolist()).decode(),
         "query_target": to_numpy(episode.query_target),
-        "query_time": to_numpy(episode.query_time),
-        "y_true": to_numpy(episode.y_true),
-        "metadata_json": _json(metadata),
-        "obs_times": None if episode.obs_times is None else to_numpy(episode.obs_times),
-        "obs_mask": None if mask is None else to_numpy(mask),
+        "query_time": real_array(episode.query_time),
+        "y_true": real_array(episode.y_true),
+        "metadata_json": metadata_json(with_facts(metadata, facts)),
+        "obs_times": None if episode.obs_times is None else real_array(episode.obs_times),
+        "obs_mask": mask,
     }
-
-
-def _json(value: Any) -> str:
-    return to_json(value, fallback=lambda array: array.tolist()).decode()
 
 
 def _write_shards(rows: Iterator[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
@@ -113,7 +125,7 @@ def _write_shard(rows: Iterator[dict[str, Any]], path: Path, encoder: ThreadPool
                 count += len(group)
                 if writing:
                     writing.result()
-                writing = encoder.submit(writer.write_batch, _to_batch(group))
+                writing = encoder.submit(writer.write_batch, to_batch(group))
         finally:
             if writing:
                 writing.result()
@@ -136,7 +148,7 @@ def _row_groups(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]
         yield group
 
 
-def _to_batch(rows: list[dict[str, Any]]) -> pa.RecordBatch:
+def to_batch(rows: list[dict[str, Any]]) -> pa.RecordBatch:
     columns = []
     for field in SCHEMA:
         cells = [row[field.name] for row in rows]

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from dotime.core.episode import Episode
 from dotime.core.intervention import InterventionSpec, InterventionType
-from dotime.published.errata import STRUCTURES
+from dotime.core.metadata import with_facts
+from dotime.published.errata import STRUCTURES, graph_of
 
 Floats = NDArray[np.float64]
 
@@ -33,10 +34,10 @@ def demo_episodes(count: int, length: int = 60, seed: int = 0) -> Iterator[Episo
     """Counterfactual pairs: A is held for ten steps, and Y is queried at the last of them."""
     rng, per_structure = np.random.default_rng(seed), count // len(DEMO_STRUCTURES)
     for number, structure in enumerate(DEMO_STRUCTURES):
-        graph = STRUCTURES[structure].graph(continuous=True)  # every edge at lag 1
-        n_vars = graph["n"]
+        graph = graph_of(STRUCTURES[structure], continuous=True)
+        n_vars = len(STRUCTURES[structure].columns)
         weights = np.zeros((n_vars, n_vars))
-        for src, dst, _ in graph["edges"]:
+        for src, dst, _ in graph.edges or ():
             weights[src, dst] = MEMORY if src == dst else COUPLING
         noise = rng.normal(0, NOISE, (per_structure, length, n_vars))
         onsets = rng.integers(length // 3, length - 15, per_structure).tolist()
@@ -45,7 +46,7 @@ def demo_episodes(count: int, length: int = 60, seed: int = 0) -> Iterator[Episo
         for i, onset in enumerate(onsets):
             held[i, onset : onset + 10, 0] = values[i]
         arms = np.stack([simulate(weights, noise), simulate(weights, noise, held)], 1)
-        arms[..., graph["hidden"]] = 0
+        arms[..., list(graph.hidden)] = 0
         for i, (x_obs, x_int) in enumerate(arms.astype(np.float32)):
             window = list(range(onsets[i], onsets[i] + 10))
             yield Episode(
@@ -57,5 +58,5 @@ def demo_episodes(count: int, length: int = 60, seed: int = 0) -> Iterator[Episo
                 query_time=np.array(window[-1:], np.float32),
                 structure=structure,
                 scm_id=number * per_structure + i,
-                metadata={"tier": 1 + i % 3, "query_time_idx": window[-1:], "graph": graph},
+                metadata=with_facts({}, graph._replace(tier=1 + i % 3, query_steps=(window[-1],))),
             )

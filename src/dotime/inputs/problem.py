@@ -1,102 +1,133 @@
-"""All that a model may see of an episode, and nothing else."""
+"""All that a model may see of one episode, and nothing else."""
 
-from copy import deepcopy
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dotime.core import annotations
-from dotime.core.episode import Episode
+from dotime.core.episode import Episode, asks_only_treated
 from dotime.core.intervention import InterventionSpec
-from dotime.core.tensors import Array, to_numpy
+from dotime.core.tensors import Array
+from dotime.inputs.visibility import Inputs, hidden_in_x_obs, static_values, visible
+from dotime.store.chunk import Chunk, narrowed
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 @dataclass(eq=False, repr=False)
 class Problem:
-    """Copies, under Episode's names. Predict x_int at each (query_time_idx, query_target)."""
+    """What a model is given: an episode's history, its intervention and its queries.
 
-    x_obs: Array  # (length, n_vars); NaN from the onset on, except for known drivers
-    obs_mask: Array  # (length, n_vars), True where x_obs is an observation, not filled or withheld
+    The model predicts the intervened value at each (`query_time_idx`, `query_target`). A Problem
+    holds copies, and no answer. Get one from `suite.problems()`.
+
+    Attributes:
+        x_obs: (length, n_vars). NaN from `onset` on, except for the drivers. Missing cells are
+            filled, unless the model is `mask_aware`. A hidden variable is 0.
+        obs_mask: (length, n_vars). True where `x_obs` is an observation.
+        obs_times: The episode's own clock, or None.
+        times: (length,). `obs_times`, or else the row index.
+        intervention: What is done, to which variables, and when.
+        onset: The number of rows of history. It is the intervention's first step or, where the
+            state just before that was observed, as on Interfere, the next one.
+        drivers: The variables whose future is known.
+        query_target: Each query's variable.
+        query_time: Each query's time, in the suite's own encoding.
+        query_time_idx: Each query's row.
+        structure: The name of the causal structure, or None.
+        scm_id: As stored, or None.
+        id: The episode's id in its suite.
+        var_names: Each variable's name: "x0", "x1" and so on if the suite gives none.
+        static: The episode's attributes that its suite declares static.
+        graph: For a named structure, a dict of `columns`, `latent`, `hidden` and `edges`, each
+            edge as [source, destination, lag]. Otherwise None.
+
+    Example:
+        >>> problem = next(dotime.load_benchmark("demo").problems())
+        >>> problem.var_names, problem.history.shape
+        (['A', 'X', 'Y'], (39, 3))
+    """
+
+    x_obs: Array
+    obs_mask: Array
     obs_times: Array | None
-    times: Array  # (length,) obs_times, or else the row index
+    times: Array
     intervention: InterventionSpec
     onset: int
-    drivers: list[int]  # the variables whose future is known
+    drivers: list[int]
     query_target: Array
     query_time: Array
     query_time_idx: Array
     structure: str | None
     scm_id: int | None
     id: int | None
+    var_names: list[str]
+    static: dict[str, Any]
+    graph: dict[str, Any] | None
 
-    @classmethod
-    def from_episode(
-        cls, episode: Episode, *, observed_future: bool = False, fill_missing: bool = True
-    ) -> Self:
-        spec, rows = episode.intervention, np.array(to_numpy(episode.query_time_idx))
-        x_obs = np.array(to_numpy(episode.x_obs))
-        if x_obs.dtype.kind != "f":
-            x_obs = x_obs.astype(np.float64)
-        steps = spec.steps
-        onset = steps[0] if steps else int(rows.min(initial=len(x_obs)))
-        drivers = annotations.driver_vars(episode.metadata)
-        seen = np.isfinite(x_obs)
-        if episode.obs_mask is not None:
-            seen &= to_numpy(episode.obs_mask)
-        if not seen.all():
-            x_obs[~seen] = np.nan
-            x_obs = filled(x_obs, onset) if fill_missing else x_obs
-        if hidden := annotations.hidden_obs_columns(episode.metadata):
-            x_obs[:, hidden], seen[:, hidden] = 0, False
-        if episode.metadata.get("diverged") and not x_obs[seen].any():
-            seen[:] = False  # the zeros stand for a run that blew up
-        if not observed_future:
-            withheld: Any = np.setdiff1d(range(x_obs.shape[1]), drivers) if drivers else slice(None)
-            x_obs[onset:, withheld], seen[onset:, withheld] = np.nan, False
-        times = np.array(to_numpy(episode.times))
-        values = spec.values if isinstance(spec.values, float) else deepcopy(spec.values)
-        return cls(
-            x_obs,
-            seen,
-            None if episode.obs_times is None else times.copy(),
-            times,
-            InterventionSpec(
-                spec.targets, spec.times, spec.intervention_type, values, last_step=spec.last_step
-            ),
-            onset,
-            drivers,
-            np.array(to_numpy(episode.query_target), ndmin=1),
-            np.array(to_numpy(episode.query_time), ndmin=1),
-            rows,
-            episode.structure,
-            episode.scm_id,
-            episode.id,
-        )
+    @staticmethod
+    def from_episode(episode: Episode, *, observed_future: bool = False) -> "Problem":
+        """The Problem of one episode. For many, `suite.problems()` is far faster.
+
+        Args:
+            episode: Any Episode, from a suite or made by hand.
+            observed_future: Show the whole observational arm.
+
+        Returns:
+            A Problem of NumPy arrays.
+
+        Example:
+            >>> dotime.Problem.from_episode(dotime.load_benchmark("demo")[0]).onset
+            39
+        """
+        return next(problems_in(Chunk.of([episode]), observed_future))
 
     @property
     def history(self) -> Array:
-        """The rows of x_obs before the onset."""
+        """The rows of `x_obs` before the onset."""
         return self.x_obs[: self.onset]
 
     @property
     def length(self) -> int:
+        """The number of rows, those to predict included."""
         return int(self.x_obs.shape[0])
 
     @property
     def n_vars(self) -> int:
+        """The number of variables, hidden ones included."""
         return int(self.x_obs.shape[1])
 
     @property
     def is_self_query(self) -> bool:
-        asked = self.query_target.tolist()
-        return bool(asked) and set(asked) <= set(self.intervention.targets)
+        """Whether every query reads a treated variable."""
+        return asks_only_treated(self.query_target, self.intervention)
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The one key that gives nothing away."""
+        """The one key of an Episode's metadata that gives nothing away."""
         return {"query_time_idx": self.query_time_idx.tolist()}
+
+    def frames(self) -> "tuple[pl.DataFrame, pl.DataFrame]":
+        """The past and the known future as wide frames, for a forecaster that takes covariates.
+
+        Both have `step`, `time`, and a column a variable under its name in `var_names`. What a
+        soft intervention adds to a variable is in a column `<name>_added`, 0 where it adds nothing.
+
+        Returns:
+            `past`, the history, without the variables that were never observed; and `future`,
+            from the onset to the last query, with the treated variables and the drivers. A
+            treated variable is null at the steps at which it is not set.
+
+        Example:
+            >>> past, future = next(dotime.load_benchmark("demo").problems()).frames()
+            >>> past.columns, future.columns, len(future)
+            (['step', 'time', 'A', 'X', 'Y'], ['step', 'time', 'A'], 10)
+        """
+        from dotime.inputs.frames import past_and_future  # Polars, which most models do without
+
+        return past_and_future(self)
 
     def __repr__(self) -> str:
         return (
@@ -106,12 +137,90 @@ class Problem:
         )
 
 
-def filled(x: NDArray[Any], onset: int) -> NDArray[Any]:
+def problems_in(
+    chunk: Chunk, observed_future: bool, *, fill: bool = True, inputs: Inputs | None = None
+) -> Iterator[Problem]:
+    """Cut each episode's Problem from the chunk's inputs. Pass `inputs` if they are at hand."""
+    inputs, rows = inputs or visible(chunk, observed_future), chunk.rows
+    is_shown, hidden = inputs["obs_mask"], hidden_in_x_obs(chunk)
+    x_obs = np.where(is_shown, inputs["x_obs"], np.nan)
+    has_future = inputs["drivers"] | (observed_future & (rows.absent_arm != "obs"))[:, None]
+    n_future = (rows.length - inputs["onset"]) * (has_future & ~hidden).sum(axis=1)
+    n_shown = np.array(list(map(np.count_nonzero, is_shown)))
+    is_whole = n_shown == inputs["onset"] * (rows.n_vars - hidden.sum(axis=1)) + n_future
+    hidden_vars, asked, steps = hidden.sum(axis=1).tolist(), rows.query_var, rows.query_step
+    stored_times = asked.like(narrowed(rows.stored_query_time.values, chunk.dtype))
+    columns = zip(
+        *(rows.arrow(name).to_pylist() for name in ("length", "n_vars", "scm_id", "episode")),
+        inputs["onset"].tolist(),
+        inputs["structure"],
+        chunk.interventions(),
+        chunk.clocks(),
+        rows.drivers.tuples(),
+        rows.node_names.tuples(),
+        static_values(chunk),
+        _graphs(chunk),
+        strict=True,
+    )
+    for slot, own in enumerate(columns):
+        length, n_vars, scm_id, id, onset, structure, spec, clock, drivers, names, static, graph = (
+            own
+        )
+        values, mask = x_obs[slot, :length, :n_vars].copy(), is_shown[slot, :length, :n_vars].copy()
+        needs_filling = fill and not is_whole[slot]
+        if needs_filling or hidden_vars[slot]:
+            if needs_filling:
+                values = filled(values, onset)
+            values[:, hidden[slot, :n_vars]] = 0
+            values[onset:, ~has_future[slot, :n_vars]] = np.nan
+        yield Problem(
+            values,
+            mask,
+            clock.copy() if len(clock) else None,
+            inputs["times"][slot, :length].copy(),
+            spec,
+            onset,
+            list(drivers),
+            asked[slot].copy(),
+            stored_times[slot].copy(),
+            steps[slot].copy(),
+            structure,
+            scm_id,
+            id,
+            _distinct_names(names[:n_vars]),
+            static,
+            graph,
+        )
+
+
+def filled(x: Array, onset: int) -> Array:
     """Missing cells filled forward, then with the column's pre-onset mean, then with 0."""
     seen = np.isfinite(x)
-    if seen.all():
-        return x
     latest = np.maximum.accumulate(np.where(seen, np.arange(len(x))[:, None], -1))
     total = x[:onset].sum(axis=0, where=seen[:onset], dtype=np.float64)
     mean = total / seen[:onset].sum(axis=0).clip(min=1)
     return np.where(latest >= 0, np.take_along_axis(x, latest, axis=0), mean).astype(x.dtype)
+
+
+def _graphs(chunk: Chunk) -> list[dict[str, Any] | None]:
+    """A structure's name tells its graph anyway. A random graph is for the model to find."""
+    rows, graphs = chunk.rows, []
+    for slot, structure in enumerate(rows.structure):
+        edges = structure and rows.arrow("edges")[slot].as_py()
+        graph = None
+        if edges:
+            names, n_vars = rows.node_names[slot].tolist(), rows.n_vars[slot]
+            graph = {
+                "columns": _distinct_names(names[:n_vars]),
+                "latent": names[n_vars:],
+                "hidden": rows.hidden[slot].tolist(),
+                "edges": edges,
+            }
+        graphs.append(graph)
+    return graphs
+
+
+def _distinct_names(names: Any) -> list[str]:
+    if len(set(names)) == len(names) and None not in names:
+        return list(names)
+    return [f"{name}_{var}" if name else f"x{var}" for var, name in enumerate(names)]

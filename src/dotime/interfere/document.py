@@ -22,8 +22,7 @@ from pydantic import (
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from dotime.errors import DataError
-from dotime.format.cells import describe
+from dotime.errors import DataError, describe_fault
 from dotime.interfere.seams import ARRAY_KEYS, SEGMENTS, share_a_time
 
 # Parsed JSON takes up to 40 times its text. These keep any one file under 1 GB of memory.
@@ -111,7 +110,7 @@ def _parse(content: bytes) -> dict[str, Any]:
         document: dict[str, Any] = from_json(content)
         document.update(_keys.validate_python(document))
     except ValidationError as error:
-        causes = (describe(fault).lstrip(".: ") for fault in error.errors()[:5])
+        causes = (describe_fault(fault).lstrip(".: ") for fault in error.errors()[:5])
         raise DataError("; ".join(causes).replace("Field required", "the key is missing")) from None
     except ValueError as error:
         raise DataError(f"not valid JSON in UTF-8: {error}") from None

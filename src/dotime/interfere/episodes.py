@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dotime.core import annotations
 from dotime.core.episode import Episode
+from dotime.core.facts import Facts
 from dotime.core.intervention import InterventionSpec, InterventionType
+from dotime.core.metadata import FILE_LAYOUT, file_layout, with_facts
 from dotime.core.tensors import to_numpy
 from dotime.errors import DataError, UsageError, first_few
 from dotime.format.manifest import stays_inside
@@ -58,14 +59,15 @@ def to_episode(name: str, document: dict[str, Any], scm_id: int) -> Episode:
     steps = np.arange(onset + 1, length).repeat(len(asked))
     columns = np.tile(np.array(asked, dtype=np.int64), length - onset - 1)
     *folders, stem = name.split("/")
-    ours = {
-        "name": name,
-        "variant": folders[-1] if folders else None,
-        "unit": stem,
-        "shared_noise": None,  # the arms share their history, which says nothing of later noise
-        "drivers": drivers,
-        "initial_steps": layout["rows"]["initial_condition"],
-    }
+    facts = Facts(
+        name=name,
+        variant=folders[-1] if folders else None,
+        unit=stem,
+        query_steps=tuple(steps.tolist()),
+        shared_noise="unknown",  # the arms share their history, which says nothing of later noise
+        drivers=tuple(drivers),
+        initial_steps=layout["rows"]["initial_condition"],
+    )
     window = list(range(onset, length))
     return Episode(
         x_obs,
@@ -76,16 +78,16 @@ def to_episode(name: str, document: dict[str, Any], scm_id: int) -> Episode:
         query_time=steps,
         structure=stem,
         scm_id=scm_id,
-        metadata={"query_time_idx": steps.tolist(), "dotime": ours, "interfere": layout},
+        metadata=with_facts({FILE_LAYOUT: layout}, facts),
         obs_times=times,
     )
 
 
 def scenario_of(episode: Episode) -> Scenario:
-    if not annotations.is_scenario(episode.metadata):
+    if not (layout := file_layout(episode.metadata)):
         raise UsageError(f"episode {episode.id} has no scenario: it is not from an Interfere file")
     arrays = map(to_numpy, (episode.obs_times, episode.x_obs, episode.x_int))
-    return Scenario(split_segments(episode.metadata["interfere"], *arrays))
+    return Scenario(split_segments(layout, *arrays))
 
 
 def write_files(episodes: Iterable[Episode], count: int, folder: Path) -> None:

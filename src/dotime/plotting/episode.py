@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dotime.core import annotations
 from dotime.core.episode import Episode
 from dotime.core.numbers import one_per_query
 from dotime.core.tensors import to_numpy
@@ -50,11 +49,12 @@ def plot(
         raise UsageError(
             f"plot takes one episode, such as suite[0], not a {type(episode).__name__}"
         )
-    names = annotations.var_names(episode.metadata, episode.n_vars) or []
+    names = _names(episode)
     shown = _chosen(variables, names, episode.n_vars)
     batch = collate([episode], observed_future=True)
-    arrays = {key: to_numpy(value[0]) for key, value in batch.items()}
-    predicted, onset = _predicted(episode, predictions), int(arrays["onset"])
+    arrays = {key: to_numpy(value[0]) for key, value in batch.items() if key != "static"}
+    predicted = _predicted(episode, predictions)
+    onset = next(iter(episode.intervention.window), int(arrays["onset"]))
     if history is None:
         history = max(LONG_HISTORY, episode.length - onset)
     first = max(min(onset - history, *arrays["query_time_idx"], onset), 0)
@@ -163,7 +163,7 @@ def _own_results(episode: Episode, results: Results) -> NDArray[Any]:
 def _own_rows(episode: Episode, predictions: Any) -> pl.DataFrame:
     table = of_episode(open_predictions(predictions), episode.id, episode.name)
     names = pl.Series(
-        annotations.var_names(episode.metadata, episode.n_vars) or [None] * episode.n_vars,
+        _names(episode) or [None] * episode.n_vars,
         dtype=pl.String,
     )
     itself = pl.DataFrame([(episode.id, episode.name)], {"episode": int, "name": str}, orient="row")
@@ -171,6 +171,11 @@ def _own_rows(episode: Episode, predictions: Any) -> pl.DataFrame:
         {"episode": [episode.id] * len(names), "var": range(len(names)), "name": names}
     )
     return keyed_rows(table, itself, variables)
+
+
+def _names(episode: Episode) -> list[str]:
+    names = episode.facts.var_names or ()
+    return list(names) if len(names) == episode.n_vars else []
 
 
 def _chosen(variables: Sequence[int | str] | None, names: list[str], n_vars: int) -> list[int]:
@@ -192,8 +197,8 @@ def _chosen(variables: Sequence[int | str] | None, names: list[str], n_vars: int
 def _role(episode: Episode, var: int) -> str:
     for role, members in (
         ("treatment", episode.intervention.targets),
-        ("hidden", annotations.hidden_vars(episode.metadata)),
-        ("driver", annotations.driver_vars(episode.metadata)),
+        ("hidden", episode.facts.hidden),
+        ("driver", episode.facts.drivers),
     ):
         if var in members:
             return f" ({role})"
@@ -205,7 +210,7 @@ def _title(episode: Episode, first: int) -> str:
         "Episode" if episode.id is None else f"Episode {episode.id}",
         episode.name or episode.structure,
         f"{episode.intervention.intervention_type} intervention",
-        episode.metadata.get("diverged") and "diverged",
+        episode.facts.diverged and "diverged",
         first and f"from step {first:,}",
     ]
     return " · ".join(str(part) for part in parts if part)

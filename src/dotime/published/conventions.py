@@ -1,26 +1,32 @@
-"""Spelling out, in each episode's metadata, what its suite leaves implicit.
+"""Working out the facts that a suite leaves unstated.
 
-The rest of dotime reads only the explained metadata, and `save` writes it. That is why a
-copy keeps its meaning under any name.
+The index records them in each episode's metadata, and `save` writes that. This is why a copy
+keeps its meaning under any name.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dotime.core import annotations
-from dotime.core.query_rows import query_rows, settle_encoding
+from dotime.core.arms import blank_columns, column_cells, is_blank
+from dotime.core.metadata import published_effect
+from dotime.core.query_rows import Queries, query_rows, rows_on_grid, settle_encoding
+from dotime.core.ragged import Array, Ragged, spans
 from dotime.errors import DataError
 from dotime.format.manifest import Manifest
-from dotime.format.rows import Row, parse_rows
+from dotime.format.rows import RowError, Rows
 from dotime.format.shards import read_batches
 from dotime.published import errata
+from dotime.published.families import generic_families
 from dotime.published.registry import find_release, get_release
+
+# For some of the fields of Facts, a value for each row. None leaves what the row states.
+Implied = dict[str, Sequence[Any]]
+FAMILY_BLOCK = 8192
 
 
 class Conventions:
@@ -28,101 +34,163 @@ class Conventions:
 
     def __init__(self, manifest: Manifest, shards: Sequence[Path]) -> None:
         self._manifest, self._shards = manifest, shards
-        # What we write explains itself, so its name implies nothing.
-        self._release = None if manifest.ours else find_release(manifest.name)
-        self._continuous = manifest.name in errata.CONTINUOUS_SUITES
+        # What dotime writes states every fact, so its name implies nothing.
+        self._release = None if manifest.dotime else find_release(manifest.name)
 
-    def explain(self, row: Row) -> None:
-        metadata = row.metadata
-        recorded = metadata.get("query_time_idx")
-        if recorded is None:
-            metadata["query_time_idx"] = query_rows(row.queries, self._encoding)
-        elif not isinstance(recorded, list):
-            metadata["query_time_idx"] = [recorded]
+    def implied(self, rows: Rows) -> Implied:
+        implied: Implied = {"query_steps": self._query_steps(rows)}
         if self._release is None:
-            return  # elsewhere zeros may be data, and a structure's name is only a label
-        structure = errata.STRUCTURES.get(row.structure or "")
-        if structure and len(structure.columns) == row.x_obs.shape[1]:
-            if not metadata.get("graph"):
-                metadata["graph"] = _graph(structure, self._continuous)
-            if structure.misordered and self._misordered:
-                annotations.annotate(metadata, "dotime", obs_columns=list(structure.misordered))
-        _explain_zeros(row)
-        if self._continuous and metadata.get("window_end_idx") is None:
-            _recover_window(row)
+            return implied  # elsewhere zeros may be data, and a structure's name is only a label
+        name, seed = self._manifest.name, self._manifest.document.get("seed")
+        implied |= _placeholders(rows)
+        if any(rows.structure):
+            implied |= self._graphs(rows, implied["hidden"])
+        if name in errata.CONTINUOUS_SUITES:
+            implied["last_step"] = _window_ends(rows)
+        if name == errata.GENERIC_SUITE and isinstance(seed, int):
+            implied["variant"] = self._families(seed, rows.scm_id)
+        return implied
+
+    def _families(self, seed: int, scm_ids: Array) -> list[str | None]:
+        """Worked out for thousands of ids at once, which costs little more than for a batch."""
+        blocks, places = np.divmod(scm_ids, FAMILY_BLOCK)
+        pairs = zip(blocks.tolist(), places.tolist(), strict=True)
+        return [_family_block(seed, block)[place] for block, place in pairs]
+
+    def _query_steps(self, rows: Rows) -> list[Any]:
+        unstated = [row for row, facts in enumerate(rows.facts) if facts.query_steps is None]
+        steps: list[Any] = [None] * len(rows)
+        if not unstated:
+            return steps
+        try:
+            encoding = self._encoding
+        except DataError as error:
+            raise RowError(unstated[0], error) from None
+        times = rows.query_time
+        found = times.like(rows_on_grid(times.values, times.each(rows.length), encoding))
+        # A clock differs from row to row, and a time between rows needs its error.
+        one_by_one = (found.any(found.values < 0) | (rows.obs_times.sizes > 0)).tolist()
+        on_grid = found.tuples()
+        for row in unstated:
+            try:
+                steps[row] = (
+                    tuple(query_rows(rows.queries(row), encoding))
+                    if one_by_one[row]
+                    else on_grid[row]
+                )
+            except DataError as error:
+                raise RowError(row, error) from None
+        return steps
+
+    def _graphs(self, rows: Rows, zeroed: Sequence[Any]) -> Implied:
+        """A named structure fixes the graph, and in one faulty build the order of x_obs."""
+        continuous = self._manifest.name in errata.CONTINUOUS_SUITES
+        found: dict[str, list[Any]] = {
+            **{name: [None] * len(rows) for name in ("var_names", "edges", "obs_columns")},
+            "hidden": list(zeroed),
+        }
+        for row, (name, facts) in enumerate(zip(rows.structure, rows.facts, strict=True)):
+            structure = errata.STRUCTURES.get(name or "")
+            if structure is None or len(structure.columns) != rows.n_vars[row]:
+                continue
+            if facts.var_names is None and facts.edges is None:
+                graph = errata.graph_of(structure, continuous)
+                found["var_names"][row], found["edges"][row] = graph.var_names, graph.edges
+                found["hidden"][row] = _union(graph.hidden, zeroed[row] or facts.hidden)
+            if self._is_misordered:
+                found["obs_columns"][row] = structure.misordered
+        return dict(found)
 
     @cached_property
     def _encoding(self) -> str:
-        if self._release:
-            return self._release.query_time_encoding
-        unrecorded = (row for row in self._rows() if row.metadata.get("query_time_idx") is None)
-        return settle_encoding(row.queries for row in unrecorded)
+        return (
+            self._release.query_time_encoding if self._release else settle_encoding(self._asked())
+        )
+
+    def _asked(self) -> Iterator[Queries]:
+        for rows in self._all_rows():
+            for row, facts in enumerate(rows.facts):
+                if facts.query_steps is None:
+                    yield rows.queries(row)
 
     @cached_property
-    def _misordered(self) -> bool:
+    def _is_misordered(self) -> bool:
         """Whether this is the faulty build, not a rebuild or a repaired copy of the same name."""
         if (self._manifest.name, self._manifest.version) != errata.MISORDERED_RELEASE:
             return False
         if get_release(*errata.MISORDERED_RELEASE).has_shards(s.md5 for s in self._manifest.shards):
             return True
-        for row in self._rows():
-            level_as_effect = row.metadata.get("y_causal_effect") == row.y_true
-            if not level_as_effect or annotations.section(row.metadata, "dotime").get("repaired"):
+        for rows in self._all_rows():
+            # The faulty build records the level as the effect, and leaves hidden variables in.
+            levels = [list(answers) for answers in rows.y_true.tuples()]
+            if (
+                list(map(published_effect, rows.metadata)) != levels
+                or any(facts.repaired for facts in rows.facts)
+                or len(blank_columns(rows.x_obs, rows.n_vars, ~is_blank(rows.x_obs)).values)
+            ):
                 return False
-            if zero_columns(row.x_obs) and row.x_obs.any():
-                return False  # the faulty build leaves its hidden variables in
         return True
 
-    def _rows(self) -> Iterator[Row]:
-        # A faulty row ends the survey, and is reported when its own turn comes.
+    def _all_rows(self) -> Iterator[Rows]:
+        # A faulty row ends this look ahead, and is reported when its own turn comes.
         with suppress(DataError):
             for shard in self._shards:
                 for batch in read_batches(shard):
-                    yield from parse_rows(batch)
+                    yield Rows(batch)
 
 
-@cache
-def _graph(structure: errata.Structure, continuous: bool) -> dict[str, Any]:
-    return structure.graph(continuous=continuous)
+@lru_cache(16)
+def _family_block(seed: int, block: int) -> list[str | None]:
+    return generic_families(seed, np.arange(FAMILY_BLOCK) + block * FAMILY_BLOCK)
 
 
-def zero_columns(arm: NDArray[np.float64]) -> list[int]:
-    """The columns that hold nothing but zeros and missing cells."""
-    last = arm[-1].tolist()
-    if all(last) and (total := sum(last)) == total:
-        return []  # settles most arms without reading them
-    if not np.count_nonzero(arm):
-        return list(range(len(last)))
-    return [
-        var
-        for var, value in enumerate(last)
-        if not abs(value) > 0 and not np.count_nonzero(np.abs(arm[:, var]) > 0)
-    ]
-
-
-def _explain_zeros(row: Row) -> None:
+def _placeholders(rows: Rows) -> Implied:
     """An all-zero arm is a diverged run. An all-zero column of the others is a hidden variable."""
-    n_vars, metadata = row.x_obs.shape[1], row.metadata
-    zeros = [zero_columns(row.x_obs), zero_columns(row.x_int)]
-    live = [columns for columns in zeros if len(columns) < n_vars]
-    metadata["diverged"] = len(live) < 2 or bool(metadata.get("diverged"))
-    if live and all(live):
+    obs_lives, int_lives = ~is_blank(rows.x_obs), ~is_blank(rows.x_int)
+    in_obs = blank_columns(rows.x_obs, rows.n_vars, obs_lives)
+    in_int = blank_columns(rows.x_int, rows.n_vars, int_lives)
+    in_both = in_obs.keep(in_int.lists(in_obs) | in_obs.each(~int_lives))
+    in_int_alone = in_int.keep(in_int.each(~obs_lives))
+    hidden: list[Any] = [None] * len(rows)
+    for arm, columns in ((rows.x_obs, in_both), (rows.x_int, in_int_alone)):
         # A column that is missing throughout is not hidden: it has no zero in it.
-        arm = row.x_obs if len(zeros[0]) < n_vars else row.x_int
-        found = {var for var in set(live[0]) & set(live[-1]) if (arm[:, var] == 0).any()}
-        if not found <= (known := set(annotations.hidden_vars(metadata))):
-            annotations.annotate(metadata, "graph", hidden=sorted(found | known))
+        cells = column_cells(arm, rows.n_vars, columns)
+        zeroed = columns.keep(cells.any(arm.values[cells.values] == 0))
+        for row in np.flatnonzero(zeroed.sizes).tolist():
+            hidden[row] = _union(rows.facts[row].hidden, zeroed[row].tolist())
+    stated = np.array([bool(facts.diverged) for facts in rows.facts])
+    return {"diverged": (stated | ~obs_lives | ~int_lives).tolist(), "hidden": hidden}
 
 
-def _recover_window(row: Row) -> None:
-    """The window lasts as long as the target is held at its value."""
-    cell, (length, n_vars) = row.intervention, row.x_int.shape
-    held = cell["intervention_type"] == "hard" and cell["values"]["kind"] == "scalar"
-    if not held or len(cell["times"]) != 1 or not cell["targets"]:
-        return
-    onset, target = cell["times"][0], cell["targets"][0]
-    if 0 <= onset < length and 0 <= target < n_vars:
-        run, value = row.x_int[onset:, target], cell["values"]["data"]
-        holds = (run == value) | (run == float(np.float32(value)))
-        steps = len(holds) if holds.all() else int(holds.argmin())
-        row.metadata["window_end_idx"] = onset + max(steps, 1) - 1
+def _window_ends(rows: Rows) -> list[int | None]:
+    """A window that is stored as its onset lasts as long as the target is held at its value."""
+    ends: list[int | None] = [None] * len(rows)
+    held = [
+        (row, cell["times"][0], cell["targets"][0], cell["values"]["data"])
+        for row, cell in enumerate(rows.interventions)
+        if (cell["intervention_type"], cell["values"]["kind"]) == ("hard", "scalar")
+        and rows.facts[row].last_step is None
+        and len(cell["times"]) == 1
+        and 0 <= cell["times"][0] < rows.length[row]
+        and 0 <= next(iter(cell["targets"]), -1) < rows.n_vars[row]
+    ]
+    if not held:
+        return ends
+    row, onset, target, value = map(np.array, zip(*held, strict=True))
+    width = rows.n_vars[row]
+    cells = spans(rows.x_int.starts[row] + onset * width + target, rows.length[row] - onset, width)
+    run, value = rows.x_int.values[cells.values], cells.each(value)
+    with np.errstate(over="ignore"):
+        n_held = _leading(cells, (run == value) | (run == value.astype(np.float32)))
+    for number, end in zip(row.tolist(), (onset + n_held.clip(min=1) - 1).tolist(), strict=True):
+        ends[number] = end
+    return ends
+
+
+def _leading(cells: Ragged, flags: Array) -> Array:
+    """For each row, how many of its flags are set before the first that is not."""
+    return np.minimum.reduceat(np.where(flags, cells.each(cells.sizes), cells.places), cells.starts)
+
+
+def _union(first: Sequence[int], other: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted({*first, *other}))

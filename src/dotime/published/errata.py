@@ -1,8 +1,12 @@
 """What the published suites leave unsaid or get wrong."""
 
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
+
+from dotime.core.facts import Facts
 
 CONTINUOUS_SUITES = ("dot-Continuous-v1", "dot-ContinuousIrregular-v1")
+GENERIC_SUITE = "dot-Generic-100k"
 MISORDERED_RELEASE = ("dot-Identifiability-v1", "1.0.0")
 COLUMN_REPAIR = "x_obs columns put in the order of x_int, hidden variables zeroed"
 
@@ -12,20 +16,20 @@ class Structure(NamedTuple):
     edges: str  # a prime marks lag 1
     misordered: tuple[int, ...] | None  # where Identifiability 1.0.0 keeps each column in x_obs
 
-    def graph(self, *, continuous: bool) -> dict[str, Any]:
-        """In the shape that newer suites record in their metadata."""
-        column = self.columns.index
-        edges = {(var, var, 1) for var in range(len(self.columns))} | {
-            (column(edge[0]), column(edge[2]), int(continuous or edge.endswith("'")))
-            for edge in self.edges.split()
-        }
-        return {
-            "n": len(self.columns),
-            "columns": list(self.columns),
-            "latent": [],
-            "hidden": [column("U")] if "U" in self.columns else [],
-            "edges": [list(edge) for edge in sorted(edges)],
-        }
+
+@cache
+def graph_of(structure: Structure, continuous: bool) -> Facts:
+    """The names, edges and hidden variables. In the continuous suites every edge is at lag 1."""
+    column = structure.columns.index
+    edges = {(var, var, 1) for var in range(len(structure.columns))} | {
+        (column(edge[0]), column(edge[2]), int(continuous or edge.endswith("'")))
+        for edge in structure.edges.split()
+    }
+    return Facts(
+        var_names=tuple(structure.columns),
+        edges=tuple(sorted(edges)),
+        hidden=(column("U"),) if "U" in structure.columns else (),
+    )
 
 
 STRUCTURES = {
@@ -42,15 +46,23 @@ STRUCTURES = {
 
 _SECOND_DRAW = "The arms do not share their noise, so effects include a second noise draw."
 _LARGEST_GAP = "Each query reads the variable with the largest gap between the arms."
-_SELF_QUERIES = "Some queries read the treatment itself and inflate effects; see self_query."
+_SELF_QUERIES = "Some queries read the treatment itself; episodes.effect leaves them out."
+_AT_ONSET = "Each query is at the onset step, before any lagged effect can arrive."
+_SHARED_RUNS = "It shares runs with {}; drop them from a test set with without()."
 
-# Under a name for all of its versions, or under name@version.
+# Those under a name hold for all of its versions.
 _CAVEATS = {
     "dot-Identifiability-v1@1.0.0": [
         "As stored, x_obs has its columns in another order than x_int; repaired by default.",
         "4.7% of episodes diverged; their effect is NULL.",
         _SECOND_DRAW,
+        _AT_ONSET,
     ],
+    "dot-Identifiability-v1@1.1.0": [
+        f"{_AT_ONSET} So the effect for mediator is 0 by construction.",
+        _SHARED_RUNS.format("version 1.2.0"),
+    ],
+    "dot-Identifiability-v1@1.2.0": [_SHARED_RUNS.format("version 1.1.0 and dot-Observed-v1")],
     "dot-RegimeSwitch-v1@1.0.0": [
         "No variable depends on another: all are noise.",
         _SECOND_DRAW,
@@ -58,16 +70,26 @@ _CAVEATS = {
     ],
     "dot-Generic-100k@1.0.0": [
         "30.1% of episodes diverged; their effect is NULL.",
-        "15% of episodes have no causal structure.",
+        "15% of episodes, the variant 'regime', have no causal structure.",
+        "38% of queries have no causal path from the treatment.",
         _SECOND_DRAW,
         _LARGEST_GAP,
     ],
-    "dot-Continuous-v1": [_SELF_QUERIES],
-    "dot-ContinuousIrregular-v1": [_SELF_QUERIES],
+    "dot-Continuous-v1": [
+        _SELF_QUERIES,
+        "A few unstable runs carry the squared error: episode 6774 is 49% of Mean's.",
+        _SHARED_RUNS.format("the variant 'regular' of dot-ContinuousIrregular-v1"),
+    ],
+    "dot-ContinuousIrregular-v1": [
+        _SELF_QUERIES,
+        "The variants differ in their integrator too, so they do not isolate the time grid.",
+        _SHARED_RUNS.format("dot-Continuous-v1, in the variant 'regular'"),
+    ],
     "dot-Wide-v1": [_LARGEST_GAP],
     "dot-Observed-v1": [
         "Each latent episode appears 12 times; split and resample by unit.",
         "x_int - x_obs can include measurement noise; see effects.exact.",
+        _SHARED_RUNS.format("dot-Identifiability-v1 1.2.0"),
     ],
 }
 

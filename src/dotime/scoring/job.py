@@ -1,18 +1,17 @@
 """Running a model on episodes. Workers run this, so it uses neither Polars nor DuckDB."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from dotime.baselines.naive import AR1, Mean
-from dotime.core import annotations
 from dotime.core.episode import Episode
 from dotime.core.numbers import one_per_query
 from dotime.core.tensors import with_tensors
 from dotime.errors import ModelError
-from dotime.inputs.problem import Problem
+from dotime.inputs.problem import Problem, problems_in
 from dotime.scoring import stages
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.views.source import Source
@@ -41,23 +40,21 @@ class Job:
 
     def run(self, ids: Sequence[int]) -> Generator[Outcome, None, None]:
         solve = self._simulate if self.in_stages else self._predict
-        for episode in BenchmarkSuite.over(Source(self.source.label, self.source.stored, ids)):
-            problem = Problem.from_episode(episode, observed_future=self.observed_future)
-            # The baselines go first, since the model may change the arrays.
-            outcome = Outcome(
-                episode=episode.id or 0,
-                prediction=[],
-                mean=Mean().predict(problem).tolist(),
-                hold=AR1().predict(problem).tolist(),
-            )
-            solve(episode, problem, outcome)
-            yield outcome
+        suite = BenchmarkSuite.over(replace(self.source, episodes=ids))
+        fill = not getattr(self.model, "mask_aware", False)
+        for chunk in suite.reader.chunks(ids):
+            given = problems_in(chunk, self.observed_future, fill=fill)
+            for plain, problem in zip(problems_in(chunk, False), given, strict=True):
+                outcome = Outcome(
+                    episode=plain.id or 0,
+                    prediction=[],
+                    mean=Mean().predict(plain).tolist(),
+                    hold=AR1().predict(plain).tolist(),
+                )
+                solve(suite.reader[outcome["episode"]], problem, outcome)
+                yield outcome
 
     def _predict(self, episode: Episode, problem: Problem, outcome: Outcome) -> None:
-        if getattr(self.model, "mask_aware", False):
-            problem = Problem.from_episode(
-                episode, observed_future=self.observed_future, fill_missing=False
-            )
         if self.format == "torch":
             problem = with_tensors(problem)
         try:
@@ -65,7 +62,7 @@ class Job:
             outcome["prediction"] = self._checked(answer, len(outcome["mean"]))
         except (Exception, SystemExit) as error:
             self._fail(episode, outcome, error)
-            is_scenario = annotations.is_scenario(episode.metadata)
+            is_scenario = episode.facts.default_metric == "relative_rmse"
             outcome["prediction"] = outcome["hold"] if is_scenario else outcome["mean"]
 
     def _checked(self, answer: Any, n_queries: int) -> list[float]:
@@ -91,7 +88,9 @@ class Job:
                 self._fail(episode, outcome, error, f" in the {stage} stage")
                 states = stages.hold(scenario, stage)
             outcome["stages"] |= stages.stage_errors(scenario, stage, states)
-        response = states[problem.query_time_idx - problem.onset, problem.query_target]
+        response = states[
+            problem.query_time_idx - episode.intervention.window[0], problem.query_target
+        ]
         outcome["prediction"] = np.where(np.isfinite(response), response, outcome["hold"]).tolist()
 
     def _fail(

@@ -11,6 +11,7 @@ from dotime.errors import UsageError, unknown
 from dotime.files import digest
 from dotime.scoring.results import QUERY_COLUMNS, QUERY_COLUMNS_OF_MODELS, Results, Run
 from dotime.scoring.stages import STAGE_COLUMNS
+from dotime.store import index_schema
 from dotime.store.admission import admit
 from dotime.store.forks import require_polars
 from dotime.suite.benchmark_suite import BenchmarkSuite
@@ -19,7 +20,9 @@ from dotime.views import scans
 Protocol: TypeAlias = Literal["default", "published"]
 
 EPISODE_COLUMNS = [
-    name for name in scans.EPISODE_COLUMNS if name not in ("effect", "self_query", "metadata")
+    name
+    for name in index_schema.EPISODE_COLUMNS
+    if name not in ("effect", "self_query", "metadata")
 ]
 
 
@@ -48,16 +51,26 @@ class Task:
         numbers = col("y_true", "y_obs", "effect")
         # As with a treated variable, the Problem gives these answers away.
         is_shown = (col("step") < col("onset_step")) | col("drivers").list.contains(col("var"))
+        lists = {
+            "query": pl.int_ranges("n_queries"),
+            **{name: col(f"query_{name}") for name in ("var", "step", "time")},
+            **{name: col(name) for name in ("y_true", "y_obs")},
+            "effect": col("query_effect"),
+        }
         # All of the selection. `ids` are the episodes that count.
         self.queries = (
-            scans.queries(index)
+            index.select("episode", "treated", **lists)
+            .explode(list(lists))
+            .select("episode", *lists, self_query=col("treated").list.contains(col("var")))
             .with_columns(pl.when(numbers.is_finite()).then(numbers))
             .join(index.select("episode", "onset_step", "drivers"), on="episode")
             .with_columns(col("self_query") | is_shown.fill_null(False))
-            .drop("suite", "onset_step", "drivers")
+            .drop("onset_step", "drivers")
             .collect()
         )
-        self.episodes = index.select("episode", *EPISODE_COLUMNS, "is_scenario").collect()
+        self.episodes = index.select(
+            "episode", *EPISODE_COLUMNS, is_scenario=col("default_metric").is_not_null()
+        ).collect()
         scored = self.episodes if published else self.episodes.filter(~col("diverged"))
         self.ids: list[int] = scored["episode"].sort().to_list()
         if not self.ids:
@@ -67,9 +80,10 @@ class Task:
     @property
     def data(self) -> dict[str, Any]:
         """What a result or a checkpoint must share with another."""
+        asked = [self.source.questions.digest] if self.source.questions else []
         return {
             "fingerprint": self.source.stored.fingerprint,
-            "selection": digest(sorted(self.source.episodes), self.ids)[:16],
+            "selection": digest(sorted(self.source.episodes), self.ids, *asked)[:16],
         }
 
     def results(

@@ -35,6 +35,7 @@ class Admitted:
     extended: bool  # the shards have obs_times and obs_mask
     fits_float32: bool
     repaired: bool
+    misfit: str | None  # the first episode that would be refused if it were written today
 
     @cached_property
     def shards(self) -> list[Path]:
@@ -51,13 +52,13 @@ class Admitted:
 
     @property
     def dtype(self) -> str:
-        single = self.fits_float32 and self.manifest.ours.get("dtype") != "float64"
+        single = self.fits_float32 and self.manifest.dotime.get("dtype") != "float64"
         return "float32" if single else "float64"
 
     @property
     def release(self) -> Release | None:
         """The publication that this suite's name claims."""
-        if self.manifest.ours:
+        if self.manifest.dotime:
             return None
         return find_release(self.manifest.name, self.manifest.version)
 
@@ -73,8 +74,8 @@ class Admitted:
             manifest.name,
             manifest.version,
             release.zenodo_record_id if release else "",
-            release.doi if release else str(manifest.ours.get("doi") or ""),
-            release.description if release else str(manifest.ours.get("description") or ""),
+            release.doi if release else str(manifest.dotime.get("doi") or ""),
+            release.description if release else str(manifest.dotime.get("description") or ""),
             self.starts[-1],
             tuple(STRUCTURE_ALIASES.get(name, name) for name in structures),
             manifest.document.get("license") or "",
@@ -85,8 +86,9 @@ class Admitted:
 
     @property
     def caveats(self) -> list[str]:
-        if self.manifest.ours:
-            return [str(caveat) for caveat in self.manifest.ours.get("caveats", ())]
+        if self.manifest.dotime:
+            stated = self.manifest.dotime.get("caveats") or []
+            return [*stated, self.misfit] if self.misfit else stated
         return errata.caveats(self.manifest.name, self.manifest.version)
 
     def __str__(self) -> str:
@@ -95,16 +97,18 @@ class Admitted:
     def shard_of(self, episode: int) -> int:
         return bisect_right(self.starts, episode) - 1
 
-    def current(self) -> "Admitted":
-        """This suite, after checking that its files are still the ones that were verified."""
-        if self.stamps == _stamps(self.folder, self.manifest, self.index):
+    def current(self, shard: int | None = None) -> "Admitted":
+        """This suite, after checking that its files, or one shard, are those that were verified."""
+        if shard is None and self.stamps == _stamps(self.folder, self.manifest, self.index):
+            return self
+        if shard is not None and self.stamps[1 + shard] == stamp(self.shards[shard]):
             return self
         return readmit(self.folder, self.root, self.repair, self.fingerprint)
 
     @contextmanager
-    def reading(self) -> Iterator["Admitted"]:
+    def reading(self, shard: int | None = None) -> Iterator["Admitted"]:
         """Yield `current()`. If the suite is replaced and the block fails, say that it was."""
-        suite = self.current()
+        suite = self.current(shard)
         try:
             yield suite
         except Exception:

@@ -24,12 +24,12 @@ def create_suite(
     destination: Path,
     root: Path,
     header: Mapping[str, Any],
-    ours: Mapping[str, Any],
+    section: Mapping[str, Any],
     *,
     overwrite: bool = False,
     repair: bool = True,
 ) -> Admitted:
-    """`header` is the manifest's name, version and free keys; `ours` its "dotime" section."""
+    """`header` is the manifest's name, version and free keys; `section` its "dotime" section."""
     require_polars("writing a suite")
     require_utf8(destination)
     _refuse_reserved_name(destination, root, header["name"])
@@ -37,7 +37,7 @@ def create_suite(
     remove_abandoned(destination.parent)
     # Inside a folder that exists, since its parent may be read-only or on another disk.
     with staging_folder(destination / "new" if destination.is_dir() else destination) as staged:
-        write_suite(episodes, staged, header, ours)
+        write_suite(episodes, staged, header, section)
         try:
             facts = ensure_index(staged, read_manifest(staged), root, repair=repair, hashed=True)
         except EpisodeError as error:
@@ -52,12 +52,12 @@ def create_suite(
 
 
 def create_temporary(
-    episodes: Iterable[Episode], header: Mapping[str, Any], ours: Mapping[str, Any]
+    episodes: Iterable[Episode], header: Mapping[str, Any], section: Mapping[str, Any]
 ) -> Admitted:
     """A suite of exactly these episodes, which lasts as long as this process."""
     root = scratch()
     folder = root / "suites" / os.urandom(8).hex()
-    return create_suite(episodes, folder, root, header, ours, repair=False)
+    return create_suite(episodes, folder, root, header, section, repair=False)
 
 
 def _refuse_reserved_name(destination: Path, root: Path, name: str) -> None:

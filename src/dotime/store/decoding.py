@@ -1,23 +1,29 @@
-"""Decoding a shard's rows, with every trap resolved, into findings for the index."""
+"""Turning a batch of a shard's rows into rows of the index, with every trap resolved."""
 
-from collections.abc import Iterable
-from math import nan
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic_core import to_json
+import pyarrow.compute as pc
 
-from dotime.core import annotations
-from dotime.core.episode import shares_noise
-from dotime.core.intervention import InterventionSpec
+from dotime.core import arms
+from dotime.core.facts import Facts
+from dotime.core.metadata import metadata_json, with_facts
+from dotime.core.ragged import Array, Ragged, spans
 from dotime.errors import DataError
-from dotime.format.rows import Row, check_range, parse_rows
-from dotime.published.conventions import Conventions, zero_columns
-from dotime.store.index_schema import FINDINGS
+from dotime.format.rows import RowError, Rows, check_range, refuse
+from dotime.published.conventions import Implied
+from dotime.store.index_schema import INDEX
+from dotime.store.interventions import intervention_columns
+from dotime.store.queries import query_columns
 
-Findings = dict[str, Any]
+# Facts that go in the index under their own names.
+_PLAIN_FACTS = (
+    *("name", "variant", "unit", "own_schedules", "absent_arm", "measurement_noise", "hidden"),
+    *("drivers", "edges", "initial_steps", "state_at_onset", "default_metric", "static"),
+)
 
 
 class EpisodeError(DataError):
@@ -29,135 +35,185 @@ class EpisodeError(DataError):
         return f"{self.path}: episode {self.episode}: {self.cause}"
 
 
-def decode_shard(
-    batches: Iterable[pa.RecordBatch],
-    path: Path,
-    first_episode: int,
-    conventions: Conventions,
-    *,
-    repair: bool,
-) -> list[pa.StructArray]:
-    decoded, episode = [], first_episode
-    for batch in batches:
-        found = []
-        try:
-            for row in parse_rows(batch):
-                conventions.explain(row)
-                found.append(_decode(row, repair))
-                episode += 1
-        except DataError as error:
-            raise EpisodeError(path, episode, error) from None
-        decoded.append(pa.array(found, FINDINGS))
-    return decoded
-
-
-def _decode(row: Row, repair: bool) -> Findings:
-    metadata, (length, n_vars) = row.metadata, row.x_obs.shape
-    found: Findings = {
-        "structure": row.structure,
-        "scm_id": row.scm_id,
-        "tier": row.tier,
-        "n_vars": n_vars,
-        "length": length,
-        "diverged": bool(metadata.get("diverged")),
-    }
-    _add_intervention(found, row)
-    if not annotations.KEYS.isdisjoint(metadata):
-        found["obs_columns"] = _repair(row) if repair else None
-        _add_annotations(found, row)
-    if "shared_noise" not in found and not found["diverged"]:
-        found["shared_noise"] = shares_noise(row.x_obs, row.x_int, found.get("onset_step"))
-    if found["diverged"]:
-        for blank, arm in (("obs_blank", row.x_obs), ("int_blank", row.x_int)):
-            if len(zeros := zero_columns(arm)) == n_vars:
-                found[blank] = zeros
-    _add_queries(found, row)
-    if row.tier and "tier" not in metadata:
-        metadata["tier"] = row.tier  # an Episode has no other place for it
-    found["metadata"] = to_json(metadata)
-    return found
-
-
-def _add_intervention(found: Findings, row: Row) -> None:
-    targets = row.intervention["targets"]
-    check_range("the intervention's target", targets, found["n_vars"], "variables")
-    if len(set(targets)) < len(targets):
-        raise DataError(f"the intervention's targets {targets} repeat a variable")
-    found["treated"], found["intervention_type"] = targets, row.intervention["intervention_type"]
+def decode(
+    batch: pa.RecordBatch, implied: Callable[[Rows], Implied], *, repair: bool
+) -> pa.RecordBatch:
+    """The index less its three keys. Raises RowError for the first row that has a fault."""
     try:
-        spec = InterventionSpec.from_dict(
-            row.intervention, last_step=row.metadata.get("window_end_idx")
-        )
-        if steps := spec.steps:
-            found["onset_step"], found["last_step"] = ends = [steps[0], steps[-1]]
-            check_range("the intervention's step", ends, found["length"], "rows")
-        found["levels"] = [spec.values] if isinstance(spec.values, float) else spec.levels().ravel()
-    except DataError:
+        rows = Rows(batch)
+        columns = _columns(rows, _Explained(rows, implied(rows)), repair)
+    except RowError as error:
+        if error.row:  # checks go a column at a time, so a later check may fail an earlier row
+            decode(batch[: error.row], implied, repair=repair)
         raise
-    except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
-        raise DataError(f"intervention_json.values: {error}") from None
-    if not isinstance(steps, range):
-        found["driven_steps"] = steps
-    if row.obs_times is not None:
-        found["driven_times"] = row.obs_times[np.fromiter(steps, int)]
+    schema = pa.schema(list(INDEX)[3:])
+    return pa.record_batch([pa.array(columns[f.name], f.type) for f in schema], schema=schema)
 
 
-def _repair(row: Row) -> list[int] | None:
-    """Put x_obs in order, if its metadata says that it is not. Returns the order applied."""
-    ours = annotations.section(row.metadata, "dotime")
-    order: list[int] | None = ours.pop("obs_columns", None)
-    if order is not None:
-        if sorted(order) != list(range(row.x_obs.shape[1])):
-            raise DataError(f"metadata.dotime.obs_columns {order} is not an order of its columns")
-        ours["repaired"] = True
-        row.x_obs = row.x_obs[:, order]
-        row.x_obs[:, [var for var in annotations.hidden_vars(row.metadata) if var in order]] = 0
-    return order
+class _Explained:
+    """Each row's facts, stated and implied. Most rows of a large suite have the same as another."""
+
+    def __init__(self, rows: Rows, implied: Implied) -> None:
+        tiers = [
+            tier or None if facts.tier is None else None
+            for tier, facts in zip(rows.tier.tolist(), rows.facts, strict=True)
+        ]
+        implied = {**implied, "tier": tiers}  # an Episode has no other place for that column
+        keys = zip(rows.metadata_text, rows.n_vars.tolist(), *implied.values(), strict=True)
+        firsts: dict[Any, int] = {}
+        alike = [firsts.setdefault(key, row) for row, key in enumerate(keys)]
+        self.first_rows = list(firsts.values())
+        self._groups = np.searchsorted(self.first_rows, alike)
+        self.distinct = [
+            rows.facts[row]._replace(
+                **{name: found[row] for name, found in implied.items() if found[row] is not None}
+            )
+            for row in self.first_rows
+        ]
+
+    def spread(self, values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+        """One value for each of `distinct`, as one for each row."""
+        return pa.array(values, kind).take(self._groups)
+
+    def lists(self, name: str, dtype: Any = np.int64) -> Ragged:
+        lists = [getattr(facts, name) for facts in self.distinct]
+        return Ragged.from_lists(lists, dtype).take(self._groups)
+
+    def each(self, read: Callable[[Facts], Any]) -> Array:
+        values: Array = np.array([read(facts) for facts in self.distinct])[self._groups]
+        return values
 
 
-def _add_annotations(found: Findings, row: Row) -> None:
-    metadata, n_vars = row.metadata, found["n_vars"]
-    ours, graph = (annotations.section(metadata, key) for key in ("dotime", "graph"))
-    hidden, drivers = annotations.hidden_vars(metadata), annotations.driver_vars(metadata)
-    check_range("the hidden or driver variable", hidden + drivers, n_vars, "variables")
-    names = annotations.var_names(metadata, n_vars) or [None] * n_vars
-    found.update(
-        name=annotations.name(metadata),
-        variant=annotations.variant(metadata),
-        unit=annotations.unit(metadata),
-        hidden=hidden,
-        drivers=drivers,
-        obs_blank=annotations.hidden_obs_columns(metadata) or None,
-        int_blank=hidden or None,
-        node_names=[*names, *(graph.get("latent") or ())],
-        edges=graph.get("edges"),
-        initial_steps=ours.get("initial_steps"),
-        measurement_noise=annotations.has_measurement_noise(metadata),
-        is_scenario=annotations.is_scenario(metadata),
+def _columns(rows: Rows, facts: _Explained, repair: bool) -> dict[str, Any]:
+    columns = intervention_columns(rows, facts.each(lambda known: known.last_step).tolist())
+    hidden, orders = facts.lists("hidden"), facts.lists("obs_columns")
+    for variables in (hidden, facts.lists("drivers")):
+        check_range("the hidden or driver variable", variables, rows.n_vars, "variables")
+    awaits_repair = facts.each(lambda known: known.obs_columns is not None)
+    if repair and awaits_repair.any():
+        _check_orders(orders, rows.n_vars, awaits_repair)
+        rows.x_obs = arms.repaired(rows.x_obs, orders, hidden)
+        facts.distinct = [
+            known._replace(obs_columns=None, repaired=True) if known.obs_columns else known
+            for known in facts.distinct
+        ]
+        awaits_repair[:] = False
+    diverged = facts.each(lambda known: bool(known.diverged))
+    # Until its repair, x_obs holds its hidden variables as data.
+    obs_blank = _placeholders(rows.x_obs, rows, hidden.keep(hidden.each(~awaits_repair)), diverged)
+    int_blank = _placeholders(rows.x_int, rows, hidden, diverged)
+    shared_noise = _shared_noise(rows, facts, columns["onset_step"], diverged)
+    noisy = facts.each(lambda known: known.measurement_noise).tolist()
+    columns |= query_columns(
+        rows.query_var,
+        facts.lists("query_steps"),
+        rows.query_time,
+        rows.y_true,
+        *_observed_at_queries(rows, facts),
+        Ragged.from_arrow(columns["treated"]),
+        obs_blank,
+        int_blank,
+        diverged,
     )
-    if "shared_noise" in ours:
-        found["shared_noise"] = ours["shared_noise"]
+    own = _fact_columns(rows, facts)
+    own["misfit"] = pc.coalesce(columns["misfit"], own["misfit"])
+    return (
+        columns
+        | own
+        | {
+            "structure": rows.structure,
+            "scm_id": pa.array(rows.scm_id, mask=rows.scm_id < 0),
+            "tier": rows.batch["tier"],
+            "n_vars": rows.n_vars,
+            "length": rows.length,
+            "diverged": diverged,
+            "shared_noise": shared_noise,
+            "exact": [
+                False if n else shared for shared, n in zip(shared_noise, noisy, strict=True)
+            ],
+            "obs_blank": obs_blank.to_arrow(empty_as_null=True),
+            "int_blank": int_blank.to_arrow(empty_as_null=True),
+            "obs_columns": orders.keep(orders.each(~awaits_repair)).to_arrow(empty_as_null=True),
+        }
+    )
 
 
-def _add_queries(found: Findings, row: Row) -> None:
-    targets, steps = row.query_target, row.metadata["query_time_idx"]
-    _one_per_query("query_time_idx", steps, targets)
-    check_range("the query's row", steps, found["length"], "rows")
-    found["query_var"], found["query_step"], found["stored_y_true"] = targets, steps, row.y_true
-    if row.obs_times is not None:
-        found["query_time"] = row.obs_times[steps]
-    if (latent := row.metadata.get("y_obs_latent")) is not None:
-        y_obs = found["stored_y_obs"] = np.array(latent, dtype=np.float64, ndmin=1).tolist()
-        _one_per_query("y_obs_latent", y_obs, targets)
-    else:
-        y_obs = found["stored_y_obs"] = list(map(row.x_obs.item, steps, targets))
-        if row.obs_mask is not None:
-            y_obs = found["y_obs"] = np.where(row.obs_mask[steps, targets], y_obs, nan).tolist()
-    for column, values, arm in (("y_true", row.y_true, "int_blank"), ("y_obs", y_obs, "obs_blank")):
-        if blank := found.get(arm):
-            found[column] = [nan if v in blank else y for v, y in zip(targets, values, strict=True)]
+def _check_orders(orders: Ragged, n_vars: Array, stated: Array) -> None:
+    variables = spans(0, n_vars)
+    refuse(
+        stated & ((orders.sizes != n_vars) | variables.any(~orders.lists(variables))),
+        lambda i: (
+            f"metadata.dotime.obs_columns {orders[i].tolist()} is not an order of its columns"
+        ),
+    )
 
 
-def _one_per_query(key: str, recorded: list[Any], targets: list[int]) -> None:
-    if len(recorded) != len(targets):
-        raise DataError(f"metadata.{key} has {len(recorded)} entries for {len(targets)} queries")
+def _placeholders(arm: Ragged, rows: Rows, hidden: Ragged, diverged: Array) -> Ragged:
+    """The variables whose values in `arm` are no data: the hidden ones, or all of a zeroed arm."""
+    zeroed = diverged & arms.is_blank(arm) if diverged.any() else diverged
+    variables = spans(0, rows.n_vars)
+    return variables.keep(hidden.lists(variables) | variables.each(zeroed))
+
+
+def _shared_noise(rows: Rows, facts: _Explained, onsets: pa.Array, diverged: Array) -> list[Any]:
+    stated = facts.each(lambda known: np.array(known.shared_noise, object)[()]).tolist()
+    history = onsets.fill_null(0).to_numpy() * rows.n_vars * ~diverged
+    shown = arms.shares_noise(rows.x_obs, rows.x_int, history)
+    return [
+        found if said is None else None if said == "unknown" else said
+        for said, found in zip(stated, shown, strict=True)
+    ]
+
+
+def _observed_at_queries(rows: Rows, facts: _Explained) -> tuple[Array, Array, Array]:
+    """For each query: its time, its stored y_obs, and whether that was observed."""
+    asked, steps = rows.query_var, facts.lists("query_steps")
+    clean = facts.lists("clean_y_obs", np.float64)
+    has_clean = facts.each(lambda known: known.clean_y_obs is not None)
+    for key, sizes, stated in (
+        ("query_time_idx", steps.sizes, True),
+        ("y_obs_latent", clean.sizes, has_clean),
+    ):
+        refuse(
+            stated & (sizes != asked.sizes),
+            lambda i, key=key, sizes=sizes: (  # type: ignore[misc]
+                f"metadata.{key} has {sizes[i]} entries for {asked.sizes[i]} queries"
+            ),
+        )
+    check_range("the query's row", steps, rows.length, "rows")
+    cells = asked.like(steps.values * asked.each(rows.n_vars) + asked.values)
+    y_obs, is_observed = rows.x_obs.at(cells), np.ones(len(cells.values), bool)
+    masked = asked.each((rows.obs_mask.sizes > 0) & ~has_clean)
+    is_observed[masked] = rows.obs_mask.at(cells.keep(masked))
+    y_obs[asked.each(has_clean)] = clean.values
+    times, clocked = steps.values.astype(np.float64), asked.each(rows.obs_times.sizes > 0)
+    times[clocked] = rows.obs_times.at(steps.keep(clocked))
+    return times, y_obs, is_observed
+
+
+def _fact_columns(rows: Rows, facts: _Explained) -> dict[str, pa.Array]:
+    columns: dict[str, list[Any]] = {
+        name: [getattr(known, name) for known in facts.distinct] for name in _PLAIN_FACTS
+    }
+    columns |= {"metadata": [], "attributes": [], "node_names": [], "misfit": []}
+    for row, known in zip(facts.first_rows, facts.distinct, strict=True):
+        n_vars, metadata = int(rows.n_vars[row]), rows.metadata[row]
+        names = known.var_names if len(known.var_names or ()) == n_vars else None
+        columns["node_names"].append([*(names or [None] * n_vars), *known.latent_names])
+        columns["metadata"].append(metadata_json(with_facts(metadata, known, rows.facts[row])))
+        columns["attributes"].append(metadata_json(known.attributes) if known.attributes else None)
+        columns["misfit"].append(_misfit(known, n_vars))
+    return {name: facts.spread(values, INDEX.field(name).type) for name, values in columns.items()}
+
+
+def _misfit(facts: Facts, n_vars: int) -> str | None:
+    if facts.var_names and len(facts.var_names) != n_vars:
+        return f"metadata.graph.columns has {len(facts.var_names)} names for {n_vars} variables"
+    n_latent = len(facts.latent_names)
+    for edge in facts.edges or ():
+        if edge[0] >= n_vars + n_latent or edge[1] >= n_vars + n_latent:
+            return (
+                f"metadata.graph.edges has {list(edge)}, but there are "
+                f"{n_vars} variables and {n_latent} latent nodes"
+            )
+    return None

@@ -8,7 +8,7 @@ from pathlib import Path
 from dotime.files import atomic_file, one_at_a_time, scratch
 
 DERIVED = ".derived"
-DECODING_VERSION = 1  # raise it whenever the contents of a derived file change
+DECODING_VERSION = 2  # raise it whenever the contents of a derived file change
 
 
 def writable_derived(root: Path, name: str) -> Path:

@@ -34,7 +34,8 @@ def ensure_index(
             shard: pool.submit(verify_md5, folder / shard.file, shard.md5) for shard in unverified
         }
         md5s = [shard.md5 or checks[shard].result() for shard in manifest.shards]
-        read_as = (manifest.name, manifest.version, bool(manifest.ours), repair)
+        read_as: tuple[Any, ...] = (manifest.name, manifest.version, bool(manifest.dotime), repair)
+        read_as += (manifest.document.get("seed"), manifest.is_from_first_release)
         key = digest(DECODING_VERSION, read_as, md5s)
 
         def verify() -> None:

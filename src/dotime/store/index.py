@@ -1,73 +1,128 @@
 """Building a suite's index from its shards, and holding it to its contract."""
 
 import json
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from itertools import accumulate, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dotime.core.ragged import Ragged
 from dotime.errors import DataError
-from dotime.format.contracts import Episodes
 from dotime.format.manifest import Manifest
 from dotime.format.report import Report
-from dotime.format.shards import read_ahead, read_batches
+from dotime.format.rows import RowError
+from dotime.format.shards import read_batches
 from dotime.progress import progress
 from dotime.published.conventions import Conventions
-from dotime.store.decoding import decode_shard
-from dotime.store.index_schema import complete
+from dotime.store.decoding import EpisodeError, decode
+from dotime.store.index_schema import EPISODE_COLUMNS, INDEX
+from dotime.store.units import Units
+
+THREADS = 2
 
 
 def write_index(
     path: Path, manifest: Manifest, shards: Sequence[Path], counts: Sequence[int], repair: bool
 ) -> None:
     conventions, starts = Conventions(manifest, shards), [0, *accumulate(counts)]
-    summary = {"fits_float32": True, "repaired": False}
+    summary: dict[str, Any] = {"fits_float32": True, "repaired": False, "misfit": None}
 
-    def batches() -> Iterator[tuple[int, pa.RecordBatch]]:
-        for number, shard in enumerate(shards):
-            for batch in read_batches(shard, use_threads=False):  # the other core is decoding
-                summary["fits_float32"] = summary["fits_float32"] and _fits_float32(batch)
-                yield number, batch
+    def decode_shard(number: int) -> pa.Table:
+        parts, first = [], starts[number]
+        for batch in read_batches(shards[number], use_threads=False):
+            try:
+                decoded = decode(batch, conventions.implied, repair=repair)
+            except RowError as error:
+                raise EpisodeError(shards[number], first + error.row, error) from None
+            if summary["fits_float32"] and not _fits_float32(batch):
+                summary["fits_float32"] = False
+            episodes = np.arange(first, first := first + len(batch))
+            keys = [np.full(len(batch), number), episodes - starts[number], episodes]
+            parts.append(pa.record_batch([*keys, *decoded.columns], schema=INDEX))
+        return pa.Table.from_batches(parts, INDEX)
 
-    empty = complete([], 0, 0)
-    episodes = [_episodes(empty)]
-    options = {
-        "use_dictionary": False,
-        "write_page_checksum": True,
-        "write_statistics": ["shard", "episode"],
-    }
+    units, episodes = Units(), []
     with (
-        pq.ParquetWriter(path, empty.to_arrow().schema, **options) as writer,
+        ThreadPoolExecutor(THREADS) as pool,
+        open_index_writer(path) as writer,
         progress(f"Checking {manifest.name}", starts[-1], "episodes") as advance,
     ):
-        for number, group in groupby(read_ahead(batches()), key=lambda item: item[0]):
-            rows, start = (batch for _, batch in group), starts[number]
-            findings = decode_shard(rows, shards[number], start, conventions, repair=repair)
-            index = complete(findings, number, start)
-            writer.write_table(index.to_arrow())
-            episodes.append(_episodes(index))
-            summary["repaired"] |= index["obs_columns"].null_count() < len(index)
-            advance(len(index))
+        tables = _in_order(pool, decode_shard, range(len(shards)))
+        import_module("dotime.format.contracts")  # slow, so done while the shards are read
+        for table in map(units.fill, tables):
+            for row in table.filter(pc.is_valid(table["misfit"]))[:1].to_pylist():
+                fault = EpisodeError(shards[row["shard"]], row["episode"], row["misfit"])
+                if not manifest.is_from_first_release:
+                    raise fault
+                summary["misfit"] = summary["misfit"] or f"Episode {fault.episode}: {fault.cause}."
+            writer.write_table(table)
+            episodes.append(table.select(["episode", *EPISODE_COLUMNS]).drop("metadata"))
+            summary["repaired"] |= table["obs_columns"].null_count < len(table)
+            advance(len(table))
         writer.add_key_value_metadata({"dotime": json.dumps(summary)})
-    report = Report(manifest.name, shards, starts)
-    report.check("episodes", Episodes, pl.concat(episodes))
+    if units.clash():
+        _rewrite(path, lambda table: units.settle(table, shared=manifest.is_from_first_release))
+    if episodes:
+        _check(pa.concat_tables(episodes), Report(manifest.name, shards, starts))
+
+
+def open_index_writer(path: Path) -> pq.ParquetWriter:
+    """Write a shard's rows in one call, so that no row group has rows of two."""
+    return pq.ParquetWriter(
+        path,
+        INDEX,
+        use_dictionary=False,
+        write_page_checksum=True,
+        write_statistics=["shard", "episode"],
+    )
+
+
+def _in_order(
+    pool: ThreadPoolExecutor, work: Callable[[int], pa.Table], numbers: Iterable[int]
+) -> Iterator[pa.Table]:
+    """Like `pool.map`, but only a few results ahead of the reader, which bounds memory."""
+    tasks = (pool.submit(work, number) for number in numbers)
+    ahead = deque(islice(tasks, 2 * THREADS))
+
+    def results() -> Iterator[pa.Table]:
+        while ahead:
+            table = ahead.popleft().result()
+            ahead.extend(islice(tasks, 1))
+            yield table
+
+    return results()
+
+
+def _rewrite(path: Path, change: Callable[[pa.Table], pa.Table]) -> None:
+    with pq.ParquetFile(pa.BufferReader(path.read_bytes())) as old, open_index_writer(path) as new:
+        for group in range(old.num_row_groups):
+            new.write_table(change(old.read_row_group(group)).cast(INDEX))
+        new.add_key_value_metadata({"dotime": old.metadata.metadata[b"dotime"]})
+
+
+def _check(episodes: pa.Table, report: Report) -> None:
+    import polars as pl
+
+    from dotime.format.contracts import Episodes
+
+    # The metadata was parsed already, and can be large.
+    rows = pl.DataFrame(episodes).with_columns(suite=pl.lit(""), metadata=pl.lit(""))
+    report.check("episodes", Episodes, rows)
     if not report:
         raise DataError(str(report.failures[0]))
 
 
-def _episodes(index: pl.DataFrame) -> pl.DataFrame:
-    """The `episodes` view, less the metadata: that was parsed already, and can be large."""
-    blank = pl.lit("")
-    return index.with_columns(suite=blank, metadata=blank).select(*Episodes.to_schema().columns)
-
-
 def _fits_float32(batch: pa.RecordBatch) -> bool:
     for arm in ("x_obs", "x_int"):
-        values = batch[arm].values.to_numpy(zero_copy_only=False)
+        values = Ragged.from_arrow(batch[arm]).values
         with np.errstate(over="ignore"):
             changed = values.astype(np.float32) != values
         if changed.any() and not np.isnan(values[changed]).all():

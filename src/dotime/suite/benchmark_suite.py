@@ -4,20 +4,27 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
 from dotime.core.episode import Episode
-from dotime.core.numbers import generator
-from dotime.core.tensors import torch, with_tensors
+from dotime.core.numbers import generator, whole_number
+from dotime.core.tensors import to_tensors, torch, with_tensors
 from dotime.errors import NotFoundError, UsageError, first_few, unknown
 from dotime.files import StrPath
-from dotime.inputs.batches import collate
+from dotime.inputs.batches import training_batch
+from dotime.inputs.problem import Problem, problems_in
 from dotime.published.registry import SuiteMetadata
-from dotime.store.arrays import EpisodeReader, read_index
+from dotime.store.cache import cache_root
+from dotime.store.columns import episode_column
 from dotime.store.forks import require_polars
+from dotime.store.reader import EpisodeReader
+from dotime.store.runs import run_digests
+from dotime.suite.locate import SuiteLike, source_of
+from dotime.suite.splits import assign_parts, checked_shares
 from dotime.views.source import Source
 
 if TYPE_CHECKING:
@@ -139,22 +146,119 @@ class BenchmarkSuite:
         positions = generator(seed).choice(len(self), n, replace=False)
         return self._subset([self.ids[position] for position in sorted(positions.tolist())])
 
-    def split(self, fraction: float, *, seed: int | None = 0) -> tuple[Self, Self]:
-        """Two suites that share no unit, the first with `fraction` of the units."""
-        units = self._groups("unit")
-        if not 0 < fraction < 1 or len(units) < 2:
-            raise UsageError(
-                f"a split needs a fraction between 0 and 1 and two units or more, "
-                f"not {fraction} and {len(units)}"
-            )
-        names = sorted(units)
-        count = min(max(round(fraction * len(names)), 1), len(names) - 1)
-        chosen = generator(seed).permutation(len(names))[:count]
-        first = {episode for unit in chosen for episode in units[names[unit]]}
-        return (
-            self._subset([episode for episode in self.ids if episode in first]),
-            self._subset([episode for episode in self.ids if episode not in first]),
-        )
+    def split(
+        self,
+        fraction: float | Sequence[float],
+        *,
+        seed: int | None = 0,
+        stratify: str | Sequence[str] | None = None,
+    ) -> tuple[Self, ...]:
+        """Divide the episodes at random into parts that share no unit.
+
+        Args:
+            fraction: Each part's share of the units, or the first share of two.
+            seed: The same seed gives the same parts. None gives new ones.
+            stratify: Columns of the `episodes` view, or your own attributes. Each of their values
+                gets about the same shares.
+
+        Returns:
+            A suite for each part, in this suite's order. None of them is empty.
+
+        Raises:
+            UsageError: The fractions do not sum to 1, or there are fewer units than parts.
+
+        Example:
+            >>> suite = dotime.load_benchmark("demo")
+            >>> [len(part) for part in suite.split([0.7, 0.1, 0.2], stratify="structure")]
+            [140, 20, 40]
+        """
+        shares = checked_shares(fraction)
+        parts = self._parts(shares, seed, stratify)
+        return tuple(self._where(part == number for part in parts) for number in range(len(shares)))
+
+    def folds(
+        self, n: int, *, seed: int | None = 0, stratify: str | Sequence[str] | None = None
+    ) -> list[tuple[Self, Self]]:
+        """Pairs for cross-validation. Each unit is tested once, and never trained on in that pair.
+
+        Args:
+            n: The number of folds.
+            seed: The same seed gives the same folds. None gives new ones.
+            stratify: As in `split`.
+
+        Returns:
+            `n` pairs of (train, test).
+
+        Raises:
+            UsageError: `n` is under 2, or over the number of units.
+
+        Example:
+            >>> [len(test) for train, test in dotime.load_benchmark("demo").folds(4)]
+            [50, 50, 50, 50]
+        """
+        n = whole_number("the number of folds", n, 2)
+        parts = self._parts([1 / n] * n, seed, stratify)
+        return [
+            (self._where(part != k for part in parts), self._where(part == k for part in parts))
+            for k in range(n)
+        ]
+
+    def without(self, other: "SuiteLike", *, cache_dir: StrPath | None = None) -> Self:
+        """Drop the episodes whose run also occurs in another suite, such as a training set.
+
+        Runs are recognised by their values, whatever their ids and their measurement noise.
+
+        Args:
+            other: A suite, its name or its path.
+            cache_dir: The cache in which a name is looked up.
+
+        Returns:
+            The other episodes, in this suite's order.
+
+        Raises:
+            NotFoundError: No suite has that name.
+
+        Example:
+            >>> suite = dotime.load_benchmark("demo")
+            >>> len(suite.without(suite[:30]))
+            170
+        """
+        seen = set(self.over(source_of(other, cache_root(cache_dir))).run_digests())
+        return self._where(run not in seen for run in self.run_digests())
+
+    def with_queries(self, cells: Any) -> Self:
+        """Ask about other cells than the stored queries.
+
+        Views, batches, scoring and `save` all see the new queries. An episode's are in order of
+        step and then variable, and an episode with no row has none. Where x_obs is a noisy
+        reading, `y_obs` and the effect are NULL.
+
+        Args:
+            cells: SQL over this suite's views, or a frame, with the columns `episode`, `var`
+                (an index or a name) and `step`.
+
+        Returns:
+            The same episodes, under the same ids.
+
+        Raises:
+            UsageError: A cell is repeated, outside its episode, or has no value to predict.
+
+        Example:
+            >>> asked = dotime.load_benchmark("demo").with_queries(
+            ...     "SELECT episode, n_vars - 1 AS var, unnest(range(onset_step, onset_step + 10))"
+            ...     " AS step FROM episodes"
+            ... )
+            >>> asked[0].query_time_idx.tolist()
+            [39, 40, 41, 42, 43, 44, 45, 46, 47, 48]
+        """
+        from dotime.suite.new_queries import read_questions  # Polars and DuckDB
+
+        rows = self.query(cells) if isinstance(cells, str) else cells
+        questions = read_questions(rows, self.source)
+        questions.index_for(self.source.stored.current())  # so that any error comes now
+        suite = self.over(replace(self.source, questions=questions), self.format)
+        suite.meta = self.meta
+        return suite
 
     def query(
         self, sql: str, params: "Params" = None, *, tables: "Tables" = None
@@ -171,6 +275,24 @@ class BenchmarkSuite:
         require_polars("a scan, or a Polars condition,")
         return scan(self.source, view)
 
+    def problems(self, observed_future: bool = False) -> Iterator[Problem]:
+        """What a model may see of each episode, as `evaluate` would give it.
+
+        Args:
+            observed_future: Show the whole observational arm. It gives the answer away where the
+                arms share their noise.
+
+        Returns:
+            An iterator of Problems, in this suite's order.
+
+        Example:
+            >>> next(dotime.load_benchmark("demo").problems()).history.shape
+            (39, 3)
+        """
+        chunks = self.reader.chunks(self.ids)
+        problems = (one for chunk in chunks for one in problems_in(chunk, bool(observed_future)))
+        return problems if self.format == "numpy" else map(with_tensors, problems)
+
     def batches(
         self,
         size: int,
@@ -180,15 +302,66 @@ class BenchmarkSuite:
         drop_last: bool = False,
         observed_future: bool = False,
     ) -> Iterator[dict[str, Any]]:
-        """Padded arrays with masks, `size` episodes at a time; see `dotime.collate`."""
-        if size < 1:
-            raise UsageError(f"the batch size must be at least 1, not {size}")
+        """Padded arrays for training: what a model may see, and the answers.
+
+        Args:
+            size: The number of episodes in a batch.
+            shuffle: Go through the episodes in a random order.
+            seed: The same seed gives the same order, so pass the epoch.
+            drop_last: Leave out a last batch that is smaller.
+            observed_future: Show the whole observational arm.
+
+        Returns:
+            An iterator of dicts, with the keys that `dotime.collate` describes.
+
+        Raises:
+            UsageError: `size` is under 1.
+
+        Example:
+            >>> next(dotime.load_benchmark("demo").batches(32))["x_obs"].shape
+            (32, 60, 3)
+        """
+        size = whole_number("the batch size", size, 1)
         order = generator(seed).permutation(self.ids).tolist() if shuffle else self.ids
         starts = range(0, len(order) - (size - 1 if drop_last else 0), size)
-        return (
-            collate([*map(self._episode, order[start : start + size])], observed_future)
-            for start in starts
-        )
+        chunks = (self.reader.chunk(order[start : start + size]) for start in starts)
+        batches = (training_batch(chunk, bool(observed_future)) for chunk in chunks)
+        return batches if self.format == "numpy" else map(to_tensors, batches)
+
+    def features(self, lags: int = 8) -> "pl.DataFrame":
+        """A table for tabular models: a row a query, from what a model may see.
+
+        The target is the queried variable, and the treatment the first treated one. After the keys
+        `suite`, `episode` and `query` come numbers and flags, null where they do not exist:
+
+        - `target_lag_k`, `treatment_lag_k`: the k-th row from the history's end, filled forward.
+        - `target_mean`, `target_std`, `treatment_mean`, `treatment_std`: over the history.
+        - `corr_lag_k`, `autocorr_lag_k`: the target's correlation with the treatment, and with
+          itself, k steps earlier.
+        - `dose`, `dose_mean`: the intervention's value at the query, and its mean up to there.
+        - `horizon`, in steps, `time_since_onset`, `time_since_end` and `in_window`.
+        - `soft`, `time_varying`: the intervention's type, which is hard if both are false.
+        - `self_query`: the inputs hold the answer, so scoring sets the query apart.
+        - `static_<name>`, for each static attribute.
+        - `y_true`, the only answer. It is null in a diverged episode.
+
+        Args:
+            lags: How many rows of history to give, from 1 to 1,000.
+
+        Returns:
+            A Polars frame, in this suite's order.
+
+        Raises:
+            UsageError: `lags` is out of range, or the suite is empty.
+
+        Example:
+            >>> dotime.load_benchmark("demo").features(lags=2).shape
+            (200, 26)
+        """
+        from dotime.inputs.feature_table import feature_table  # Polars
+
+        require_polars("a table of features")
+        return feature_table(self.reader.chunks(self.ids), self.source.label, lags)
 
     def with_format(self, format: Literal["numpy", "torch"]) -> Self:
         """The same episodes, with NumPy arrays or torch Tensors as their fields."""
@@ -211,31 +384,45 @@ class BenchmarkSuite:
         """Write these episodes as a suite folder at `path`, and return that suite."""
         from dotime.suite.saving import save_copy
 
-        episodes = map(self._reader.__getitem__, self.ids)
+        episodes = map(self.reader.__getitem__, self.ids)
         saved = save_copy(self.source.stored, episodes, Path(path), name, version, overwrite)
         return self.over(Source.whole(saved), self.format)
 
     @cached_property
-    def _reader(self) -> EpisodeReader:
-        return EpisodeReader(self.source.stored)
+    def reader(self) -> EpisodeReader:
+        source = self.source.current()
+        return EpisodeReader(source.stored, source.index)
+
+    def run_digests(self) -> Iterator[bytes]:
+        return run_digests(self.reader, self.ids)
 
     def _episode(self, episode: int) -> Episode:
-        found = self._reader[episode]
+        found = self.reader[episode]
         return found if self.format == "numpy" else with_tensors(found)
 
     def _subset(self, ids: Sequence[int]) -> Self:
         if isinstance(ids, list) and ids and ids == list(run := range(ids[0], ids[0] + len(ids))):
             ids = run
         suite = self.over(replace(self.source, episodes=ids), self.format)
-        suite.meta, suite._reader = self.meta, self._reader
+        suite.meta, suite.reader = self.meta, self.reader
         return suite
 
+    def _where(self, kept: Iterable[bool]) -> Self:
+        return self._subset(list(compress(self.ids, kept)))
+
+    def _parts(self, shares: list[float], seed: int | None, stratify: Any) -> list[int]:
+        names = [stratify] if isinstance(stratify, str) else list(stratify or ())
+        strata = list(zip(*map(self._column, names), strict=True)) if names else None
+        return assign_parts(self._column("unit"), strata, shares, seed)
+
+    def _column(self, name: str) -> list[Any]:
+        """Of the `episodes` view, or an attribute. Read without Polars, for forked workers."""
+        return episode_column(self.reader.index.take(np.asarray(self.ids)), name)
+
     def _groups(self, column: str) -> dict[str, list[int]]:
-        # Without Polars, so that it works in a forked worker.
-        labels = read_index(self.source.stored, [column])[column].to_pylist()
         groups: dict[str, list[int]] = {}
-        for episode in self.ids:
-            groups.setdefault(labels[episode] or NO_STRUCTURE, []).append(episode)
+        for episode, label in zip(self.ids, self._column(column), strict=True):
+            groups.setdefault(label or NO_STRUCTURE, []).append(episode)
         return groups
 
     @cached_property

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
-import duckdb
-
 from dotime.errors import unknown
 from dotime.files import StrPath, new_files, require_utf8
 from dotime.progress import progress
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 from dotime.suite.protection import refuse_overwrite
-from dotime.views.connection import literal, reading
+from dotime.views.connection import reading
+from dotime.views.engine import copy_to_parquet
 from dotime.views.source import VIEWS, Source
 
 
@@ -56,7 +55,7 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
         if view not in VIEWS:
             raise unknown("view", view, VIEWS)
     with (
-        reading([source]) as connection,
+        reading([source], list(dict.fromkeys(views))) as connection,
         progress("Exporting", len(views), "views") as done,
     ):
         # Keeping the order would buffer whole shards.
@@ -64,9 +63,5 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
         for view in views:
             # Not every engine reads Parquet's JSON type.
             columns = "* REPLACE (metadata::VARCHAR AS metadata)" if view == "episodes" else "*"
-            path = folder / f"{view}.parquet"
-            try:
-                connection.execute(f"COPY (SELECT {columns} FROM {view}) TO {literal(str(path))}")
-            except duckdb.IOException as error:
-                raise OSError(str(error)) from None
+            copy_to_parquet(connection, f"SELECT {columns} FROM {view}", folder / f"{view}.parquet")
             done(1)

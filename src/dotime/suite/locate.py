@@ -137,7 +137,7 @@ def _labelled(sources: list[Source]) -> list[Source]:
         if versions[source.label] > 1:
             source = replace(source, label=f"{source.label}@{source.stored.manifest.version}")
         other = labelled.setdefault(source.label, source)
-        if (other.stored.key, other.episodes) != (source.stored.key, source.episodes):
+        if (other.key, other.episodes) != (source.key, source.episodes):
             raise UsageError(
                 f"two suites or selections would both be called {source.label!r}; save one under "
                 "another name, or label them in a dict, as in suites={'a': ..., 'b': ...}"

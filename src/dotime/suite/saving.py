@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dotime.core.episode import Episode, queries_of
+from dotime.core.metadata import plain_metadata, with_facts
 from dotime.core.query_rows import query_rows, settle_encoding
 from dotime.errors import DataError
 from dotime.files import scratch
@@ -26,21 +27,23 @@ def save_copy(
 ) -> Admitted:
     def traced() -> Iterator[Episode]:
         for episode in episodes:
-            episode.metadata["source_episode"] = episode.id
+            episode.metadata = with_facts(
+                episode.metadata, episode.facts._replace(source_episode=episode.id)
+            )
             yield episode
 
     meta, manifest = original.meta, original.manifest
     header = {**manifest.document, "name": name or meta.name, "version": version or meta.version}
     if name or version:
         folder_name(header["name"], header["version"])
-    ours = {**manifest.ours, "description": meta.description, "doi": meta.doi}
-    ours["caveats"] = original.caveats
+    section = {**manifest.dotime, "description": meta.description, "doi": meta.doi}
+    section["caveats"] = original.caveats
     if original.repaired:
-        ours["repairs"] = [errata.COLUMN_REPAIR]
+        section["repairs"] = [errata.COLUMN_REPAIR]
     root = cache_root() if original.root == scratch() else original.root
     destination = path.expanduser().resolve()
     return create_suite(
-        traced(), destination, root, header, ours, overwrite=overwrite, repair=original.repair
+        traced(), destination, root, header, section, overwrite=overwrite, repair=original.repair
     )
 
 
@@ -48,16 +51,23 @@ def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted
     episodes = list(episodes)
     release = find_release(meta.name)
     encoding = meta.query_time_encoding or (release and release.query_time_encoding)
-    unrecorded = [i for i, ep in enumerate(episodes) if ep.metadata.get("query_time_idx") is None]
+    unrecorded = [i for i, ep in enumerate(episodes) if _unrecorded(i, ep)]
     encoding = encoding or settle_encoding(queries_of(episodes[i]) for i in unrecorded)
     for i in unrecorded:
         try:
             rows = query_rows(queries_of(episodes[i]), encoding)
         except DataError as error:
             raise DataError(f"episode {i}: {error}") from None
-        episodes[i] = replace(
-            episodes[i], metadata={**episodes[i].metadata, "query_time_idx": rows}
-        )
+        facts = episodes[i].facts._replace(query_steps=tuple(rows))
+        metadata = with_facts(plain_metadata(episodes[i].metadata), facts)
+        episodes[i] = replace(episodes[i], metadata=metadata)
     header = {"name": meta.name, "version": meta.version, "license": meta.license}
-    ours = {"description": meta.description, "doi": meta.doi}
-    return create_temporary(episodes, header, ours)
+    section = {"description": meta.description, "doi": meta.doi}
+    return create_temporary(episodes, header, section)
+
+
+def _unrecorded(position: int, episode: Episode) -> bool:
+    try:
+        return episode.facts.query_steps is None
+    except DataError as error:
+        raise DataError(f"episode {position}: {error}") from None

@@ -1,7 +1,7 @@
 """Checking a suite against its contracts, a bounded piece at a time."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
 
@@ -42,15 +42,13 @@ def validate(suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Report:
 
     def check() -> Report:
         stored = source.stored.current()
-        return validate_folder(
-            stored.folder, stored.root, repair=stored.repair, episodes=source.episodes
-        )
+        return validate_folder(stored.folder, stored.root, repair=stored.repair, part=source)
 
     return read_steadily(source.stored.folder, check)
 
 
 def validate_folder(
-    folder: Path, root: Path, *, repair: bool = True, episodes: Sequence[int] | None = None
+    folder: Path, root: Path, *, repair: bool = True, part: Source | None = None
 ) -> Report:
     """Rule failures are reported. A file that cannot be read at all raises DataError."""
     require_polars("validating")
@@ -59,7 +57,7 @@ def validate_folder(
     starts = [0, *accumulate(verify_shards(folder, manifest))]
     shards = [folder / shard.file for shard in manifest.shards]
     report = Report(f"{manifest.name}@{manifest.version}", shards, starts)
-    episodes = range(starts[-1]) if episodes is None else episodes
+    episodes = part.episodes if part else range(starts[-1])
     with progress(
         "Validating", starts[-1] + len(EPISODE_VIEWS) * len(episodes), "checks"
     ) as advance:
@@ -71,7 +69,9 @@ def validate_folder(
             report.add("release", f"decodes ({error.cause})", pl.Series([error.episode]))
         else:
             _check_rows(report, manifest, source, advance)
-            _check_views(report, source, advance)
+            misfits = scan_index(source).select("episode", "misfit").drop_nulls().collect()
+            report.add("release", "metadata_fits_the_variables", misfits["episode"])
+            _check_views(report, part.current() if part else source, advance)
     return report
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import duckdb
 
-from dotime.views.connection import literal
+from dotime.views.engine import literal
 
 Node = dict[str, Any]
 

@@ -9,7 +9,8 @@ import duckdb
 import polars as pl
 
 from dotime.errors import UsageError
-from dotime.views.connection import identifier, reading
+from dotime.views.connection import reading, views_needed
+from dotime.views.engine import identifier
 from dotime.views.frames import for_polars
 from dotime.views.grouping import with_group_by_all
 from dotime.views.source import VIEWS, Source
@@ -64,7 +65,7 @@ def _answer(
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
     if re.search("[\ud800-\udfff]", sql):
         raise UsageError("the query is not UTF-8 text")
-    with reading(sources) as connection:
+    with reading(sources, views_needed(sql)) as connection:
         try:
             if check_files:
                 connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")

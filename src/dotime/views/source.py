@@ -1,7 +1,8 @@
 """A suite, or part of one, as the views see it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from dotime.errors import UsageError, first_few
@@ -9,6 +10,8 @@ from dotime.store.admission import Admitted
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from dotime.store.questions import Questions
 
 VIEWS = (
     "observations",
@@ -20,6 +23,8 @@ VIEWS = (
     "edges",
     "suites",
 )
+# Those whose rows come from the index alone. They are kept as files, which both engines read.
+KEPT_VIEWS = ("queries", "interventions", "variables", "edges")
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,24 @@ class Source:
     label: str  # the `suite` column
     stored: Admitted
     episodes: Sequence[int]  # distinct, in any order
+    questions: "Questions | None" = None  # asked instead of the stored queries
 
     @classmethod
     def whole(cls, stored: Admitted) -> Self:
         return cls(stored.manifest.name, stored, range(stored.starts[-1]))
+
+    def current(self) -> Self:
+        """This source, after checking that its files are those that were verified."""
+        return replace(self, stored=self.stored.current())
+
+    @property
+    def index(self) -> Path:
+        return self.questions.index_for(self.stored) if self.questions else self.stored.index
+
+    @property
+    def key(self) -> str:
+        """Equal where the index is."""
+        return f"{self.stored.key}-{self.questions.digest}" if self.questions else self.stored.key
 
     @property
     def bounds(self) -> tuple[int, int]:

@@ -6,38 +6,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dotime.core import annotations
-from dotime.core.episode import Episode, shares_noise
-from dotime.core.intervention import InterventionSpec
+from dotime.core.arms import shares_noise
+from dotime.core.episode import Episode
+from dotime.core.facts import Facts
+from dotime.core.ragged import Ragged
+from dotime.format.limits import MAX_CELLS
 from dotime.importers.tables.attributes import Attributes
 from dotime.importers.tables.driven_cells import read_intervention
 from dotime.importers.tables.parts import Grid, Part, rounding
 
-MAX_CELLS = 50_000_000  # of one arm
 MAX_CELLS_PER_ROW = 100  # beyond this an episode is nearly all missing, by some mistake
 
 
 def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | None) -> Episode:
     attributes = Attributes(parts.get("episodes") or replace(parts["observations"], rows=None))
-    metadata = attributes.metadata
-    grid, (x_obs, x_int) = _arms(parts["observations"], var_names, metadata)
+    facts = attributes.facts
+    if (diverged := attributes.flag("diverged")) not in (None, bool(facts.diverged)):
+        facts = facts._replace(diverged=diverged)
+    grid, (x_obs, x_int) = _arms(parts["observations"], var_names, facts)
+    if var_names is not None:
+        facts = facts._replace(var_names=tuple(grid.labels))
     intervention = read_intervention(parts["interventions"], grid, x_int, attributes)
-    attributes.record(name)
-    _restore_placeholders(x_obs, x_int, metadata)
+    _restore_placeholders(x_obs, x_int, facts)
     for regime, arm in (("obs", x_obs), ("int", x_int)):
         if not attributes.is_exported and np.isnan(arm).all():
             raise parts["observations"].fault(f"has no value in its {regime!r} arm")
     onset = intervention.steps[0] if intervention.steps else None
     if "shared_noise" in attributes.values:
-        shown = None if metadata.get("diverged") else shares_noise(x_obs, x_int, onset)
-        shown = annotations.section(metadata, "dotime").get("shared_noise", shown)
-        if (declared := attributes.flag("shared_noise")) != shown:
-            annotations.annotate(metadata, "dotime", shared_noise=declared)
-    if annotations.is_scenario(metadata) and sum(metadata["interfere"]["rows"].values()) != onset:
-        del metadata["interfere"]  # the rows are no longer those of the file
-    steps, columns, y_true = _queries(
-        parts.get("queries"), grid, x_obs, x_int, intervention, metadata
+        facts = _with_shared_noise(facts, attributes.flag("shared_noise"), x_obs, x_int, onset)
+    steps, columns, y_true, y_obs = _queries(
+        parts.get("queries"), grid, x_obs, x_int, [*intervention.targets, *facts.hidden]
     )
+    facts = facts._replace(query_steps=tuple(steps.tolist()))
+    if facts.clean_y_obs is not None:
+        facts = facts._replace(clean_y_obs=tuple(y_obs.tolist()))
+    elif not np.array_equal(y_obs, x_obs[steps, columns], equal_nan=True):
+        facts = facts._replace(clean_y_obs=tuple(y_obs.tolist()), measurement_noise=True)
     return Episode(
         x_obs,
         x_int,
@@ -47,14 +51,24 @@ def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | No
         query_time=steps,
         structure=attributes.text("structure"),
         scm_id=attributes.integer("scm_id"),
-        metadata=metadata,
+        metadata=attributes.metadata(facts, name, onset),
         obs_times=None if np.array_equal(grid.times, np.arange(len(x_obs))) else grid.times,
     )
 
 
-def _arms(
-    part: Part, var_names: list[str] | None, metadata: dict[str, Any]
-) -> tuple[Grid, NDArray[Any]]:
+def _with_shared_noise(
+    facts: Facts, declared: bool | None, x_obs: NDArray[Any], x_int: NDArray[Any], onset: int | None
+) -> Facts:
+    """Stated only where the arms would say otherwise, so that an export comes back unchanged."""
+    if facts.shared_noise is None:
+        history = np.array([0 if facts.diverged else (onset or 0) * x_obs.shape[1]])
+        arms = (Ragged(arm.ravel(), np.array([arm.size])) for arm in (x_obs, x_int))
+        if shares_noise(next(arms), next(arms), history) == [declared]:
+            return facts
+    return facts._replace(shared_noise="unknown" if declared is None else declared)
+
+
+def _arms(part: Part, var_names: list[str] | None, facts: Facts) -> tuple[Grid, NDArray[Any]]:
     rows = part.rows
     assert rows is not None
     clock, values = rows["time"].to_numpy().astype(np.float64), rows["value"].to_numpy()
@@ -64,12 +78,11 @@ def _arms(
     if arm.all() or not arm.any():
         raise part.fault(f"has only the {rows['regime'][0]!r} arm; it needs 'obs' and 'int'")
     present = [str(var) for var in rows["var"].unique()]
-    recorded = annotations.section(metadata, "graph").get("columns") or []
+    recorded = list(facts.var_names or ())
     if var_names is None:
         labels = [str(var) for var in range(max(map(int, present)) + 1)]
     else:
         labels = recorded if set(present) <= set(recorded) else var_names
-        annotations.annotate(metadata, "graph", columns=labels)
     columns = Grid(clock, labels).columns(part, rows)
     times, steps = _distinct_times(clock, arm * len(labels) + columns)
     shape = (2, len(times), len(labels))
@@ -110,12 +123,11 @@ def _queries(
     grid: Grid,
     x_obs: NDArray[Any],
     x_int: NDArray[Any],
-    intervention: InterventionSpec,
-    metadata: dict[str, Any],
-) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[Any]]:
+    excluded: list[int],
+) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[Any], NDArray[Any]]:
+    """Each query's step, variable, y_true and y_obs."""
     given: dict[str, Any] = {"y_true": None, "y_obs": None}
     if part is None:  # each untreated variable at the last time
-        excluded = intervention.targets + annotations.hidden_vars(metadata)
         columns = np.setdiff1d(np.flatnonzero(np.isfinite(x_int).any(axis=0)), excluded)
         steps = np.full_like(columns, len(x_int) - 1)
     elif part.rows is None:
@@ -137,21 +149,14 @@ def _queries(
         stored: NDArray[Any] = arm[steps, columns]
         return stored if given[key] is None else np.where(np.isnan(given[key]), stored, given[key])
 
-    y_obs = answers("y_obs", x_obs)
-    differs = not np.array_equal(y_obs, x_obs[steps, columns], equal_nan=True)
-    if differs or "y_obs_latent" in metadata:
-        metadata["y_obs_latent"] = y_obs.tolist()
-    metadata["query_time_idx"] = steps.tolist()
-    return steps, columns, answers("y_true", x_int)
+    return steps, columns, answers("y_true", x_int), answers("y_obs", x_obs)
 
 
-def _restore_placeholders(
-    x_obs: NDArray[Any], x_int: NDArray[Any], metadata: dict[str, Any]
-) -> None:
+def _restore_placeholders(x_obs: NDArray[Any], x_int: NDArray[Any], facts: Facts) -> None:
     """An export has NULL for hidden variables and diverged arms, where arrays have zeros."""
-    hidden = [var for var in annotations.hidden_vars(metadata) if var < x_obs.shape[1]]
+    hidden = [var for var in facts.hidden if var < x_obs.shape[1]]
     for arm in (x_obs, x_int):
         empty = np.isnan(arm).all(axis=0)
-        if metadata.get("diverged") and empty.all():
+        if facts.diverged and empty.all():
             arm[:] = 0
         arm[:, [var for var in hidden if empty[var]]] = 0

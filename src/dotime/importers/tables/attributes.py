@@ -2,9 +2,16 @@
 
 from typing import Any
 
-from dotime.core import annotations
+from dotime.core.facts import Facts
+from dotime.core.metadata import (
+    RESERVED_KEYS,
+    parse_metadata,
+    plain_metadata,
+    read_facts,
+    with_facts,
+    with_onset,
+)
 from dotime.errors import DataError
-from dotime.format.cells import parse_metadata
 from dotime.importers.tables.parts import Part
 
 ATTRIBUTES = (
@@ -12,14 +19,12 @@ ATTRIBUTES = (
     *("shared_noise", "metadata", "intervention_type"),
 )
 # The other columns of the `episodes` view, which the arrays settle.
-DERIVED = (
+COMPUTED = (
     *("suite", "n_vars", "length", "onset_step", "last_step", "treated", "n_queries"),
     *("effect", "self_query"),
 )
-RESERVED = annotations.KEYS - {"schedule", "obs_cell", "latent_row"} | {
-    "query_time_idx",
-    "window_end_idx",
-}
+# A column that says whether an episode is the only one of its unit.
+ALONE = "is alone in its unit"
 FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -31,41 +36,39 @@ class Attributes:
             raise part.fault("has more than one row")
         self._fault = part.fault
         self.values: dict[str, Any] = {} if part.rows is None else part.rows.row(0, named=True)
-        self.is_exported = self.values.keys() >= {*ATTRIBUTES, *DERIVED} - {"suite"}
+        self._is_alone = self.values.pop(ALONE, True)
+        self.is_exported = self.values.keys() >= {*ATTRIBUTES, *COMPUTED} - {"suite"}
         try:
-            self.metadata = parse_metadata(self.text("metadata"))
+            self._metadata = parse_metadata(self.text("metadata"))
+            # What the row's metadata states. The other columns overrule it.
+            self.facts = read_facts(self._metadata, stored=self.is_exported)
         except DataError as error:
             raise self._fault(error) from None
 
-    def record(self, name: str | None) -> None:
-        """Put the row in the metadata, leaving alone what that already says.
+    def metadata(self, facts: Facts, name: str | None, onset: int | None) -> dict[str, Any]:
+        """The row as metadata that states `facts`.
 
         `name` is the episode's key, unless the keys only count from 0.
         """
-        metadata = self.metadata
-        own = self.values.keys() - {*ATTRIBUTES, *(DERIVED if self.is_exported else ["suite"])}
-        if taken := sorted(own & RESERVED):
+        own = self.values.keys() - {*ATTRIBUTES, *(COMPUTED if self.is_exported else ["suite"])}
+        if taken := sorted(own & RESERVED_KEYS):
             raise self._fault(
                 f"the column {taken[0]!r} means something else in metadata; rename it"
             )
-        metadata |= {key: value for key, value in self.values.items() if key in own}
-        if (tier := self.integer("tier")) not in (None, metadata.get("tier", 0)):
-            metadata["tier"] = tier
-        if (diverged := self.flag("diverged")) not in (None, bool(metadata.get("diverged"))):
-            metadata["diverged"] = diverged
         key, unit = self.text("episode"), self.text("unit")
-        implied_unit = annotations.unit(metadata) or (None if name else key)
         if self.is_exported and name:  # a selection, whose keys were positions in another suite
-            metadata["source_episode"], name = self.values["episode"], None
-        if unit is None and "unit" in self.values:
-            unit = f"episode {key}"  # so that it cannot equal another episode's unit
-        for field, label, implied in (
-            ("name", self.text("name") or name, annotations.name(metadata)),
-            ("variant", self.text("variant"), annotations.variant(metadata)),
-            ("unit", unit, implied_unit),
-        ):
-            if label not in (None, implied):
-                annotations.annotate(metadata, "dotime", **{field: label})
+            facts, name = facts._replace(source_episode=self.integer("episode")), None
+        elif unit == key and self._is_alone and not name:
+            unit = None  # which is what it gets anyway
+        tier = self.integer("tier")
+        facts = facts._replace(
+            name=self.text("name") or name or facts.name,
+            variant=self.text("variant") or facts.variant,
+            unit=unit or facts.unit,
+            tier=facts.tier if tier in (None, facts.tier or 0) else tier,
+        )
+        attributes = {key: value for key, value in self.values.items() if key in own}
+        return with_facts(plain_metadata(with_onset(self._metadata, onset) | attributes), facts)
 
     def text(self, key: str) -> str | None:
         return None if self.values.get(key) is None else str(self.values[key])

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -11,7 +12,7 @@ from polars import col
 from dotime.core.episode import Episode
 from dotime.errors import first_few
 from dotime.importers.tables.assembly import assemble
-from dotime.importers.tables.attributes import ATTRIBUTES
+from dotime.importers.tables.attributes import ALONE, ATTRIBUTES
 from dotime.importers.tables.chunks import read_chunks
 from dotime.importers.tables.parts import Part
 from dotime.importers.tables.table import Table, read_table, with_regimes
@@ -79,7 +80,9 @@ def _open(
         numbers = (*when, "query", "y_true", "y_obs")
         tables["queries"] = read_table(queries, "queries", keys, numbers=numbers, labels=keys)
     if episodes is not None:
-        tables["episodes"] = read_table(episodes, "episodes", ["episode"], labels=ATTRIBUTES)
+        table = read_table(episodes, "episodes", ["episode"], labels=ATTRIBUTES)
+        alone = col("unit").is_unique() if "unit" in table.columns else pl.lit(True)
+        tables["episodes"] = replace(table, rows=table.rows.with_columns(alone.alias(ALONE)))
     return tables
 
 

@@ -1,0 +1,230 @@
+"""An episode's metadata: the only module that knows its keys.
+
+Metadata is free-form. Our own keys are under "dotime", and overrule the publisher's.
+"""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, StrictInt, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+from typing_extensions import TypedDict
+
+from dotime.core.facts import Facts
+from dotime.errors import DataError, describe_fault
+
+Metadata = Mapping[str, Any]
+T = TypeVar("T")
+Index = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+# A publisher's key, which a user may have used for something else.
+IfObject = Annotated[T | None, BeforeValidator(lambda v: v if isinstance(v, dict) else None)]
+
+
+class Graph(TypedDict, total=False):
+    columns: tuple[str, ...] | None
+    latent: tuple[str, ...] | None
+    hidden: tuple[Index, ...] | None
+    edges: tuple[tuple[Index, Index, Index], ...] | None
+
+
+class Driver(TypedDict, total=False):
+    column: Index
+    observed: bool
+    known_future: bool
+
+
+class MetadataSection(TypedDict, total=False):
+    name: str | None
+    variant: str | None
+    unit: str | None
+    own_schedules: bool
+    absent_arm: Literal["obs", "int"] | None
+    shared_noise: bool | None
+    measurement_noise: bool
+    drivers: tuple[Index, ...]
+    obs_columns: tuple[Index, ...]
+    repaired: bool
+    initial_steps: Index
+    static: tuple[str, ...]
+
+
+class MetadataCell(TypedDict, total=False):
+    query_time_idx: tuple[StrictInt, ...] | StrictInt | None
+    y_obs_latent: tuple[float | None, ...] | float | None
+    window_end_idx: Index | None
+    diverged: bool | None
+    graph: IfObject[Graph]
+    driver: IfObject[Driver]
+    dotime: MetadataSection
+
+
+_VALIDATOR = TypeAdapter(MetadataCell).validator
+
+# Where each fact is written. The others are read only.
+_TOP_KEYS = {
+    "tier": "tier",
+    "source_episode": "source_episode",
+    "query_steps": "query_time_idx",
+    "clean_y_obs": "y_obs_latent",
+    "last_step": "window_end_idx",
+    "diverged": "diverged",
+}
+_GRAPH_KEYS = {
+    "var_names": "columns",
+    "latent_names": "latent",
+    "hidden": "hidden",
+    "edges": "edges",
+}
+# Everyday words, which mean a fact only in the publisher's files.
+_EVERYDAY_KEYS = {"schedule": "variant", "observation": "measurement_noise"}
+# The publisher's notes on the stored queries.
+_QUERY_NOTES = ("y_causal_effect", "self_query", "query_in_window")
+
+# A user's attribute cannot have one of these names.
+RESERVED_KEYS = frozenset({"dotime", "graph", *_TOP_KEYS.values()})
+# What an Interfere file holds besides the two arms. Only `dotime.interfere` writes it.
+FILE_LAYOUT = "interfere"
+
+
+def parse_metadata(text: str | None) -> Any:
+    try:
+        return from_json(text or "{}")
+    except ValueError as error:
+        raise DataError(f"metadata_json: Invalid JSON: {error}") from None
+
+
+def metadata_json(metadata: Metadata) -> str:
+    return to_json(metadata, fallback=lambda array: array.tolist()).decode()
+
+
+def plain_metadata(metadata: Metadata) -> dict[str, Any]:
+    """A copy with JSON's types only, where a user may have put NumPy's or torch's."""
+    try:
+        plain: dict[str, Any] = from_json(metadata_json(metadata))
+    except ValueError as error:
+        raise DataError(f"its metadata cannot be stored as JSON: {error}") from None
+    return plain
+
+
+def read_facts(metadata: Metadata, *, stored: bool = False) -> Facts:
+    """`stored` says that the metadata comes from a shard, and not from a user's own Episode."""
+    try:
+        typed = _VALIDATOR.validate_python(metadata)
+    except ValidationError as error:
+        raise DataError(f"metadata_json{describe_fault(error.errors()[0])}") from None
+    section, graph, driver = (typed.get(key) or {} for key in ("dotime", "graph", "driver"))
+    clean_y_obs = _as_tuple(typed.get("y_obs_latent"))
+    variant = metadata.get("obs_cell") or (metadata.get("schedule") if stored else None)
+    unit = metadata.get("latent_row")
+    facts: dict[str, Any] = {
+        "variant": variant if isinstance(variant, str) else None,
+        "unit": None if unit is None else str(unit),
+        "measurement_noise": clean_y_obs is not None,
+    }
+    observation = metadata.get("observation") if stored else None
+    if isinstance(observation, dict) and isinstance(observation.get("measurement", 0), dict | None):
+        settings = (observation["measurement"] or {}).values()
+        facts["measurement_noise"] = any(setting is not None for setting in settings)
+    facts |= section
+    if section.get("shared_noise", False) is None:
+        facts["shared_noise"] = "unknown"
+    hidden = set(graph.get("hidden") or ())
+    if "column" in driver and driver.get("observed") is False:
+        hidden.add(driver["column"])
+    if "column" in driver and driver.get("known_future"):
+        facts["drivers"] = (driver["column"],)
+    if layout := file_layout(metadata):
+        facts["default_metric"] = "relative_rmse"
+        if "train" in layout["displaced"]:
+            facts["state_at_onset"] = tuple(layout["displaced"]["train"]["states"])
+    return Facts(
+        tier=_integer(metadata.get("tier")),
+        source_episode=_integer(metadata.get("source_episode")),
+        query_steps=_as_tuple(typed.get("query_time_idx")),
+        clean_y_obs=clean_y_obs,
+        last_step=typed.get("window_end_idx"),
+        diverged=typed.get("diverged"),
+        var_names=graph.get("columns") or None,
+        latent_names=graph.get("latent") or (),
+        edges=graph.get("edges"),
+        hidden=tuple(sorted(hidden)),
+        attributes={
+            key: value
+            for key, value in metadata.items()
+            if isinstance(value, str | int | float) and key not in RESERVED_KEYS
+        },
+        **facts,
+    )
+
+
+def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) -> dict[str, Any]:
+    """A copy of `metadata` that states `facts`, whatever its other keys seem to say.
+
+    `stated` is what it states already, if the caller has read that.
+    """
+    stated = stated or read_facts(metadata, stored=True)
+    changed = {
+        name for name, new, old in zip(Facts._fields, facts, stated, strict=True) if new != old
+    }
+    changed |= {name for key, name in _EVERYDAY_KEYS.items() if key in metadata}
+    if "clean_y_obs" in changed:
+        changed.add("measurement_noise")  # which a reader would otherwise infer from it
+    if facts.query_steps is not None:
+        changed.add("query_steps")  # as a list, even where it was one number
+    written, graph, section = dict(metadata), {}, {}
+    if facts.var_names and facts.edges and not metadata.get("graph"):
+        changed |= _GRAPH_KEYS.keys()  # whole, as the newer published suites have it
+        graph["n"] = len(facts.var_names)
+    for name in sorted(changed, key=Facts._fields.index):  # the same text in every process
+        value = _as_lists(getattr(facts, name))
+        if name in _TOP_KEYS:
+            written[_TOP_KEYS[name]] = value
+        elif name in _GRAPH_KEYS:
+            graph[_GRAPH_KEYS[name]] = value
+        elif name in MetadataSection.__annotations__:
+            section[name] = None if (name, value) == ("shared_noise", "unknown") else value
+    for key, values in (("graph", graph), ("dotime", section)):
+        if values:
+            written[key] = (old if isinstance(old := metadata.get(key), dict) else {}) | values
+    for name in ("obs_columns", "shared_noise"):  # these are unset by leaving them out
+        if name in section and getattr(facts, name) is None:
+            del written["dotime"][name]
+    return written
+
+
+def without_query_notes(metadata: Metadata) -> dict[str, Any]:
+    """For an episode whose queries are replaced."""
+    return {key: value for key, value in metadata.items() if key not in _QUERY_NOTES}
+
+
+def published_effect(metadata: Metadata) -> Any:
+    """What the publisher recorded as the effect. It is unreliable, but identifies a build."""
+    return metadata.get("y_causal_effect")
+
+
+def file_layout(metadata: Metadata) -> dict[str, Any] | None:
+    layout = metadata.get(FILE_LAYOUT)
+    is_ours = isinstance(layout, dict) and layout.keys() >= {"document", "rows", "displaced"}
+    return layout if is_ours else None
+
+
+def with_onset(metadata: Metadata, onset: int | None) -> dict[str, Any]:
+    """Less a file's layout, if an edit has moved the onset and so the rows are not the file's."""
+    layout = file_layout(metadata)
+    is_stale = layout and sum(layout["rows"].values()) != onset
+    return {key: value for key, value in metadata.items() if not (is_stale and key == FILE_LAYOUT)}
+
+
+def _as_tuple(value: Any) -> Any:
+    return value if value is None or isinstance(value, tuple) else (value,)
+
+
+def _as_lists(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    return list(map(list, value)) if value and isinstance(value[0], tuple) else list(value)
+
+
+def _integer(value: Any) -> int | None:
+    return int(value) if isinstance(value, Integral) else None

@@ -1,0 +1,106 @@
+"""A list for each episode, kept as one flat array, so that NumPy can work on all at once."""
+
+from collections.abc import Iterable, Sized
+from functools import cached_property
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Ragged:
+    """Row i is `values[offsets[i] : offsets[i + 1]]`. A null list is an empty one."""
+
+    def __init__(self, values: Array, sizes: Array) -> None:
+        self.values, self.sizes = values, sizes
+        self.offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+        self.starts = self.offsets[:-1]
+
+    @classmethod
+    def from_lists(cls, lists: Iterable[Any], dtype: Any = np.int64) -> Self:
+        rows: list[Sized] = [() if row is None else row for row in lists]
+        values = np.array(list(chain.from_iterable(rows)), dtype)  # type: ignore[arg-type]
+        return cls(values, np.fromiter(map(len, rows), np.int64, len(rows)))
+
+    @classmethod
+    def from_arrow(cls, column: pa.Array) -> Self:
+        """Null numbers become NaN, and null flags False. Other values are not copied."""
+        offsets = column.offsets.to_numpy()
+        values = column.values[offsets[0] : offsets[-1]]
+        if values.null_count and pa.types.is_boolean(values.type):
+            values = values.fill_null(False)
+        return cls(values.to_numpy(zero_copy_only=False), np.diff(offsets).astype(np.int64))
+
+    def to_arrow(self, *, empty_as_null: bool = False, finite_only: bool = False) -> pa.Array:
+        values = pa.array(self.values, mask=~np.isfinite(self.values) if finite_only else None)
+        nulls = pa.array(self.sizes == 0) if empty_as_null else None
+        return pa.ListArray.from_arrays(self.offsets.astype(np.int32), values, mask=nulls)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, row: int) -> Array:
+        bounds = self._bounds
+        return self.values[bounds[row] : bounds[row + 1]]
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        bounds: list[int] = self.offsets.tolist()
+        return bounds
+
+    @cached_property
+    def rows(self) -> Array:
+        """The row of each value."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    @cached_property
+    def places(self) -> Array:
+        """The position of each value in its row."""
+        return np.arange(len(self.values)) - self.each(self.starts)
+
+    def each(self, per_row: Array) -> Array:
+        """One entry a row, repeated for each of the row's values."""
+        return np.repeat(per_row, self.sizes)
+
+    def like(self, values: Array) -> "Ragged":
+        """The same rows, with other values."""
+        return Ragged(values, self.sizes)
+
+    def take(self, rows: Array) -> "Ragged":
+        positions = spans(self.starts[rows], self.sizes[rows])
+        return positions.like(self.values[positions.values])
+
+    def keep(self, wanted: Array) -> "Ragged":
+        """The values for which `wanted` is True, each in its row."""
+        return Ragged(self.values[wanted], np.bincount(self.rows[wanted], minlength=len(self)))
+
+    def at(self, places: "Ragged") -> Array:
+        """For each row, its values at the positions that `places` has for it."""
+        found: Array = self.values[places.each(self.starts) + places.values]
+        return found
+
+    def any(self, flags: Array, first: Array | None = None) -> Array:
+        """For each row, whether one of its `flags` is set, or one of its `first` so many."""
+        sizes = self.sizes if first is None else first
+        edges = np.stack([self.starts, self.starts + sizes], axis=1).ravel()
+        found: Array = np.logical_or.reduceat(np.append(flags, False), edges)[::2] & (sizes > 0)
+        return found
+
+    def lists(self, other: "Ragged") -> Array:
+        """For each of `other`'s indices, whether the same row of this one has it too."""
+        return np.isin(other.rows << 32 | other.values, self.rows << 32 | self.values)
+
+    def tuples(self) -> list[tuple[Any, ...]]:
+        values, bounds = tuple(self.values.tolist()), self._bounds
+        return list(map(values.__getitem__, map(slice, bounds, bounds[1:])))
+
+
+def spans(starts: Any, sizes: Array, strides: Any = 1) -> Ragged:
+    """Row i counts from `starts[i]`, `sizes[i]` times, in steps of `strides[i]`."""
+    counting = Ragged(np.empty(sizes.sum(), np.int8), sizes)
+    first, step = (counting.each(x) if np.ndim(x) else x for x in (starts, strides))
+    return counting.like(first + counting.places * step)

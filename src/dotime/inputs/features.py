@@ -1,0 +1,113 @@
+"""A row of numbers for each query, computed from a batch's inputs alone."""
+
+from typing import Any
+
+import numpy as np
+
+from dotime.core.ragged import Array, spans
+from dotime.inputs.visibility import Inputs, given_away
+
+
+def feature_columns(inputs: Inputs, lags: int) -> dict[str, Any]:
+    """`episode`, `query` and the features. A number that does not exist is NaN."""
+    queries = spans(0, inputs["n_queries"])
+    slot, query = queries.rows, queries.values
+    var, step = inputs["query_target"][slot, query], inputs["query_time_idx"][slot, query]
+    # An episode can have hundreds of queries of one variable, which share these.
+    width = inputs["x_obs"].shape[2]
+    pairs, pair = np.unique(slot * width + var, return_inverse=True)
+    of_pair = pairs // width
+    target = _History(inputs, of_pair, pairs % width)
+    treatment = _History(inputs, of_pair, inputs["first_treated"][of_pair])
+    shared = {
+        **target.summary("target", lags),
+        **treatment.summary("treatment", lags),
+        **{f"corr_lag_{k}": target.correlation(treatment, k) for k in range(lags + 1)},
+        **{f"autocorr_lag_{k}": target.correlation(target, k) for k in range(1, lags + 1)},
+    }
+    return {
+        "episode": inputs["id"][slot],
+        "query": query,
+        **{name: column[pair] for name, column in shared.items()},
+        **_intervention(inputs, slot, step),
+        "soft": inputs["soft"][slot],
+        "time_varying": inputs["time_varying"][slot],
+        "self_query": given_away(inputs)[slot, query],
+        **{
+            f"static_{name}": np.array(column, object if isinstance(column, list) else float)[slot]
+            for name, column in inputs["static"].items()
+        },
+    }
+
+
+class _History:
+    """One variable's rows before the onset, for each of some episodes. Variable -1 is none."""
+
+    def __init__(self, inputs: Inputs, slots: Array, variables: Array) -> None:
+        self._onset = inputs["onset"][slots]
+        steps = np.arange(self._onset.max(initial=1))
+        cells = slots, slice(len(steps)), variables
+        self._seen = inputs["obs_mask"][cells] & (steps < (self._onset * (variables >= 0))[:, None])
+        self._values = np.where(self._seen, inputs["x_obs"][cells], 0).astype(np.float64)
+        count = self._seen.sum(axis=1)
+        # Measured from the first value, a constant series has a spread of exactly 0.
+        first = np.take_along_axis(self._values, self._seen.argmax(axis=1)[:, None], 1)
+        with np.errstate(all="ignore"):
+            shift = ((self._values - first) * self._seen).sum(axis=1) / count
+            self.mean = first[:, 0] + shift
+            self._centred = np.where(self._seen, self._values - self.mean[:, None], 0)
+            self._norm = np.sqrt(np.einsum("ij,ij->i", self._centred, self._centred))
+            self.spread = self._norm / np.sqrt(count)
+
+    def summary(self, name: str, lags: int) -> dict[str, Array]:
+        """Lag 1 is the last row of the history. A missing cell takes the value before it."""
+        latest = np.maximum.accumulate(np.where(self._seen, np.arange(self._seen.shape[1]), -1), 1)
+        steps = self._onset[:, None] - np.arange(1, lags + 1)
+        found = np.take_along_axis(latest, steps.clip(min=0), 1)
+        values = np.where(
+            (steps >= 0) & (found >= 0), np.take_along_axis(self._values, found, 1), np.nan
+        )
+        columns = {f"{name}_lag_{k}": values[:, k - 1] for k in range(1, lags + 1)}
+        return columns | {f"{name}_mean": self.mean, f"{name}_std": self.spread}
+
+    def correlation(self, earlier: "_History", lag: int) -> Array:
+        """The sample correlation of this variable with `earlier`, `lag` steps before."""
+        kept = max(self._centred.shape[1] - lag, 0)
+        with np.errstate(all="ignore"):
+            total = np.einsum("ij,ij->i", self._centred[:, lag:], earlier._centred[:, :kept])
+            return np.where(self._onset > lag, total / (self._norm * earlier._norm), np.nan)
+
+
+def _intervention(inputs: Inputs, slot: Array, step: Array) -> dict[str, Array]:
+    """The first treated variable's dose, and the query's place in time."""
+    every = np.arange(len(inputs["id"]))
+    own = every, slice(None), inputs["first_treated"]
+    driven, doses, times = inputs["driven"][own], inputs["driven_value"][own], inputs["times"]
+    in_window = driven if inputs["treated"].sum(axis=1).max() < 2 else _any_var(inputs["driven"])
+    has_window: Any = in_window.any(axis=1)
+    first = np.where(
+        has_window, in_window.argmax(axis=1), inputs["onset"].clip(max=times.shape[1] - 1)
+    )
+    last = in_window.shape[1] - 1 - in_window[:, ::-1].argmax(axis=1)
+    now = times[slot, step]
+    with np.errstate(all="ignore"):
+        mean = (
+            doses.cumsum(axis=1, dtype=np.float64)[slot, step] / driven.cumsum(axis=1)[slot, step]
+        )
+    return {
+        "dose": np.where(driven[slot, step], doses[slot, step].astype(np.float64), np.nan),
+        "dose_mean": mean,
+        "in_window": in_window[slot, step],
+        "horizon": step - first[slot],
+        "time_since_onset": now - times[every, first][slot],
+        "time_since_end": np.where(has_window[slot], now - times[every, last][slot], np.nan).clip(
+            min=0
+        ),
+    }
+
+
+def _any_var(driven: Array) -> Array:
+    """As `driven.any(axis=2)`, which is slow along so short an axis."""
+    found = np.zeros(driven.shape[:2], bool)
+    found.flat[np.flatnonzero(driven) // driven.shape[2]] = True
+    return found

@@ -1,0 +1,61 @@
+"""Dividing a suite's units into parts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dotime.core.numbers import generator
+from dotime.core.ragged import Array
+from dotime.errors import UsageError
+
+
+def checked_shares(fraction: Any) -> list[float]:
+    """Each part's share, from one fraction or from one for each part."""
+    shares = np.asarray(fraction)
+    if shares.dtype.kind not in "if" or shares.ndim > 1 or not ((shares > 0) & (shares < 1)).all():
+        raise UsageError(f"a split needs fractions between 0 and 1, not {fraction!r}")
+    if not shares.ndim:
+        return [shares.item(), 1 - shares.item()]
+    if abs(shares.sum() - 1) > 1e-6:
+        raise UsageError(f"the fractions {shares.tolist()} sum to {shares.sum():g}, not to 1")
+    return list(shares.tolist())
+
+
+def assign_parts(
+    units: Sequence[str], strata: Sequence[Any] | None, shares: list[float], seed: int | None
+) -> list[int]:
+    """The part of each episode, given its unit and stratum. Every part gets a unit at least."""
+    names = sorted(set(units))
+    if len(names) < len(shares):
+        raise UsageError(f"{len(shares)} parts need as many units, but there are {len(names)}")
+    shuffled = [names[number] for number in generator(seed).permutation(len(names))]
+    parts = np.repeat(np.arange(len(shares)), _sizes(shares, len(names)))
+    if strata is not None:
+        stratum = _strata_of_units(units, strata)
+        shuffled.sort(key=stratum.__getitem__)
+        parts = _interleaved(parts)
+    part_of = dict(zip(shuffled, parts.tolist(), strict=True))
+    return [part_of[unit] for unit in units]
+
+
+def _sizes(shares: list[float], n_units: int) -> Array:
+    ends = [0]
+    for number, total in enumerate(np.cumsum(shares[:-1]).tolist(), 1):
+        ends.append(min(max(round(total * n_units), ends[-1] + 1), n_units - len(shares) + number))
+    return np.diff([*ends, n_units])
+
+
+def _interleaved(parts: Array) -> Array:
+    """Spread each part evenly, so that any stretch of units has close to each part's share."""
+    sizes = np.bincount(parts)
+    rank = np.arange(len(parts)) - (np.cumsum(sizes) - sizes)[parts]
+    return parts[np.argsort((rank + 0.5) / sizes[parts], kind="stable")]
+
+
+def _strata_of_units(units: Sequence[str], strata: Sequence[Any]) -> Mapping[str, list[str]]:
+    """A unit whose episodes are in several strata goes with the units that have the same mix."""
+    found: dict[str, set[str]] = {}
+    for unit, stratum in zip(units, strata, strict=True):
+        found.setdefault(unit, set()).add(repr(stratum))
+    return {unit: sorted(labels) for unit, labels in found.items()}

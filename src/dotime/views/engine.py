@@ -1,0 +1,69 @@
+"""DuckDB as dotime sets it up, and the quoting of what goes into its SQL."""
+
+import glob
+import os
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import duckdb
+
+from dotime.errors import UsageError
+from dotime.files import scratch
+
+
+def new_connection() -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "temp_directory": str(scratch() / f"spill-{os.urandom(8).hex()}"),
+            # Otherwise every shard that a scan passes stays in memory.
+            "enable_external_file_cache": False,
+        }
+    )
+    # Parquet statistics skip NaN, which would hide rows from filters on users' own files.
+    connection.execute("SET GLOBAL parquet_can_have_nan = true")
+    # The bar would be written to stdout. Where a notebook cannot show one, setting it fails.
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+        connection.execute("SET enable_progress_bar = false")
+    connection.execute("CREATE SCHEMA stored")
+    return connection
+
+
+def copy_to_parquet(connection: duckdb.DuckDBPyConnection, select: str, path: Path) -> None:
+    try:
+        connection.execute(
+            f"COPY ({select}) TO {literal(str(path))} (FORMAT parquet, USE_TMP_FILE false)"
+        )
+    except duckdb.IOException as error:
+        raise OSError(str(error)) from None
+
+
+def literal(value: object) -> str:
+    """A value as SQL. Views cannot take parameters, so their few constants are quoted here."""
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    return "NULL" if value is None else str(value)
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def file_literal(path: Path) -> str:
+    """DuckDB reads `[`, `*` and `?` in any path as a pattern."""
+    pattern = glob.escape(str(path))
+    if pattern != str(path) and "\\" in path.as_posix():  # in a pattern, it separates folders
+        raise UsageError(
+            f"{path}: DuckDB cannot read a path that has both a backslash and one of [ * ?; "
+            "rename it"
+        )
+    return literal(pattern)
+
+
+@cache
+def sql_file(name: str) -> str:
+    return files("dotime.sql").joinpath(f"{name}.sql").read_text(encoding="utf-8")

@@ -1,0 +1,22 @@
+"""The views that come from the index alone: worked out once in SQL, and kept as derived files."""
+
+from functools import partial
+from pathlib import Path
+
+from dotime.files import ends_with
+from dotime.store.derived import derive
+from dotime.views.engine import copy_to_parquet, file_literal, new_connection, sql_file
+from dotime.views.source import Source
+
+
+def kept_view(source: Source, view: str) -> Path:
+    """The view's rows for the whole suite, in the order of the episodes and with no `suite`."""
+
+    def write(draft: Path) -> None:
+        with new_connection() as connection:
+            index = f"read_parquet({file_literal(source.index)}, hive_partitioning = false)"
+            connection.execute(f"CREATE VIEW stored.index AS FROM {index}")
+            copy_to_parquet(connection, sql_file(view), draft)
+
+    name = f"views/{source.key}-{view}.parquet"
+    return derive(source.stored.root, name, write, partial(ends_with, magic=b"PAR1"))
