@@ -117,7 +117,7 @@ def test_arrays_of_a_suite_replaced_meanwhile_say_so(demo, tmp_path, cache, monk
     def replace():
         demo[2:4].save(old.path, overwrite=True)
 
-    once_after(monkeypatch, arrays, "read_index", replace)
+    once_after(monkeypatch, arrays, "read_batches", replace)
     with pytest.raises(dotime.DataError, match="was replaced"):
         old[0]
 

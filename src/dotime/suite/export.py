@@ -55,9 +55,10 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
         if view not in VIEWS:
             raise unknown("view", view, VIEWS)
     with (
-        reading([source], list(dict.fromkeys(views))) as connection,
+        reading([source]) as catalog,
         progress("Exporting", len(views), "views") as done,
     ):
+        connection = catalog.add(views)
         # Keeping the order would buffer whole shards.
         connection.execute("SET preserve_insertion_order = false")
         for view in views:

@@ -13,61 +13,76 @@ from dotime.views.engine import file_literal, literal, new_connection, sql_file
 from dotime.views.kept import kept_view
 from dotime.views.source import KEPT_VIEWS, VIEWS, Source
 
-
-def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
-    with ExitStack() as stack:
-        return _connect(_current(sources, stack), VIEWS)
-
-
-@contextmanager
-def reading(
-    sources: Sequence[Source], views: Sequence[str] = VIEWS
-) -> Iterator[duckdb.DuckDBPyConnection]:
-    """A connection for one block. If a suite's replacement makes that fail, the error says so."""
-    with ExitStack() as stack, _connect(_current(sources, stack), views) as connection:
-        yield connection
+_BUILT_ON = {
+    "observations": ["stored.runs"],
+    "effects": ["stored.runs"],
+    "episodes": ["stored.index"],
+    "suites": ["stored.suites"],
+}
+_LISTINGS = ("show", "tables", "duckdb_", "pragma", "information_schema", "sqlite_", "pg_")
 
 
-def views_needed(sql: str) -> Sequence[str]:
-    """Those that the text names. All, if it names none or can look tables up by other means."""
-    words = set(re.findall(r"\w+", sql.lower()))
-    looks_up = {"query", "query_table"} & set(re.findall(r"(\w+)\W*\(", sql.lower())) or any(
-        word.startswith(("show", "tables", "duckdb_", "pragma", "information_", "sqlite_", "pg_"))
-        for word in words
-    )
-    return VIEWS if looks_up else [view for view in VIEWS if view in words] or VIEWS
+class Catalog:
+    """A connection whose views are made as they are asked for, since each takes time."""
 
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.connection, self._sources, self._made = new_connection(), sources, set[str]()
+        self._selections = [_selection(self.connection, *each) for each in enumerate(sources)]
 
-def _current(sources: Sequence[Source], stack: ExitStack) -> list[Source]:
-    return [replace(one, stored=stack.enter_context(one.stored.reading())) for one in sources]
+    def add(self, views: Iterable[str]) -> duckdb.DuckDBPyConnection:
+        """The connection, with these views in it."""
+        for view in views:
+            if view not in self._made:
+                self.add(_BUILT_ON.get(view, ()))
+                self.connection.execute(
+                    f"CREATE VIEW {view} AS {' UNION ALL '.join(self._parts(view))}"
+                )
+                self._made.add(view)
+        return self.connection
 
+    def _parts(self, view: str) -> Iterable[str]:
+        if view == "stored.index":
+            return self._rows_of(lambda source: source.index)
+        if view == "stored.runs":
+            return map(partial(_runs, self.connection), self._sources, self._parts("stored.index"))
+        if view == "stored.suites":
+            return map(_description, self._sources)
+        return (
+            self._rows_of(partial(kept_view, view=view)) if view in KEPT_VIEWS else [sql_file(view)]
+        )
 
-def _connect(sources: Sequence[Source], views: Sequence[str]) -> duckdb.DuckDBPyConnection:
-    connection = new_connection()
-    selections = [_selection(connection, number, source) for number, source in enumerate(sources)]
-
-    def create(name: str, selects: Iterable[str]) -> None:
-        connection.execute(f"CREATE VIEW {name} AS {' UNION ALL '.join(selects)}")
-
-    def rows_of(path_of: Callable[[Source], Path]) -> list[str]:
+    def _rows_of(self, path_of: Callable[[Source], Path]) -> list[str]:
         return [
             sql_file("stored_rows").format(
                 suite=literal(source.label), file=file_literal(path_of(source)), selected=selected
             )
-            for source, selected in zip(sources, selections, strict=True)
+            for source, selected in zip(self._sources, self._selections, strict=True)
         ]
 
-    indexes = rows_of(lambda source: source.index)
-    if "episodes" in views:
-        create("stored.index", indexes)
-    if {"observations", "effects"} & set(views):
-        create("stored.runs", map(partial(_runs, connection), sources, indexes))
-    if "suites" in views:
-        create("stored.suites", map(_description, sources))
-    for view in views:
-        is_kept = view in KEPT_VIEWS
-        create(view, rows_of(partial(kept_view, view=view)) if is_kept else [sql_file(view)])
-    return connection
+
+def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
+    with ExitStack() as stack:
+        return Catalog(_current(sources, stack)).add(VIEWS)
+
+
+@contextmanager
+def reading(sources: Sequence[Source]) -> Iterator[Catalog]:
+    """A catalog for one block. If a suite's replacement makes that fail, the error says so."""
+    with ExitStack() as stack:
+        catalog = Catalog(_current(sources, stack))
+        with catalog.connection:
+            yield catalog
+
+
+def views_named(sql: str) -> Sequence[str]:
+    """The views that the text names, or all of them if it lists tables."""
+    words = set(re.findall(r"\w+", sql.lower()))
+    lists_tables = any(word.startswith(_LISTINGS) for word in words)
+    return [view for view in VIEWS if lists_tables or view in words]
+
+
+def _current(sources: Sequence[Source], stack: ExitStack) -> list[Source]:
+    return [replace(one, stored=stack.enter_context(one.stored.reading())) for one in sources]
 
 
 def _selection(connection: duckdb.DuckDBPyConnection, number: int, source: Source) -> str:

@@ -9,7 +9,7 @@ import duckdb
 import polars as pl
 
 from dotime.errors import UsageError
-from dotime.views.connection import reading, views_needed
+from dotime.views.connection import Catalog, reading, views_named
 from dotime.views.engine import identifier
 from dotime.views.frames import for_polars
 from dotime.views.grouping import with_group_by_all
@@ -65,7 +65,8 @@ def _answer(
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
     if re.search("[\ud800-\udfff]", sql):
         raise UsageError("the query is not UTF-8 text")
-    with reading(sources, views_needed(sql)) as connection:
+    with reading(sources) as catalog:
+        connection = catalog.add(views_named(sql))
         try:
             if check_files:
                 connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")
@@ -76,8 +77,8 @@ def _answer(
             if not statements:
                 raise UsageError("the query is empty")
             for statement in statements[:-1]:
-                _run(connection, statement, None)
-            yield _run(connection, statements[-1], _plain(params))
+                _run(catalog, statement, None)
+            yield _run(catalog, statements[-1], _plain(params))
             if check_files:
                 opened = "SELECT DISTINCT path FROM duckdb_logs_parsed('FileSystem')"
                 check_files([path for (path,) in connection.execute(opened).fetchall()])
@@ -103,14 +104,18 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _run(
-    connection: duckdb.DuckDBPyConnection, sql: str, params: Params
-) -> duckdb.DuckDBPyRelation | None:
+def _run(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation | None:
+    has_all_views = False
     while True:
         try:
-            return connection.sql(sql, params=params)
+            return catalog.connection.sql(sql, params=params)
+        except duckdb.CatalogException:
+            if has_all_views:
+                raise
+            # The name may have been computed. If it is misspelt, DuckDB can now suggest the view.
+            has_all_views = bool(catalog.add(VIEWS))
         except duckdb.BinderException as error:
-            if (grouped := with_group_by_all(connection, sql, params, error)) is None:
+            if (grouped := with_group_by_all(catalog.connection, sql, params, error)) is None:
                 raise
             sql = grouped
 
