@@ -27,5 +27,5 @@ def test_skip_bad_records_a_file_of_no_known_kind(benchmark_folder, tmp_path):
     (notes := tmp_path / "notes.pdf").write_text("x")
     suite = dotime.convert([benchmark_folder, notes], skip_bad=True)
     assert len(suite) == len(dotime.open_suite(benchmark_folder))
-    (skipped,) = suite.source.stored.manifest.ours["skipped"]
+    (skipped,) = suite.source.stored.manifest.dotime["skipped"]
     assert skipped.startswith(f"{notes}: its name is not")

@@ -161,7 +161,11 @@ def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_pat
             "'Dose' and 'dose' never occur at one time",
         ),
         (OBSERVATIONS, INTERVENTIONS.with_columns(end=12), "needs the columns start and end"),
-        (OBSERVATIONS, INTERVENTIONS.rename({"time": "start"}), "needs the columns start and end"),
+        (
+            OBSERVATIONS,
+            INTERVENTIONS.rename({"time": "start", "value": "until"}),
+            "needs the columns start and end",
+        ),
         (OBSERVATIONS, INTERVENTIONS.with_columns(start=0, end=3), "start 0.0 is not within"),
         (
             OBSERVATIONS,
@@ -174,7 +178,7 @@ def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_pat
             "has no value in its 'int' arm",
         ),
         (OBSERVATIONS, INTERVENTIONS[1:], "episode '007': has no intervention"),
-        (OBSERVATIONS[:24], INTERVENTIONS, "episode it's ü has no observations"),
+        (OBSERVATIONS[:24], INTERVENTIONS, 'episode "it\'s ü" has no observations'),
         (OBSERVATIONS, INTERVENTIONS.with_columns(time=2.4), "no observations at time 2.4"),
         (OBSERVATIONS, INTERVENTIONS.with_columns(var=pl.lit("does")), "has no variable 'does'"),
         (OBSERVATIONS, pl.concat([INTERVENTIONS] * 2), "driven twice"),

@@ -15,7 +15,9 @@ from dotime.importers.tables.file_kinds import (
     WORKBOOK_SUFFIXES,
     is_hidden,
     is_table_name,
+    parquet_parts,
     refuse_workbook,
+    table_stem,
 )
 from dotime.views.source import VIEWS
 
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 INTERFERE_SUFFIXES = (".json", ".zip")
 SIDE_TABLES = ("interventions", "queries", "episodes")
-READABLE = "Interfere JSON (.json, .zip) or a table (.csv, .tsv, .parquet)"
+READABLE = "Interfere JSON (.json, .zip) or a table (.csv, .tsv, .csv.gz, .parquet)"
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def import_paths(
 def direct_files(path: Path) -> list[Path]:
     """The files at `path` that open as a suite with no `convert`. There may be none."""
     if not path.is_dir():
-        return [path] if path.suffix.lower() in INTERFERE_SUFFIXES else []
+        is_direct = path.suffix.lower() in INTERFERE_SUFFIXES and not is_table_name(path)
+        return [path] if is_direct else []
     from dotime.interfere.discovery import json_files_in
 
     return sorted(json_files_in(path))
@@ -92,17 +95,32 @@ def _from_interfere(paths: list[Path], skipped: list[str] | None) -> Imported:
 def _tables_at(path: Path, *, expected: bool) -> list[Path]:
     """The tables that a file or folder is. Where one is `expected`, its name matters less."""
     if not path.is_dir():
-        return [path] if is_table_name(path) or (expected and not direct_files(path)) else []
-    tables = [at for at in sorted(path.iterdir()) if is_table_name(at) and not is_hidden(at.name)]
+        return (
+            [path] if is_table_name(path) or (expected and path.suffix.lower() != ".json") else []
+        )
+    tables = [
+        entry
+        for entry in sorted(path.iterdir())
+        if not is_hidden(entry.name)
+        and (is_table_name(entry) or (entry.name.lower() in VIEWS and _has_parts(entry)))
+    ]
     # A workbook beside other tables is most likely what they were saved from.
     tables = [at for at in tables if at.suffix.lower() not in WORKBOOK_SUFFIXES] or tables
     if {"observations", "interventions"} & set(map(_role, tables)):
         return tables
-    return [] if not expected and direct_files(path) else tables
+    if not (expected or is_table_name(path)) and direct_files(path):
+        return []
+    # Parts are one table. Files side by side are each a table, since one may be a side table.
+    is_one = not tables or is_table_name(path) or _role(path) in VIEWS or any(path.glob("*=*/"))
+    return [path] if is_one and _has_parts(path) else tables
+
+
+def _has_parts(path: Path) -> bool:
+    return path.is_dir() and bool(parquet_parts(path))
 
 
 def _role(table: Path) -> str:
-    return table.stem.lower()
+    return table_stem(table).lower()
 
 
 def _from_tables(files: list[Path], side: dict[str, Any]) -> Imported:

@@ -32,7 +32,7 @@ def keyed_rows(table: Table, episodes: pl.DataFrame, variables: pl.LazyFrame) ->
     rows = table.collect(table.rows.select(*keys, col("prediction").cast(pl.Float64)))
     for key in keys:
         if rows[key].has_nulls():
-            raise table.fault(f"a row has no {key}")
+            raise table.fault(f"a row has no {key}", table.first(col(key).is_null()))
         if rows[key].dtype.is_float():
             if len(broken := rows[key].filter((rows[key] % 1 != 0) | (rows[key].abs() > 2**53))):
                 raise table.fault(f"{key} {broken[0]} is not a row's or a query's number")

@@ -9,6 +9,7 @@ from dotime.errors import DataError
 from dotime.files import digest, staging_folder, stamp
 from dotime.format.replacement import publish
 from dotime.importers.choice import files_to_open, import_paths
+from dotime.importers.tables.file_kinds import table_stem
 from dotime.store.admission import admit
 from dotime.store.derived import DECODING_VERSION, DERIVED, writable_derived
 
@@ -43,7 +44,7 @@ def converted_folder(path: Path, root: Path) -> Path:
 
 
 def default_name(source: Path) -> str:
-    stem = source.name if source.is_dir() else source.stem
+    stem = source.name if source.is_dir() else table_stem(source)
     return re.sub(r"[\\@\x00-\x1f]", "_", stem).lstrip(".")[:100] or "converted"
 
 

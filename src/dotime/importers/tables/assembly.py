@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from dotime.core.arms import shares_noise
@@ -13,7 +14,7 @@ from dotime.core.ragged import Ragged
 from dotime.format.limits import MAX_CELLS
 from dotime.importers.tables.attributes import Attributes
 from dotime.importers.tables.driven_cells import read_intervention
-from dotime.importers.tables.parts import Grid, Part, rounding
+from dotime.importers.tables.parts import Grid, Part, repeats, rounding, was_float32
 
 MAX_CELLS_PER_ROW = 100  # beyond this an episode is nearly all missing, by some mistake
 
@@ -73,7 +74,7 @@ def _arms(part: Part, var_names: list[str] | None, facts: Facts) -> tuple[Grid, 
     assert rows is not None
     clock, values = rows["time"].to_numpy().astype(np.float64), rows["value"].to_numpy()
     if not np.isfinite(clock).all():
-        raise part.fault("a row has no time")
+        raise part.fault("a row has no time", ~np.isfinite(clock))
     arm = (rows["regime"] == "int").to_numpy()
     if arm.all() or not arm.any():
         raise part.fault(f"has only the {rows['regime'][0]!r} arm; it needs 'obs' and 'int'")
@@ -91,13 +92,14 @@ def _arms(part: Part, var_names: list[str] | None, facts: Facts) -> tuple[Grid, 
             f"{shape[1]:,} times x {shape[2]:,} variables from {len(rows):,} rows is over the "
             f"limit of {MAX_CELLS:,} cells, or of {MAX_CELLS_PER_ROW} cells a row"
         )
-    grid = Grid(times, labels)
+    is_narrow = rows["time"].dtype == pl.Float32
+    grid = Grid(times, labels, is_narrow or was_float32(times))
     cells = np.ravel_multi_index((arm.astype(int), steps, columns), shape)
-    if (repeated := np.bincount(cells)[cells] > 1).any():
-        cell = rows.row(int(repeated.argmax()), named=True)
-        raise part.fault(
-            "duplicate cell: time {time}, var {var!r}, regime {regime!r}".format(**cell)
-        )
+    if np.bincount(cells).max() > 1:
+        again = int(repeats(cells).argmax())
+        cell = "time {time}, var {var!r}, regime {regime!r}".format(**rows.row(again, named=True))
+        hint = "; a float32 may have made two times one" if is_narrow else ""
+        raise part.fault(f"duplicate cell: {cell}{hint}", again)
     arms = np.full(shape, np.nan, values.dtype)
     arms.flat[cells] = values
     return grid, arms
@@ -139,8 +141,8 @@ def _queries(
             part.numbers("query"),
         )
         keys = steps * len(grid.labels) + columns if numbers is None else numbers
-        if len(np.unique(keys)) < len(keys):
-            raise part.fault("has the same query twice")
+        if (again := repeats(keys)).any():
+            raise part.fault("has the same query twice", again)
         order = np.argsort(keys)
         steps, columns = steps[order], columns[order]
         given |= {key: found[order] for key in given if (found := part.numbers(key)) is not None}

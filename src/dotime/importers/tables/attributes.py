@@ -1,5 +1,6 @@
 """The optional table of episode attributes."""
 
+import re
 from typing import Any
 
 from dotime.core.facts import Facts
@@ -13,6 +14,7 @@ from dotime.core.metadata import (
 )
 from dotime.errors import DataError
 from dotime.importers.tables.parts import Part
+from dotime.importers.tables.spreadsheet import LINE
 
 ATTRIBUTES = (
     *("episode", "name", "structure", "variant", "unit", "scm_id", "tier", "diverged"),
@@ -33,9 +35,10 @@ class Attributes:
 
     def __init__(self, part: Part) -> None:
         if part.rows is not None and len(part.rows) > 1:
-            raise part.fault("has more than one row")
+            raise part.fault("has more than one row", 1)
         self._fault = part.fault
         self.values: dict[str, Any] = {} if part.rows is None else part.rows.row(0, named=True)
+        self.values.pop(LINE, None)
         self._is_alone = self.values.pop(ALONE, True)
         self.is_exported = self.values.keys() >= {*ATTRIBUTES, *COMPUTED} - {"suite"}
         try:
@@ -76,12 +79,19 @@ class Attributes:
     def integer(self, key: str) -> int | None:
         text = self.text(key)
         try:
-            return None if text is None else int(text)
+            return None if text is None else int(_without_zero_decimals(text))
         except ValueError:
             raise self._fault(f"{key} {text!r} is not an integer") from None
 
     def flag(self, key: str) -> bool | None:
         text = self.text(key)
-        if text is not None and text.lower() not in FLAGS:
+        if text is None:
+            return None
+        if (flag := FLAGS.get(_without_zero_decimals(text.lower()))) is None:
             raise self._fault(f"{key} {text!r} is neither true nor false")
-        return None if text is None else FLAGS[text.lower()]
+        return flag
+
+
+def _without_zero_decimals(text: str) -> str:
+    """pandas writes 2 as 2.0 in a column that has an empty cell."""
+    return re.sub(r"[.,]0{1,2}$", "", text)

@@ -14,8 +14,10 @@ from dotime.errors import first_few
 from dotime.importers.tables.assembly import assemble
 from dotime.importers.tables.attributes import ALONE, ATTRIBUTES
 from dotime.importers.tables.chunks import read_chunks
+from dotime.importers.tables.clock import on_one_clock
 from dotime.importers.tables.parts import Part
-from dotime.importers.tables.table import Table, read_table, with_regimes
+from dotime.importers.tables.spreadsheet import LINE
+from dotime.importers.tables.table import CLOCK_COLUMNS, Table, read_table, stack, with_regimes
 from dotime.progress import progress
 
 CHUNK_ROWS = 4_000_000  # of observations in memory at once
@@ -30,8 +32,9 @@ def read_episodes(
     labels = values.collect(values.rows.select(col("var").unique()))["var"].to_list()
     if not sizes:
         raise values.fault("has no rows")
-    if None in sizes or None in labels:
-        raise values.fault("a row has no episode or no var")
+    for key, seen in (("episode", sizes), ("var", labels)):
+        if None in seen:
+            raise values.fault(f"a row has no {key}", values.first(col(key).is_null()))
     for table in tables.values():
         _check_keys(table, {str(key) for key in sizes})
     _check_spellings(values, labels)
@@ -57,7 +60,7 @@ def read_episodes(
 def _open(
     observations: Sequence[Any], interventions: Any, queries: Any, episodes: Any
 ) -> dict[str, Table]:
-    keys, when = ("episode", "var"), ("time", "step")
+    keys = ("episode", "var")
     columns = (*keys, "time", "value", "regime")
     files = [
         with_regimes(read_table(one, "observations", columns, numbers=columns[2:4], labels=keys))
@@ -65,20 +68,23 @@ def _open(
     ]
     for file in files:
         _check_one_suite(file)
-    stacked = pl.concat([file.rows.select(columns) for file in files], how="vertical_relaxed")
-    tables = {
-        "observations": Table(first_few([file.origin for file in files]), stacked),
+    files = [replace(file, rows=file.rows.select(*columns, LINE)) for file in files]
+    numbers = (*CLOCK_COLUMNS, "step", "value")
+    labels = (*keys, "type")
+    timed = {
         "interventions": read_table(
-            interventions,
-            "interventions",
-            keys,
-            numbers=(*when, "start", "end", "value"),
-            labels=(*keys, "type"),
-        ),
+            interventions, "interventions", keys, numbers=numbers, labels=labels
+        )
     }
     if queries is not None:
-        numbers = (*when, "query", "y_true", "y_obs")
-        tables["queries"] = read_table(queries, "queries", keys, numbers=numbers, labels=keys)
+        asked = ("time", "step", "query", "y_true", "y_obs")
+        table = read_table(queries, "queries", keys, numbers=asked, labels=keys)
+        timed["queries"] = replace(table, rows=table.rows.drop("start", "end", strict=False))
+    clocked = on_one_clock(files, list(timed.values()))
+    tables = {
+        "observations": stack(clocked[: len(files)], columns),
+        **dict(zip(timed, clocked[len(files) :], strict=True)),
+    }
     if episodes is not None:
         table = read_table(episodes, "episodes", ["episode"], labels=ATTRIBUTES)
         alone = col("unit").is_unique() if "unit" in table.columns else pl.lit(True)
@@ -95,8 +101,11 @@ def _check_one_suite(table: Table) -> None:
 
 def _check_keys(table: Table, known: set[str]) -> None:
     keys = table.collect(table.rows.select(col("episode").unique()))["episode"]
+    if keys.has_nulls():
+        raise table.fault("a row has no episode", table.first(col("episode").is_null()))
     if strays := sorted({str(key) for key in keys} - known):
-        raise table.fault(f"episode {first_few(strays)} has no observations")
+        row = table.first(col("episode").cast(pl.String) == strays[0])
+        raise table.fault(f"episode {first_few(list(map(repr, strays)))} has no observations", row)
 
 
 def _check_spellings(table: Table, labels: list[Any]) -> None:
@@ -106,11 +115,13 @@ def _check_spellings(table: Table, labels: list[Any]) -> None:
         folded = unicodedata.normalize("NFKC", str(label)).casefold().strip(" .")
         spellings.setdefault(folded, []).append(label)
     for alike in (group for group in spellings.values() if len(group) > 1):
-        cells = table.rows.filter(col("var").is_in(alike)).group_by("episode", "time", "regime")
+        rows = table.rows.filter(col("var").is_in(alike))
+        cells = rows.group_by("episode", "time", "regime")
         if table.collect(cells.len().select(col("len").max())).item() == 1:
             raise table.fault(
                 f"the variables {alike[0]!r} and {alike[1]!r} never occur at one time, so they may "
-                "be one; spell them alike, or more differently"
+                "be one; spell them alike, or more differently",
+                table.collect(rows.sort(pl.len().over("var"), maintain_order=True).head(1)),
             )
 
 

@@ -1,36 +1,54 @@
 """A frame, Parquet file or CSV from a user, with known columns in known types."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 from polars import col
 
-from dotime.errors import DataError, NotFoundError, UsageError
-from dotime.importers.tables.file_kinds import PARQUET_SUFFIXES, refuse_workbook
-from dotime.importers.tables.spreadsheet import LINE, column_key, parse_numbers, read_csv
+from dotime.errors import DataError, NotFoundError, first_few
+from dotime.importers.tables import parquet
+from dotime.importers.tables.dates import looks_like_dates
+from dotime.importers.tables.file_kinds import is_parquet_name, refuse_workbook
+from dotime.importers.tables.frames import lazy_frame, with_period_starts
+from dotime.importers.tables.numbers import MISSING, parse_numbers
+from dotime.importers.tables.spreadsheet import LINE, column_key, read_csv
 from dotime.store.forks import require_polars
 
 CLOCK_COLUMNS = ("time", "start", "end")
-ISO_DATE = r"^\d{4}-\d\d-\d\d"
+FILE = "number of the file"
 REGIMES = {"obs": "obs", "observational": "obs", "int": "int", "interventional": "int"}
 
 
 @dataclass(frozen=True)
 class Table:
+    """Beside the user's columns, the rows have LINE, and FILE if they come from several files."""
+
     origin: str  # the file, or the argument's name
     rows: pl.LazyFrame
+    separator: str | None = None  # of a CSV
+    files: tuple["Table", ...] = ()
 
     @property
     def columns(self) -> list[str]:
-        return self.rows.collect_schema().names()
+        return [name for name in self.rows.collect_schema() if name not in (LINE, FILE)]
 
-    def fault(self, cause: str) -> DataError:
-        return DataError(f"{self.origin}: {cause}")
+    def fault(self, cause: str, row: pl.DataFrame | None = None) -> DataError:
+        return DataError(f"{self.place(row)}: {cause}")
+
+    def place(self, row: pl.DataFrame | None) -> str:
+        """Where the first of these rows is: a CSV's line, or else its position from 0."""
+        if row is None or row.is_empty() or LINE not in row:
+            return self.origin
+        file = self.files[row[FILE][0]] if FILE in row else self
+        return f"{file.origin}: {'line' if file.separator else 'row'} {row[LINE][0]}"
+
+    def first(self, condition: pl.Expr) -> pl.DataFrame:
+        return self.collect(self.rows.filter(condition).head(1))
 
     def collect(self, rows: pl.LazyFrame) -> pl.DataFrame:
         with _blaming(self.origin):
@@ -49,25 +67,52 @@ def read_table(
     numbers: Collection[str] = (),
     labels: Collection[str] = (),
 ) -> Table:
-    """`numbers` become floats and `labels` integers or text. Both match in any letter case."""
+    """`numbers` become floats and `labels` integers or text. Both match in any letter case.
+
+    Any of the CLOCK_COLUMNS among the `numbers` is left for `on_one_clock` to finish.
+    """
     require_polars("reading a table")
     is_file = isinstance(source, str | os.PathLike)
     origin = str(source) if is_file else role
+    known = {*required, *numbers, *labels, "suite"}
+
+    def key_of(header: str) -> str:
+        return key if (key := column_key(header)) in known else header
+
     with _blaming(origin):
         rows, separator = (
-            _read_file(Path(source), required) if is_file else (_lazy(source, role), ",")
+            _read_file(Path(source), required, key_of)
+            if is_file
+            else (lazy_frame(source, role), None)
         )
-        known, stored = {*required, *numbers, *labels, "suite"}, rows.collect_schema().names()
-        keys = [key if (key := column_key(name)) in known else name for name in stored]
+        rows = with_period_starts(rows if separator else rows.with_row_index(LINE), origin)
+        table = Table(origin, rows, separator)
+        stored = table.columns
+        keys = list(map(key_of, stored))
         if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise DataError(f"{origin}: has the column {repeated[0]!r} twice")
+            raise table.fault(f"has the column {repeated[0]!r} twice")
         if missing := [name for name in required if name not in keys]:
-            raise DataError(f"{origin}: lacks the column {', '.join(missing)}; it has {stored}")
-        rows = rows.rename(dict(zip(stored, keys, strict=True)))
-        rows = _with_numbers(rows, [name for name in numbers if name in keys], separator, origin)
+            raise table.fault(f"lacks the column {', '.join(missing)}; it has {stored}")
+        table = replace(table, rows=rows.rename(dict(zip(stored, keys, strict=True))))
+        rows = _with_numbers(table, [name for name in numbers if name in keys])
         schema = rows.collect_schema()
         rows = rows.with_columns(_label(name, schema[name]) for name in labels if name in keys)
-        return Table(origin, rows.drop(LINE, strict=False))
+        return replace(table, rows=rows)
+
+
+def stack(files: Sequence[Table], columns: Sequence[str]) -> Table:
+    """Several tables as one, which still knows each row's file."""
+    if len(files) == 1:
+        return replace(files[0], rows=files[0].rows.select(*columns, LINE))
+    parts = [
+        file.rows.select(*columns, LINE, pl.lit(number, pl.UInt32).alias(FILE))
+        for number, file in enumerate(files)
+    ]
+    if len({part.collect_schema()["time"] for part in parts}) > 1:
+        # By way of text, a float32 400.3 becomes the 400.3 of the other files.
+        parts = [p.with_columns(col("time").cast(pl.String).cast(pl.Float64)) for p in parts]
+    origin = first_few([file.origin for file in files])
+    return Table(origin, pl.concat(parts, how="vertical_relaxed"), files=tuple(files))
 
 
 def with_regimes(table: Table) -> Table:
@@ -75,54 +120,56 @@ def with_regimes(table: Table) -> Table:
     meaning = {text: REGIMES.get(str(text).strip().lower()) for text in spellings}
     if strays := [text for text, regime in meaning.items() if regime is None]:
         found = "empty" if strays[0] is None else repr(strays[0])
-        raise table.fault(f"regime must be 'obs' or 'int', not {found}")
+        row = table.first(col("regime").cast(pl.String).eq_missing(strays[0]))
+        raise table.fault(f"regime must be 'obs' or 'int', not {found}", row)
     regime = col("regime").cast(pl.String).replace_strict(meaning, return_dtype=pl.String)
-    return Table(table.origin, table.rows.with_columns(regime))
+    return replace(table, rows=table.rows.with_columns(regime))
 
 
-def _read_file(path: Path, required: Collection[str]) -> tuple[pl.LazyFrame, str]:
-    if not (path := path.expanduser()).is_file():
+def _read_file(
+    path: Path, required: Collection[str], key_of: Callable[[str], str]
+) -> tuple[pl.LazyFrame, str | None]:
+    if (path := path.expanduser()).is_dir():
+        return parquet.scan_folder(path), None
+    if not path.is_file():
         raise NotFoundError(f"{path}: no such file")
     refuse_workbook(path)
-    if path.suffix.lower() in PARQUET_SUFFIXES:
-        return pl.scan_parquet(path.resolve(), glob=False, hive_partitioning=False), ","
-    cells, separator = read_csv(path, required)
+    if is_parquet_name(path):
+        return parquet.scan_file(path), None
+    cells, separator = read_csv(path, required, key_of)
     return cells.lazy(), separator
 
 
-def _lazy(frame: Any, role: str) -> pl.LazyFrame:
-    try:
-        return frame if isinstance(frame, pl.LazyFrame) else pl.DataFrame(frame).lazy()
-    except (TypeError, ValueError):
-        raise UsageError(f"{role} must be a frame or a path, not {type(frame).__name__}") from None
-
-
-def _with_numbers(
-    rows: pl.LazyFrame, names: list[str], separator: str, origin: str
-) -> pl.LazyFrame:
-    schema = rows.collect_schema()
-    if text := [name for name in names if schema[name] == pl.String]:
-        cells = rows.collect()
-        dates = [
-            name
-            for name in text
-            if cells[name].str.contains(ISO_DATE).all(ignore_nulls=True) and cells[name].count()
-        ]
-        cells = cells.with_columns(col(dates).str.to_datetime(time_zone="UTC"))
-        rows = parse_numbers(cells, [n for n in text if n not in dates], separator, origin).lazy()
-        schema = rows.collect_schema()
+def _with_numbers(table: Table, names: list[str]) -> pl.LazyFrame:
+    rows, schema = table.rows, table.rows.collect_schema()
     for name in names:
         if schema[name].is_temporal() and name not in CLOCK_COLUMNS:
-            raise DataError(f"{origin}: {name} holds dates or durations, not numbers")
-    return rows.with_columns(_number(name, schema[name]) for name in names)
+            raise table.fault(f"{name} holds dates or durations, not numbers")
+    if text := [name for name in names if schema[name] in (pl.String, pl.Categorical, pl.Enum)]:
+        cells = rows.with_columns(col(text).cast(pl.String)).collect()
+        for name in set(text) & set(CLOCK_COLUMNS):
+            if (times := _exact_times(cells[name])) is not None:
+                cells = cells.with_columns(times)
+                text.remove(name)
+        rows = parse_numbers(cells, text, table.separator or ",", table.fault).lazy()
+    floats = [name for name in names if name not in CLOCK_COLUMNS and schema[name] != pl.Float32]
+    return rows.with_columns(col(floats).cast(pl.Float64))
 
 
-def _number(name: str, dtype: pl.DataType) -> pl.Expr:
-    if dtype in (pl.Date, pl.Datetime):
-        return col(name).dt.epoch("us") / 1e6
-    if dtype == pl.Duration:
-        return col(name).dt.total_microseconds() / 1e6
-    return col(name) if dtype == pl.Float32 else col(name).cast(pl.Float64)
+def _exact_times(text: pl.Series) -> pl.Series | None:
+    """Times that are not to be read as floats: dates, which stay text, and long integers."""
+    distinct = text.unique()
+    tidy = distinct.str.strip_chars()
+    is_dates = looks_like_dates(tidy)
+    if not is_dates and not tidy.str.contains(r"^\d{16,19}$").any():
+        return None
+    is_missing = tidy.str.to_lowercase().is_in([*MISSING, "nat", "nan"])
+    if not (tidy := tidy.set(is_missing.fill_null(False), None)).equals(distinct):
+        text = text.replace_strict(distinct, tidy)
+    if is_dates:
+        return text
+    integers = text.cast(pl.Int64, strict=False)
+    return integers if integers.null_count() == text.null_count() else None
 
 
 def _label(name: str, dtype: pl.DataType) -> pl.Expr:
