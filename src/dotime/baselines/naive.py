@@ -9,12 +9,16 @@ from dotime.inputs.problem import Problem
 class Zero:
     """Predicts 0."""
 
+    name = "Zero"
+
     def predict(self, problem: Problem) -> Array:
         return np.zeros(len(problem.query_target))
 
 
 class Mean:
     """Predicts the queried variable's mean before the onset."""
+
+    name = "Mean"
 
     def predict(self, problem: Problem) -> Array:
         history = to_numpy(problem.history)
@@ -25,11 +29,10 @@ class Mean:
 class AR1:
     """Predicts the queried variable's last value before the onset."""
 
+    name = "AR1"
+
     def predict(self, problem: Problem) -> Array:
         if not problem.onset:
             return Zero().predict(problem)
         last = to_numpy(problem.x_obs[problem.onset - 1])
         return last[to_numpy(problem.query_target)]
-
-
-BASELINES: dict[str, type] = {baseline.__name__: baseline for baseline in (Zero, Mean, AR1)}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from dotime.baselines.naive import BASELINES
+from dotime import baselines
 from dotime.core.numbers import whole_number
 from dotime.errors import ModelError, UsageError, unknown
 from dotime.files import StrPath
@@ -87,9 +87,7 @@ def _predicts_problems(model: Any) -> bool:
 
 def _as_model(model: Any) -> Any:
     if isinstance(model, str):
-        if model not in BASELINES:
-            raise unknown("baseline", model, BASELINES)
-        model = BASELINES[model]
+        model = baselines.get(model)
     if isinstance(model, type):
         try:
             model = model()
