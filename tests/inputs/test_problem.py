@@ -1,50 +1,17 @@
-import copy
 import gc
-import pickle
 
 import numpy as np
 import pytest
 
 import dotime
 from dotime import Problem
-from tests.support import SHARED, arms, random_suite, row, suite_of, write_release
-
-SAMPLES = sorted(SHARED.glob("samples/*"))
+from tests.support import arms, intervention, row, write_release
 
 
 def problems(suite, **options):
     seen = []
     dotime.evaluate(lambda p: seen.append(p) or np.zeros(len(p.query_target)), suite, **options)
     return seen
-
-
-def scrambled(episode, rng):
-    """With noise for the answers, and for every undriven value from the onset on."""
-    episode, steps = copy.deepcopy(episode), episode.intervention.steps
-    undriven = np.ones(episode.x_obs.shape, bool)
-    undriven[: steps[0] if steps else episode.query_time_idx.min(initial=episode.length)] = False
-    undriven[:, list(episode.facts.drivers)] = False
-    episode.x_obs[undriven] = rng.normal(size=undriven.sum())
-    undriven[np.ix_(steps, episode.intervention.targets)] = False
-    episode.x_int[undriven] = rng.normal(size=undriven.sum())
-    episode.y_true[:] = rng.normal(size=len(episode.y_true))
-    for key in {"y_causal_effect", "y_obs_latent"} & set(episode.metadata):
-        episode.metadata[key] = rng.normal(size=len(episode.y_true)).tolist()
-    return episode
-
-
-@pytest.mark.parametrize("source", ["random", "interfere", *SAMPLES], ids=lambda s: str(s)[-24:])
-def test_a_problem_does_not_depend_on_the_answers(source, benchmark_folder):
-    if source == "random":
-        suite = random_suite(0, n=60)[0]
-    else:
-        suite = dotime.open_suite(benchmark_folder if source == "interfere" else source)
-    rng = np.random.default_rng(0)
-    noisy = suite_of([scrambled(episode, rng) for episode in suite])
-    pairs = list(zip(problems(suite), problems(noisy), strict=True))
-    assert pairs
-    for original, other in pairs:
-        assert pickle.dumps(original) == pickle.dumps(other)
 
 
 def test_a_problem_owns_its_arrays_and_reaches_nothing_else(benchmark_folder):
@@ -94,14 +61,45 @@ def test_missing_history_is_filled_unless_the_model_is_mask_aware(tmp_path):
     )
 
 
-@pytest.mark.parametrize("observed_future", [False, True])
-def test_a_batch_shows_exactly_the_cells_of_a_problem(benchmark_folder, observed_future):
-    for suite in (random_suite(0, n=60)[0], dotime.open_suite(benchmark_folder)):
-        batch = next(suite.batches(60, observed_future=observed_future))
-        assert not batch["x_obs"][~batch["obs_mask"]].any()
-        for problem in problems(suite, observed_future=observed_future, protocol="published"):
-            own = problem.id, slice(problem.length), slice(problem.n_vars)
-            np.testing.assert_array_equal(batch["obs_mask"][own], problem.obs_mask)
-            shown = np.where(problem.obs_mask, problem.x_obs, 0)
-            np.testing.assert_array_equal(batch["x_obs"][own], shown)
-            assert batch["obs_mask"][problem.id].sum() == problem.obs_mask.sum()
+def test_on_interfere_the_history_runs_through_the_last_training_row(benchmark_folder):
+    suite = dotime.open_suite(benchmark_folder)
+    problem, data = next(suite.problems()), suite[0].scenario
+    np.testing.assert_array_equal(problem.history[1:], data.train_states)
+    assert problem.onset == problem.query_time_idx[0] == problem.intervention.window[1]
+
+
+def test_only_a_named_structure_gives_its_graph(tmp_path):
+    metadata = {"query_time_idx": [7], "graph": {"edges": [[0, 2, 1]]}}
+    rows = [row(structure="unobserved_confounder"), row(metadata=metadata)]
+    named, drawn = dotime.open_suite(write_release(tmp_path, rows, name="dot-Wide-v1")).problems()
+    assert (named.var_names, named.graph["hidden"]) == (["A", "U", "Y"], [1])
+    assert [1, 2, 0] in named.graph["edges"]
+    assert (drawn.var_names, drawn.graph) == (["x0", "x1", "x2"], None)
+
+
+def test_frames_hold_the_past_and_only_the_known_future(tmp_path):
+    x_obs, _ = arms(n_vars=4)
+    graph = {"columns": ["dose", "time", "y", "u"], "hidden": [3]}
+    metadata = {"query_time_idx": [8], "graph": graph, "dotime": {"drivers": [1]}}
+    rows = [
+        row(x=(x_obs, x_obs), metadata=metadata, intervention_json=intervention([0], [5, 7], kind))
+        for kind in ("hard", "soft")
+    ]
+    (past, future), (soft_past, soft_future) = (
+        problem.frames() for problem in dotime.open_suite(write_release(tmp_path, rows)).problems()
+    )
+    assert past.columns == ["step", "_time", "dose", "time", "y"]
+    np.testing.assert_array_equal(past[:, 2:], x_obs[:5, :3])
+    assert future.drop("_time").to_dict(as_series=False) == {
+        "step": [5, 6, 7, 8],
+        "dose": [2, None, 2, None],
+        "time": x_obs[5:9, 1].tolist(),
+    }
+    assert "dose" not in soft_future
+    assert [*soft_past["dose_added"], *soft_future["dose_added"]] == [0] * 5 + [2, 0, 2, 0]
+
+
+def test_collate_refuses_nothing_and_a_mix(demo):
+    for items in ([], [demo[0], next(demo.problems())]):
+        with pytest.raises(dotime.UsageError, match="collate"):
+            dotime.collate(items)

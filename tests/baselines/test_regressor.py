@@ -1,0 +1,73 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import dotime
+from dotime.baselines import Regressor
+from tests.support import random_suite, suite_of
+
+
+class Ridge:
+    def fit(self, X, y):
+        self.X, self.y = X, y
+        self.weights = np.linalg.solve(X.T @ X + np.eye(X.shape[1]), X.T @ y)
+
+    def predict(self, X):
+        assert np.isfinite(X).all()
+        return X @ self.weights
+
+
+def test_it_learns_the_effect_of_the_dose(demo):
+    train, test = demo.filter("back_door").split(0.7)
+    mine, mean = (
+        dotime.evaluate(m, test).pooled["mae"] for m in (Regressor(Ridge(), 1).fit(train), "Mean")
+    )
+    assert mine < 0.6 * mean
+
+
+def test_it_trains_on_finite_numbers_for_the_queries_that_scoring_counts():
+    suite, estimator = random_suite(0, n=80)[0], Ridge()
+    model = Regressor(estimator, lags=3).fit(suite)
+    assert len(estimator.y) == dotime.evaluate("Mean", suite).pooled["n"]
+    assert estimator.X.dtype == np.float64
+    assert np.isfinite(estimator.X).all()
+    problems = list(random_suite(1, n=80)[0].problems())
+    for problem, together in zip(problems, model.predict_batch(problems), strict=True):
+        assert together == pytest.approx(model.predict(problem))
+        assert together.shape == problem.query_target.shape
+
+
+def test_a_change_of_units_changes_its_predictions_alike(demo):
+    def rescaled(episode):
+        spec = dataclasses.replace(
+            episode.intervention, values=episode.intervention.values * 1e3 + 7
+        )
+        arms = {name: getattr(episode, name) * 1e3 + 7 for name in ("x_obs", "x_int", "y_true")}
+        return dataclasses.replace(episode, intervention=spec, **arms)
+
+    model, test = Regressor(Ridge(), lags=2).fit(demo[20:]), demo[:20]
+    plain, other = (
+        np.concatenate(model.predict_batch(list(suite.problems())))
+        for suite in (test, suite_of([rescaled(episode) for episode in test]))
+    )
+    assert other == pytest.approx(plain * 1e3 + 7, abs=0.1)
+
+
+def test_fitting_one_estimator_on_two_folds_leaves_the_first_model_as_it_was(demo):
+    estimator, problem = Ridge(), next(demo.problems())
+    first = Regressor(estimator).fit(demo[50:])
+    before = first.predict(problem)
+    Regressor(estimator).fit(demo[:50])
+    assert first.predict(problem) == before
+
+
+def test_misuse_is_explained(demo):
+    with pytest.raises(dotime.UsageError, match=r"an object with fit\(X, y\)"):
+        Regressor(Ridge)
+    with pytest.raises(dotime.UsageError, match="not fitted"):
+        Regressor(Ridge()).predict(next(demo.problems()))
+    with pytest.raises(dotime.UsageError, match="no query to train on"):
+        Regressor(Ridge()).fit(
+            demo.with_queries("SELECT episode, 0 AS var, 50 AS step FROM episodes")
+        )
