@@ -9,6 +9,7 @@ import numpy as np
 from dotime.core.numbers import real_array, whole_number
 from dotime.core.ragged import Array
 from dotime.errors import UsageError
+from dotime.files import StrPath
 from dotime.inputs.batches import inputs_of
 from dotime.inputs.features import feature_columns
 from dotime.inputs.problem import Problem
@@ -59,13 +60,14 @@ class Regressor:
         self.trained_runs: frozenset[bytes] = frozenset()
         self._static: dict[str, Any] | None = None
 
-    def fit(self, suite: SuiteLike) -> Self:
+    def fit(self, suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Self:
         """Fit the estimator on the queries that scoring counts.
 
         Those leave out self-queries, diverged episodes and queries with no true value.
 
         Args:
             suite: The training suite, its name or its path.
+            cache_dir: The cache in which a name is looked up.
 
         Returns:
             This model.
@@ -73,7 +75,7 @@ class Regressor:
         Raises:
             UsageError: The suite has no query to train on.
         """
-        opened = as_suite(suite)
+        opened = as_suite(suite, cache_dir)
         rows = opened.features(self.lags).drop_nulls("y_true").filter(self_query=False)
         if rows.is_empty():
             raise UsageError(f"{opened!r} has no query to train on; add some with with_queries")

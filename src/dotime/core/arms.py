@@ -14,19 +14,13 @@ def column_cells(arm: Ragged, n_vars: Array, columns: Ragged) -> Ragged:
     return spans(columns.each(arm.starts) + columns.values, columns.each(arm.sizes) // width, width)
 
 
-def is_blank(arm: Ragged) -> Array:
-    """For each episode, whether it has nothing but zeros and missing cells."""
-    blank: Array = ~arm.any((arm.values > 0) | (arm.values < 0))
-    return blank
-
-
 def blank_columns(arm: Ragged, n_vars: Array, among: Array) -> Ragged:
     """The variables with nothing but zeros and missing cells, in the episodes marked in `among`."""
     variables = spans(0, n_vars * among)
     last_row = arm.values[variables.each(arm.offsets[1:] - n_vars) + variables.values]
     candidates = variables.keep(~(np.abs(last_row) > 0))
     cells = column_cells(arm, n_vars, candidates)
-    return candidates.keep(is_blank(cells.like(arm.values[cells.values])))
+    return candidates.keep(cells.like(arm.values[cells.values]).is_blank)
 
 
 def shares_noise(x_obs: Ragged, x_int: Ragged, n_cells: Array) -> list[bool | None]:

@@ -19,25 +19,53 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, repr=False)
 class Episode:
-    x_obs: Array  # (length, n_vars), without the intervention
-    x_int: Array  # (length, n_vars), with it
+    """One pair of runs, with and without an intervention, and the queries asked about it.
+
+    An Episode holds the answers. To train or predict, use `suite.batches` or `suite.problems`.
+    Its arrays are yours to change, and each `suite[i]` makes new ones.
+
+    Attributes:
+        x_obs: (length, n_vars), the run without the intervention, placeholders included.
+        x_int: (length, n_vars), the run with it.
+        intervention: What was done, to which variables, and when.
+        y_true: Each query's answer.
+        query_target: Each query's variable.
+        query_time: Each query's time, in the suite's own encoding. `query_time_idx` has the rows.
+        structure: The name of the causal structure, or None.
+        scm_id: The id that the generator gave it, or None.
+        metadata: What is stored with it, and what dotime worked out. `facts` reads it.
+        obs_times: (length,), or None if time is the row index.
+        obs_mask: (length, n_vars), True where `x_obs` was observed, or None.
+        id: Its `episode` in the views.
+
+    Example:
+        >>> episode = dotime.load_benchmark("demo")[7]
+        >>> answer = episode.x_int[episode.query_time_idx, episode.query_target]
+        >>> bool(answer == episode.y_true)
+        True
+    """
+
+    x_obs: Array
+    x_int: Array
     intervention: InterventionSpec
-    y_true: Array  # (queries,)
-    query_target: Array  # (queries,) column indices
-    query_time: Array  # (queries,) as stored; `query_time_idx` has the rows
+    y_true: Array
+    query_target: Array
+    query_time: Array
     structure: str | None = None
     scm_id: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    obs_times: Array | None = None  # (length,); None means that time is the row index
-    obs_mask: Array | None = None  # (length, n_vars), True where x_obs was observed
-    id: int | None = field(default=None, kw_only=True)  # the views' `episode`
+    obs_times: Array | None = None
+    obs_mask: Array | None = None
+    id: int | None = field(default=None, kw_only=True)
 
     @property
     def n_vars(self) -> int:
+        """The number of variables, hidden ones included."""
         return int(self.x_obs.shape[-1])
 
     @property
     def length(self) -> int:
+        """The number of rows in each arm."""
         return int(self.x_obs.shape[0])
 
     @property
@@ -50,6 +78,7 @@ class Episode:
 
     @property
     def name(self) -> str | None:
+        """The file or the id of your own that it came from, or None."""
         return self.facts.name
 
     @property

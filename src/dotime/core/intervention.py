@@ -14,20 +14,42 @@ from dotime.errors import DataError, first_few
 
 
 class InterventionType(StrEnum):
-    HARD = "hard"  # set to a constant
-    SOFT = "soft"  # add to the variable's own value
-    TIME_VARYING = "time_varying"  # set to c(t)
+    """How an intervention acts: HARD sets a constant, SOFT adds, TIME_VARYING sets a value a step.
+
+    Example:
+        >>> dotime.InterventionType.SOFT == "soft"
+        True
+    """
+
+    HARD = "hard"
+    SOFT = "soft"
+    TIME_VARYING = "time_varying"
 
 
 @dataclass(eq=False, repr=False)
 class InterventionSpec:
-    """An intervention. Call it with a step, or an array of steps, for its value there."""
+    """An intervention. Call it with a step, or an array of steps, for its value there.
+
+    Attributes:
+        targets: The treated variables.
+        times: The driven rows, as stored.
+        intervention_type: "hard", "soft" or "time_varying".
+        values: A number, an array of (times,) or (times, targets), or a function of the step.
+        last_step: The window's end, where `times` holds only its onset.
+
+    Raises:
+        DataError: The values could be one a time or one a target.
+
+    Example:
+        >>> spec = dotime.InterventionSpec([0], [5, 6], "hard", 2.0)
+        >>> spec.window, spec([4, 5]).tolist()
+        (range(5, 7), [nan, 2.0])
+    """
 
     targets: list[int]
-    times: list[int]  # row indices, as stored
+    times: list[int]
     intervention_type: InterventionType
-    values: Any  # a number, an array of (times,) or (times, targets), or a function of the step
-    # The continuous suites store only the onset in `times`; this completes their window.
+    values: Any
     last_step: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -61,7 +83,18 @@ class InterventionSpec:
         return result[()]
 
     def levels(self) -> NDArray[np.float64]:
-        """The value at each of `steps`: shape (steps,), or (steps, targets) if they differ."""
+        """The value at each of `steps`.
+
+        Returns:
+            An array of (steps,), or of (steps, targets) if each target has its own values.
+
+        Raises:
+            DataError: The values fit neither the times nor the targets.
+
+        Example:
+            >>> dotime.InterventionSpec([0], [5, 6], "hard", 2.0).levels().tolist()
+            [2.0, 2.0]
+        """
         steps = self.steps
         if type(self.values) in PROFILES.values():
             at = np.arange(steps.start, steps.stop) if isinstance(steps, range) else steps
@@ -83,7 +116,15 @@ class InterventionSpec:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The stored form. A function that is no named profile is stored as its values."""
+        """The form in which a shard stores it.
+
+        Returns:
+            A dict of JSON values. A function that is no named profile is stored as its values.
+
+        Example:
+            >>> dotime.InterventionSpec([0], [5], "hard", 2.0).to_dict()["values"]
+            {'kind': 'scalar', 'data': 2.0}
+        """
         times = [int(step) for step in self.times]
         values: dict[str, Any]
         if type(self.values) in PROFILES.values():
@@ -106,6 +147,20 @@ class InterventionSpec:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], *, last_step: int | None = None) -> Self:
+        """Read the form that `to_dict` gives.
+
+        Args:
+            stored: That dict.
+            last_step: The window's end, where the dict holds only its onset.
+
+        Returns:
+            The intervention.
+
+        Example:
+            >>> spec = dotime.InterventionSpec([0], [5], "hard", 2.0)
+            >>> dotime.InterventionSpec.from_dict(spec.to_dict(), last_step=9).window
+            range(5, 10)
+        """
         values = stored["values"]
         if values["kind"] == "scalar":
             decoded: Any = float(values["data"])

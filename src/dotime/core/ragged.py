@@ -62,6 +62,12 @@ class Ragged:
         """The position of each value in its row."""
         return np.arange(len(self.values)) - self.each(self.starts)
 
+    @cached_property
+    def is_blank(self) -> Array:
+        """For each row, whether it has nothing but zeros and NaN."""
+        blank: Array = ~self.any((self.values > 0) | (self.values < 0))
+        return blank
+
     def each(self, per_row: Array) -> Array:
         """One entry a row, repeated for each of the row's values."""
         return np.repeat(per_row, self.sizes)
@@ -90,8 +96,8 @@ class Ragged:
         found: Array = np.logical_or.reduceat(np.append(flags, False), edges)[::2] & (sizes > 0)
         return found
 
-    def lists(self, other: "Ragged") -> Array:
-        """For each of `other`'s indices, whether the same row of this one has it too."""
+    def contains(self, other: "Ragged") -> Array:
+        """For each of `other`'s indices, whether it is in the same row of this one."""
         return np.isin(other.rows << 32 | other.values, self.rows << 32 | self.values)
 
     def tuples(self) -> list[tuple[Any, ...]]:

@@ -34,16 +34,31 @@ class Failure:
 
 @dataclass(repr=False)
 class Report:
-    """True if every rule held."""
+    """What `validate` found. It is true if every rule held, and prints as a summary.
+
+    Attributes:
+        suite: The suite, as name@version.
+        shards: Its files.
+        starts: The first episode of each.
+        rows_checked: The number of rows that each table had.
+        failures: Each rule that failed, with its `table`, `rule`, `count`, first `episodes` and
+            their `file`.
+
+    Example:
+        >>> report = dotime.validate("demo")
+        >>> report.ok, report.rows_checked["release"]
+        (True, 200)
+    """
 
     suite: str
     shards: Sequence[Path]
-    starts: Sequence[int]  # the first episode of each
+    starts: Sequence[int]
     rows_checked: dict[str, int] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether every rule held."""
         return not self.failures
 
     def __bool__(self) -> bool:
@@ -55,7 +70,7 @@ class Report:
         return "\n".join([f"{self.suite}: not valid", *map(str, self.failures)])
 
     def add(self, table: str, rule: str, episodes: "pl.Series") -> None:
-        """Count one failure for each entry of `episodes`."""
+        """For dotime's own use: count one failure for each entry of `episodes`."""
         if episodes.is_empty():
             return
         failure = next((f for f in self.failures if (f.table, f.rule) == (table, rule)), None)
@@ -67,7 +82,10 @@ class Report:
         failure.file = str(self.shards[bisect_right(self.starts, failure.episodes[0]) - 1])
 
     def check(self, table: str, contract: "type[pa.DataFrameModel]", rows: "pl.DataFrame") -> None:
-        """`rows` is eager because pandera checks only the dtypes of a LazyFrame."""
+        """For dotime's own use: hold `rows` to a contract.
+
+        They are not lazy, since pandera checks only the types of a LazyFrame.
+        """
         from pandera.errors import SchemaErrors
 
         self.rows_checked[table] = self.rows_checked.get(table, 0) + len(rows)

@@ -47,7 +47,7 @@ class Problem:
     Example:
         >>> problem = next(dotime.load_benchmark("demo").problems())
         >>> problem.var_names, problem.history.shape
-        (['A', 'X', 'Y'], (39, 3))
+        (['A', 'X', 'Y'], (28, 3))
     """
 
     x_obs: Array
@@ -80,7 +80,7 @@ class Problem:
 
         Example:
             >>> dotime.Problem.from_episode(dotime.load_benchmark("demo")[0]).onset
-            39
+            28
         """
         return next(problems_in(Chunk.of([episode]), observed_future))
 

@@ -55,7 +55,7 @@ def visible(chunk: Chunk, observed_future: bool) -> Inputs:
     window = spans(rows.onset_step, (rows.last_step - rows.onset_step + 1) * (rows.onset_step >= 0))
     if len(rows.driven_steps.values):
         window = window.keep(
-            window.each(rows.driven_steps.sizes == 0) | rows.driven_steps.lists(window)
+            window.each(rows.driven_steps.sizes == 0) | rows.driven_steps.contains(window)
         )
     return {
         "id": rows.episode.copy(),
@@ -84,7 +84,7 @@ def given_away(inputs: Inputs) -> Array:
 def hidden_in_x_obs(chunk: Chunk) -> Array:
     """(episodes, variables). An x_obs that awaits its repair has none."""
     rows = chunk.rows
-    return flags(rows.hidden.keep(rows.obs_blank.lists(rows.hidden)), int(rows.n_vars.max()))
+    return flags(rows.hidden.keep(rows.obs_blank.contains(rows.hidden)), int(rows.n_vars.max()))
 
 
 def static_values(chunk: Chunk) -> list[dict[str, Any]]:

@@ -11,7 +11,21 @@ __all__ = ["Scenario", "load_benchmark"]
 
 
 def load_benchmark(path: str | os.PathLike[str]) -> Scenario:
-    """One JSON file, with the keys that the loader in Interfere's documentation returns."""
+    """Read one Interfere file, as the loader in Interfere's documentation does.
+
+    Args:
+        path: The JSON file.
+
+    Returns:
+        Its keys, with the interventions that Interfere's methods take.
+
+    Raises:
+        DataError: The file is damaged. The message gives the key and the cause.
+
+    Example:
+        >>> dotime.interfere.load_benchmark("Lorenz1.json").train_states.ndim
+        2
+    """
     try:
         with Path(path).open("rb") as file:
             return Scenario(read_document(file, os.fstat(file.fileno()).st_size))

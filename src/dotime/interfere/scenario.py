@@ -10,9 +10,19 @@ from dotime.interfere.signals import Signals
 
 
 class Scenario(Mapping[str, Any]):
-    """Every key of the JSON file, by key and as an attribute, with arrays for the numbers.
+    """Every key of an Interfere file, by key and as an attribute, with arrays for the numbers.
 
-    It adds `train_t`, `forecast_t`, `obs_intervention` and `do_intervention`.
+    It adds `train_t`, `forecast_t`, `obs_intervention` and `do_intervention`, which Interfere's
+    methods take. Get one from `episode.scenario` or `dotime.interfere.load_benchmark`.
+
+    Args:
+        document: The file's keys, with arrays for the times and states.
+
+    Example:
+        >>> data = dotime.open_suite("Lorenz1.json")[0].scenario
+        >>> endog, exog = data.do_intervention.split_exog(data["train_states"])
+        >>> len(endog) == len(data.train_t)
+        True
     """
 
     def __init__(self, document: Mapping[str, Any]) -> None:

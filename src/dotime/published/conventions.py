@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dotime.core.arms import blank_columns, column_cells, is_blank
+from dotime.core.arms import blank_columns, column_cells
 from dotime.core.metadata import published_effect
 from dotime.core.query_rows import Queries, query_rows, rows_on_grid, settle_encoding
 from dotime.core.ragged import Array, Ragged, spans
@@ -126,7 +126,7 @@ class Conventions:
             if (
                 list(map(published_effect, rows.metadata)) != levels
                 or any(facts.repaired for facts in rows.facts)
-                or len(blank_columns(rows.x_obs, rows.n_vars, ~is_blank(rows.x_obs)).values)
+                or len(blank_columns(rows.x_obs, rows.n_vars, ~rows.x_obs.is_blank).values)
             ):
                 return False
         return True
@@ -146,10 +146,10 @@ def _family_block(seed: int, block: int) -> list[str | None]:
 
 def _placeholders(rows: Rows) -> Implied:
     """An all-zero arm is a diverged run. An all-zero column of the others is a hidden variable."""
-    obs_lives, int_lives = ~is_blank(rows.x_obs), ~is_blank(rows.x_int)
+    obs_lives, int_lives = ~rows.x_obs.is_blank, ~rows.x_int.is_blank
     in_obs = blank_columns(rows.x_obs, rows.n_vars, obs_lives)
     in_int = blank_columns(rows.x_int, rows.n_vars, int_lives)
-    in_both = in_obs.keep(in_int.lists(in_obs) | in_obs.each(~int_lives))
+    in_both = in_obs.keep(in_int.contains(in_obs) | in_obs.each(~int_lives))
     in_int_alone = in_int.keep(in_int.each(~obs_lives))
     hidden: list[Any] = [None] * len(rows)
     for arm, columns in ((rows.x_obs, in_both), (rows.x_int, in_int_alone)):

@@ -12,7 +12,26 @@ from dotime.errors import NotFoundError, unknown
 
 @dataclass(frozen=True)
 class SuiteMetadata:
-    """What a suite is called, where it was published and how large it is."""
+    """What a suite is called, where it was published and how large it is.
+
+    Attributes:
+        name: The suite's name.
+        version: Its version.
+        zenodo_record_id: This version's record, or "" if it is not published.
+        doi: The DOI of all its versions, or "".
+        description: One line.
+        n_episodes: In the whole suite.
+        structures: The names that its manifest lists.
+        license: An SPDX name, or "".
+        hf_repo_id: Its mirror on Hugging Face, or "".
+        prior_versions: Each earlier version, with its Zenodo record.
+        prior_n_episodes: Each earlier version, with its number of episodes.
+        query_time_encoding: What its episodes' `query_time` means, if that is known.
+
+    Example:
+        >>> dotime.load_benchmark("demo").meta.n_episodes
+        200
+    """
 
     name: str
     version: str
@@ -23,7 +42,7 @@ class SuiteMetadata:
     structures: tuple[str, ...] = ()
     license: str = "CC-BY-4.0"
     hf_repo_id: str = ""
-    prior_versions: tuple[tuple[str, str], ...] = ()  # each with its Zenodo record id
+    prior_versions: tuple[tuple[str, str], ...] = ()
     prior_n_episodes: tuple[tuple[str, int], ...] = ()
     query_time_encoding: str | None = None
 
@@ -54,6 +73,7 @@ class SuiteMetadata:
 
     @property
     def zenodo_files_url(self) -> str:
+        """The address of this version's record in Zenodo's API."""
         return f"https://zenodo.org/api/records/{self.zenodo_record_id}"
 
 
@@ -110,7 +130,15 @@ def version_history(release: Release | None) -> dict[str, Any]:
 
 
 def available_suites() -> list[str]:
-    """The names of the published suites."""
+    """List the published suites.
+
+    Returns:
+        Their names, which `load_benchmark` takes.
+
+    Example:
+        >>> "dot-Continuous-v1" in dotime.available_suites()
+        True
+    """
     return sorted(releases())
 
 

@@ -141,7 +141,7 @@ def _columns(rows: Rows, facts: _Explained, repair: bool) -> dict[str, Any]:
 def _check_orders(orders: Ragged, n_vars: Array, stated: Array) -> None:
     variables = spans(0, n_vars)
     refuse(
-        stated & ((orders.sizes != n_vars) | variables.any(~orders.lists(variables))),
+        stated & ((orders.sizes != n_vars) | variables.any(~orders.contains(variables))),
         lambda i: (
             f"metadata.dotime.obs_columns {orders[i].tolist()} is not an order of its columns"
         ),
@@ -150,9 +150,9 @@ def _check_orders(orders: Ragged, n_vars: Array, stated: Array) -> None:
 
 def _placeholders(arm: Ragged, rows: Rows, hidden: Ragged, diverged: Array) -> Ragged:
     """The variables whose values in `arm` are no data: the hidden ones, or all of a zeroed arm."""
-    zeroed = diverged & arms.is_blank(arm) if diverged.any() else diverged
+    zeroed = diverged & arm.is_blank if diverged.any() else diverged
     variables = spans(0, rows.n_vars)
-    return variables.keep(hidden.lists(variables) | variables.each(zeroed))
+    return variables.keep(hidden.contains(variables) | variables.each(zeroed))
 
 
 def _shared_noise(rows: Rows, facts: _Explained, onsets: pa.Array, diverged: Array) -> list[Any]:

@@ -28,7 +28,7 @@ def intervention_columns(rows: Rows, last_steps: Sequence[int | None]) -> dict[s
     gapped = Ragged.from_lists(None if isinstance(own, range) else own for own in steps)
     window = spans(onset, (last - onset + 1) * (gapped.sizes > 0))
     timed = spans(onset, (last - onset + 1) * (is_driven & (rows.obs_times.sizes > 0)))
-    timed = timed.keep(timed.each(gapped.sizes == 0) | gapped.lists(timed))
+    timed = timed.keep(timed.each(gapped.sizes == 0) | gapped.contains(timed))
     levels, misfits = zip(*map_rows(_levels, zip(cells, last_steps, strict=True)), strict=True)
     return {
         "intervention_type": [cell["intervention_type"] for cell in cells],
@@ -36,7 +36,7 @@ def intervention_columns(rows: Rows, last_steps: Sequence[int | None]) -> dict[s
         "onset_step": pa.array(onset, mask=~is_driven),
         "last_step": pa.array(last, mask=~is_driven),
         "driven_steps": gapped.to_arrow(empty_as_null=True),
-        "in_window": window.like(gapped.lists(window)).to_arrow(empty_as_null=True),
+        "in_window": window.like(gapped.contains(window)).to_arrow(empty_as_null=True),
         "driven_times": timed.like(rows.obs_times.at(timed)).to_arrow(empty_as_null=True),
         "levels": Ragged.from_arrow(pa.array(levels, pa.list_(pa.float64()))).to_arrow(
             finite_only=True

@@ -22,9 +22,9 @@ def query_columns(
     diverged: Array,
 ) -> dict[str, Any]:
     """`asked` has each query's variable. The plain arrays but `diverged` have an entry a query."""
-    y_true = np.where(int_blank.lists(asked), np.nan, stored_y_true.values)
-    y_obs = np.where(obs_blank.lists(asked) | ~is_observed, np.nan, stored_y_obs)
-    is_self_query = treated.lists(asked)
+    y_true = np.where(int_blank.contains(asked), np.nan, stored_y_true.values)
+    y_obs = np.where(obs_blank.contains(asked) | ~is_observed, np.nan, stored_y_obs)
+    is_self_query = treated.contains(asked)
     with np.errstate(all="ignore"):
         effects = np.where(asked.each(diverged), np.nan, y_true - y_obs)
         # A treatment's effect on itself is the dose, which would swamp the mean.

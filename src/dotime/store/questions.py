@@ -82,7 +82,7 @@ def _columns(
             is_observed[own] = mask[cells]
         if len(clock):
             times[own] = clock[steps[row]]
-    if (is_placeholder := rows.int_blank.lists(asked) | ~np.isfinite(y_true)).any():
+    if (is_placeholder := rows.int_blank.contains(asked) | ~np.isfinite(y_true)).any():
         first = is_placeholder.argmax()
         row = asked.rows[first]
         cause = (

@@ -38,20 +38,37 @@ NO_STRUCTURE = "_all"
 class BenchmarkSuite:
     """Episodes that are read only when touched. A selection is a suite too, and copies nothing.
 
+    `load_benchmark`, `open_suite`, `convert` and `from_frame` return one. It is a sequence:
+    `suite[7]` is an Episode by position, `suite["name"]` one by name, and `suite[:9]` a selection.
     It pickles as a reference to its folder, so it is cheap to hand to workers.
+
+    The constructor makes a suite of your own episodes, which lasts as long as this process
+    unless you save it.
+
+    Args:
+        meta: The suite's name, version and description.
+        episodes: Its Episodes.
+
+    Raises:
+        DataError: An episode's fields do not fit each other. The message gives its position.
+
+    Example:
+        >>> demo = dotime.load_benchmark("demo")
+        >>> dotime.BenchmarkSuite(demo.meta, [demo[3], demo[5]])
+        BenchmarkSuite(demo@1.0.0, 2 episodes, float32)
     """
 
     source: Source
     format: str = "numpy"
 
     def __init__(self, meta: SuiteMetadata, episodes: Iterable[Episode]) -> None:
-        """A suite of your own episodes. It lasts as long as this process, unless you save it."""
         from dotime.suite.saving import store_episodes
 
         self.source, self.meta = Source.whole(store_episodes(meta, episodes)), meta
 
     @classmethod
     def over(cls, source: Source, format: str = "numpy") -> Self:
+        """For dotime's own use: the suite of a selection that is stored already."""
         suite = cls.__new__(cls)
         suite.source, suite.format = source, format
         return suite
@@ -61,10 +78,12 @@ class BenchmarkSuite:
 
     @cached_property
     def meta(self) -> SuiteMetadata:
+        """The suite's name, version, origin and size, whatever the selection."""
         return self.source.stored.meta
 
     @property
     def path(self) -> Path:
+        """The suite's folder."""
         return self.source.stored.folder
 
     @property
@@ -105,7 +124,22 @@ class BenchmarkSuite:
         return f"BenchmarkSuite({self.meta.name}@{self.meta.version}, {count} episodes, {kind})"
 
     def where(self, condition: "pl.Expr | str", params: "Params" = None) -> Self:
-        """The episodes whose row in the `episodes` view meets a Polars or SQL condition."""
+        """Select episodes by a condition on the `episodes` view.
+
+        Args:
+            condition: A Polars expression, or what would follow WHERE in SQL.
+            params: The values of the SQL's `?` (a list) or `$name` (a dict).
+
+        Returns:
+            The episodes that meet it, in this suite's order.
+
+        Raises:
+            UsageError: The condition is not valid.
+
+        Example:
+            >>> len(dotime.load_benchmark("demo").where("structure = ? AND tier > 1", ["mediator"]))
+            33
+        """
         if isinstance(condition, str):
             matches = self.query(f"SELECT episode FROM episodes WHERE {condition}", params)
         else:
@@ -119,28 +153,79 @@ class BenchmarkSuite:
         return self._subset([episode for episode in self.ids if episode in kept])
 
     def take(self, episodes: "Iterable[int | str] | pl.DataFrame | pl.LazyFrame") -> Self:
-        """The episodes with these ids or names, or those of a frame's `episode` column.
+        """Select episodes by id or name.
 
-        They keep the order given, and each is taken once.
+        Args:
+            episodes: Ids, names, or a frame with an `episode` column, such as a query's result.
+
+        Returns:
+            Those episodes in the order given, each once.
+
+        Raises:
+            NotFoundError: One of them is not in this suite.
+            UsageError: The numbers could be ids or names, which differ in this suite.
+
+        Example:
+            >>> suite = dotime.load_benchmark("demo")
+            >>> len(suite.take(suite.query("FROM episodes ORDER BY effect DESC LIMIT 5")))
+            5
         """
         keys: Any = self._ids_in(episodes) if hasattr(episodes, "collect_schema") else episodes
+        keys = list(keys)
         ids = [self._id_of(key) for key in keys]
+        if not _has_view_keys(episodes) and not any(isinstance(key, str) for key in keys):
+            self._refuse_numbers_that_are_names(ids)
         present = self.ids if isinstance(self.ids, range) else set(self.ids)
         if strays := [episode for episode in ids if episode not in present]:
             raise NotFoundError(f"{self!r} has no episode {first_few(strays)}")
         return self._subset(list(dict.fromkeys(ids)))
 
     def filter(self, structure: str) -> Self:
-        """The episodes of one structure; none, if it does not occur."""
+        """Select the episodes of one structure.
+
+        Args:
+            structure: Its name.
+
+        Returns:
+            Its episodes, or none if it does not occur.
+
+        Example:
+            >>> len(dotime.load_benchmark("demo").filter("back_door"))
+            50
+        """
         return self._subset(self._groups("structure").get(structure, []))
 
     def by_structure(self) -> Iterator[tuple[str, Self]]:
-        """Each structure's name and episodes. Those without one come under "_all"."""
+        """Group the episodes by structure.
+
+        Returns:
+            Each structure's name and episodes, by name. Those without one come under "_all".
+
+        Example:
+            >>> suite = dotime.load_benchmark("demo")[:60]
+            >>> [(name, len(part)) for name, part in suite.by_structure()]
+            [('back_door', 50), ('front_door', 10)]
+        """
         groups = self._groups("structure")
         return ((name, self._subset(groups[name])) for name in sorted(groups))
 
     def sample(self, n: int, *, seed: int | None = 0) -> Self:
-        """`n` episodes at random, in this suite's order."""
+        """Select episodes at random.
+
+        Args:
+            n: How many.
+            seed: The same seed gives the same episodes. None gives new ones.
+
+        Returns:
+            The episodes, in this suite's order.
+
+        Raises:
+            UsageError: The suite has fewer than `n`.
+
+        Example:
+            >>> len(dotime.load_benchmark("demo").sample(10, seed=1))
+            10
+        """
         if not 0 <= n <= len(self):
             raise UsageError(f"cannot sample {n} of {len(self)} episodes")
         positions = generator(seed).choice(len(self), n, replace=False)
@@ -249,12 +334,14 @@ class BenchmarkSuite:
             ...     " AS step FROM episodes"
             ... )
             >>> asked[0].query_time_idx.tolist()
-            [39, 40, 41, 42, 43, 44, 45, 46, 47, 48]
+            [28, 29, 30, 31, 32, 33, 34, 35, 36, 37]
         """
         from dotime.suite.new_queries import read_questions  # Polars and DuckDB
 
         rows = self.query(cells) if isinstance(cells, str) else cells
-        questions = read_questions(rows, self.source)
+        questions, by_number = read_questions(rows, self.source)
+        if by_number and not isinstance(cells, str) and not _has_view_keys(cells):
+            self._refuse_numbers_that_are_names(np.unique(questions.episode).tolist())
         questions.index_for(self.source.stored.current())  # so that any error comes now
         suite = self.over(replace(self.source, questions=questions), self.format)
         suite.meta = self.meta
@@ -263,13 +350,44 @@ class BenchmarkSuite:
     def query(
         self, sql: str, params: "Params" = None, *, tables: "Tables" = None
     ) -> "pl.DataFrame":
-        """`dotime.query` over these episodes alone."""
+        """Run SQL over the views of these episodes alone, as `dotime.query` does.
+
+        Args:
+            sql: The query.
+            params: The values of its `?` (a list) or `$name` (a dict).
+            tables: Frames of your own to join with, by the names that the SQL uses.
+
+        Returns:
+            The result, as a Polars frame.
+
+        Raises:
+            UsageError: The SQL is not valid.
+
+        Example:
+            >>> dotime.load_benchmark("demo")[:9].query("SELECT count(*) FROM queries").item()
+            9
+        """
         from dotime.views.query import run_query
 
         return run_query([self.source], sql, params, tables)
 
     def scan(self, view: str = "observations") -> "pl.LazyFrame":
-        """A view as a LazyFrame, with the rows that SQL gives."""
+        """A view in Polars, with the rows that SQL gives.
+
+        Args:
+            view: One of observations, episodes, queries, effects, interventions, variables, edges
+                and suites.
+
+        Returns:
+            A LazyFrame.
+
+        Raises:
+            NotFoundError: No view has that name.
+
+        Example:
+            >>> dotime.load_benchmark("demo").scan("observations").filter(episode=7).collect().shape
+            (360, 8)
+        """
         from dotime.views.scans import scan
 
         require_polars("a scan, or a Polars condition,")
@@ -287,7 +405,7 @@ class BenchmarkSuite:
 
         Example:
             >>> next(dotime.load_benchmark("demo").problems()).history.shape
-            (39, 3)
+            (28, 3)
         """
         chunks = self.reader.chunks(self.ids)
         problems = (one for chunk in chunks for one in problems_in(chunk, bool(observed_future)))
@@ -364,7 +482,21 @@ class BenchmarkSuite:
         return feature_table(self.reader.chunks(self.ids), self.source.label, lags)
 
     def with_format(self, format: Literal["numpy", "torch"]) -> Self:
-        """The same episodes, with NumPy arrays or torch Tensors as their fields."""
+        """Choose between NumPy arrays and torch Tensors, for Episodes, Problems and batches.
+
+        Args:
+            format: "numpy" or "torch".
+
+        Returns:
+            A suite that shares this one's files.
+
+        Raises:
+            UsageError: torch is asked for and is not installed.
+
+        Example:
+            >>> dotime.load_benchmark("demo").with_format("numpy")[0].x_obs.dtype
+            dtype('float32')
+        """
         if format not in ("numpy", "torch"):
             raise unknown("format", format, ["numpy", "torch"])
         if format == "torch":
@@ -381,7 +513,26 @@ class BenchmarkSuite:
         version: str | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """Write these episodes as a suite folder at `path`, and return that suite."""
+        """Write these episodes as a suite folder, which appears whole or not at all.
+
+        Episodes are numbered afresh, and each keeps its old id as `metadata["source_episode"]`.
+
+        Args:
+            path: The folder.
+            name: The new suite's name. By default this one's.
+            version: Its version. By default this one's.
+            overwrite: Replace a suite that is there. Other files in the folder stay.
+
+        Returns:
+            The saved suite.
+
+        Raises:
+            UsageError: The folder holds something else, or a suite and `overwrite` is False.
+
+        Example:
+            >>> dotime.load_benchmark("demo")[:9].save("nine", name="nine")
+            BenchmarkSuite(nine@1.0.0, 9 episodes, float32)
+        """
         from dotime.suite.saving import save_copy
 
         episodes = map(self.reader.__getitem__, self.ids)
@@ -390,10 +541,12 @@ class BenchmarkSuite:
 
     @cached_property
     def reader(self) -> EpisodeReader:
+        """For dotime's own use: what reads this suite's index and arrays."""
         source = self.source.current()
         return EpisodeReader(source.stored, source.index)
 
     def run_digests(self) -> Iterator[bytes]:
+        """For dotime's own use: for each episode, a digest that identifies its run."""
         return run_digests(self.reader, self.ids)
 
     def _episode(self, episode: int) -> Episode:
@@ -440,6 +593,20 @@ class BenchmarkSuite:
             raise UsageError(f"the episodes {first_few(ids)} are all named {name!r}")
         return ids[0]
 
+    def _refuse_numbers_that_are_names(self, numbers: list[int]) -> None:
+        """Users' own ids, such as 1 to 10, are names here, and the episodes' ids count from 0."""
+        if (
+            not numbers
+            or self.reader.index.arrow("name").null_count == self.source.stored.starts[-1]
+        ):
+            return
+        named = [self._named.get(str(number)) for number in numbers]
+        if all(named) and named != [[number] for number in numbers]:
+            raise UsageError(
+                f"{first_few(numbers)} could be ids or names, which differ in this suite; give "
+                "names as text, or ids in a frame that has a `suite` or `name` column too"
+            )
+
     def _ids_in(self, frame: Any) -> Iterable[Any]:
         require_polars("taking a frame's episodes")
         if "episode" not in frame.collect_schema():
@@ -449,3 +616,13 @@ class BenchmarkSuite:
             rows.select("episode").unique(maintain_order=True).collect()["episode"].to_list()
         )
         return ids
+
+
+def _has_view_keys(frame: Any) -> bool:
+    """With either of these beside it, as in the views, `episode` holds ids."""
+    columns = (
+        frame.collect_schema()
+        if hasattr(frame, "collect_schema")
+        else getattr(frame, "columns", ())
+    )
+    return "suite" in columns or "name" in columns

@@ -7,6 +7,7 @@ from typing import Literal
 
 from dotime.errors import unknown
 from dotime.files import StrPath, new_files, require_utf8
+from dotime.interfere.episodes import write_files
 from dotime.progress import progress
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
@@ -23,8 +24,28 @@ def export(
     to: Literal["parquet", "interfere"] = "parquet",
     views: Sequence[str] | None = None,
     overwrite: bool = False,
+    cache_dir: StrPath | None = None,
 ) -> Path:
-    """Fill the folder `out` with a Parquet file a view, or with the suite's Interfere files."""
+    """Write a suite for other programs: a Parquet file a view, or its Interfere files.
+
+    Args:
+        suite: A suite, its name or its path.
+        out: The folder to fill.
+        to: "parquet", or "interfere" for a suite that was converted from such files.
+        views: The views to write. By default all eight.
+        overwrite: Replace files of the same names. Old and new ones are never left mixed.
+        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+
+    Returns:
+        The folder.
+
+    Raises:
+        UsageError: A file exists and `overwrite` is False, or it belongs to a suite.
+
+    Example:
+        >>> [file.name for file in dotime.export("demo", "tidy", views=["queries"]).iterdir()]
+        ['queries.parquet']
+    """
     if to not in ("parquet", "interfere"):
         raise unknown("format", to, ["parquet", "interfere"])
     folder = Path(out).expanduser().resolve()
@@ -37,14 +58,12 @@ def export(
 
     if to == "parquet":
         protect({f"{view}.parquet" for view in views})
-    opened = as_suite(suite)
+    opened = as_suite(suite, cache_dir)
     # Without observations, `convert` refuses the folder of an export that was cut short.
     with new_files(folder, overwrite=overwrite, last="observations.parquet") as staged:
         if to == "parquet":
             write_views(opened.source, staged, views)
         else:
-            from dotime.interfere.episodes import write_files
-
             write_files(opened, len(opened), staged)
             protect(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
     return folder

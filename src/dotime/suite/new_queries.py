@@ -14,7 +14,8 @@ from dotime.views.source import Source
 KEYS = ("episode", "step", "var")
 
 
-def read_questions(cells: Any, source: Source) -> Questions:
+def read_questions(cells: Any, source: Source) -> tuple[Questions, bool]:
+    """The cells, and whether their episodes were given as numbers."""
     table = read_table(cells, "queries", KEYS, numbers=["step"], labels=["episode", "var"])
     rows = table.collect(source.own_rows(table.rows).select(KEYS))
 
@@ -26,6 +27,7 @@ def read_questions(cells: Any, source: Source) -> Questions:
             more = f" (and {len(faulty) - 1:,} more)" if len(faulty) > 1 else ""
             raise UsageError(f"the query of {cell} {cause}{more}")
 
+    by_number = rows["episode"].dtype.is_integer()
     if rows.is_empty():
         raise UsageError("with_queries was given no rows")
     refuse(rows.filter(pl.any_horizontal(pl.all().is_null())), "has an empty key")
@@ -48,4 +50,4 @@ def read_questions(cells: Any, source: Source) -> Questions:
     )
     refuse(rows.filter(~inside), "is outside its episode")
     refuse(rows.filter(~pl.struct(KEYS).is_first_distinct()), "is a duplicate")
-    return Questions(*(rows[key].to_numpy() for key in KEYS))
+    return Questions(*(rows[key].to_numpy() for key in KEYS)), by_number

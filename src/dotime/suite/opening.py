@@ -62,11 +62,29 @@ def load_benchmark(
 def open_suite(
     path: StrPath, *, repair: bool = True, cache_dir: StrPath | None = None
 ) -> BenchmarkSuite:
-    """Open a suite folder. Interfere files, folders and archives are converted on the way."""
+    """Open a suite folder. Interfere files, folders and archives are converted on the way.
+
+    Args:
+        path: The folder, or the Interfere files.
+        repair: False gives dot-Identifiability-v1 1.0.0 with its columns as stored.
+        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+
+    Returns:
+        The suite, with all its episodes.
+
+    Raises:
+        NotFoundError: There is nothing at `path`.
+        DataError: What is there is damaged, or is no suite.
+
+    Example:
+        >>> folder = dotime.load_benchmark("demo")[:9].save("nine").path
+        >>> len(dotime.open_suite(folder))
+        9
+    """
     return BenchmarkSuite.over(locate.source_of(Path(path), cache_root(cache_dir), repair=repair))
 
 
-def as_suite(suite: locate.SuiteLike) -> BenchmarkSuite:
+def as_suite(suite: locate.SuiteLike, cache_dir: StrPath | None = None) -> BenchmarkSuite:
     if isinstance(suite, BenchmarkSuite):
         return suite
-    return BenchmarkSuite.over(locate.source_of(suite, cache_root()))
+    return BenchmarkSuite.over(locate.source_of(suite, cache_root(cache_dir)))

@@ -29,9 +29,21 @@ EPISODE_VIEWS = [view for view in VIEWS if view != "suites"]
 
 
 def validate(suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Report:
-    """Check the checksums, every stored value and every row of every view against its contract.
+    """Check a suite's checksums, and hold every stored value and the index to their contracts.
 
-    The report is true if all is well. A file that cannot be read at all raises DataError.
+    Args:
+        suite: A suite, a selection of one, its name or its path.
+        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+
+    Returns:
+        A Report, which is true if all is well.
+
+    Raises:
+        DataError: A file cannot be read at all, or has the wrong checksum.
+
+    Example:
+        >>> dotime.validate("demo").failures
+        []
     """
     root = cache_root(cache_dir)
     if isinstance(suite, str | os.PathLike):
