@@ -3,10 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+from dotime.baselines.chronos2 import Chronos2
+from dotime.baselines.least_squares import IV2SLS, VAROLS, BackDoorOLS, NaiveOLS
 from dotime.baselines.naive import AR1, Mean, Zero
+from dotime.baselines.varx import VARX
 from dotime.errors import unknown
 
-_BASELINES: dict[str, Callable[[], Any]] = {model.name: model for model in (Zero, Mean, AR1)}
+_BASELINES: dict[str, Callable[[], Any]] = {
+    model.name: model
+    for model in (Zero, Mean, AR1, VAROLS, NaiveOLS, BackDoorOLS, IV2SLS, VARX, Chronos2)
+}
 
 
 def available() -> list[str]:

@@ -1,4 +1,4 @@
-"""The published baselines. None of them looks at the intervention."""
+"""The simplest published baselines. None of them looks at the intervention."""
 
 import numpy as np
 
@@ -7,31 +7,70 @@ from dotime.inputs.problem import Problem
 
 
 class Zero:
-    """Predicts 0."""
+    """Predicts 0.
+
+    Example:
+        >>> dotime.evaluate("Zero", "demo").model
+        'Zero'
+    """
 
     name = "Zero"
 
     def predict(self, problem: Problem) -> Array:
+        """Predict one Problem.
+
+        Args:
+            problem: What the model may see of an episode.
+
+        Returns:
+            A number for each query.
+        """
         return np.zeros(len(problem.query_target))
 
 
 class Mean:
-    """Predicts the queried variable's mean before the onset."""
+    """Predicts the queried variable's mean before the onset.
+
+    Example:
+        >>> dotime.evaluate("Mean", "demo").model
+        'Mean'
+    """
 
     name = "Mean"
 
     def predict(self, problem: Problem) -> Array:
+        """Predict one Problem.
+
+        Args:
+            problem: What the model may see of an episode.
+
+        Returns:
+            A number for each query.
+        """
         history = to_numpy(problem.history)
         means = np.add.reduce(history, 0, np.float64) / max(len(history), 1)
         return means[to_numpy(problem.query_target)]
 
 
 class AR1:
-    """Predicts the queried variable's last value before the onset."""
+    """Predicts the queried variable's last value before the onset.
+
+    Example:
+        >>> dotime.evaluate("AR1", "demo").model
+        'AR1'
+    """
 
     name = "AR1"
 
     def predict(self, problem: Problem) -> Array:
+        """Predict one Problem.
+
+        Args:
+            problem: What the model may see of an episode.
+
+        Returns:
+            A number for each query.
+        """
         if not problem.onset:
             return Zero().predict(problem)
         last = to_numpy(problem.x_obs[problem.onset - 1])

@@ -1,0 +1,195 @@
+"""Amazon's pretrained forecaster Chronos-2 as a baseline."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dotime.baselines.scaling import QUANTILE_LEVELS, ScaledProblem
+from dotime.core.tensors import Array, to_numpy
+from dotime.errors import DataError, DownloadError, UsageError
+from dotime.files import StrPath
+from dotime.inputs.problem import Problem
+
+HUB_NAME = "amazon/chronos-2"
+# The network forecasts this many rows at a time.
+PATCH = 16
+# Series in one pass of the network, which bounds its memory on long histories.
+BATCH_SERIES = 64
+# The network computes in float32. This leaves it room to square a value.
+MAX_INPUT = 1e12
+MEDIAN = QUANTILE_LEVELS.index(0.5)
+
+
+class Chronos2:
+    """Chronos-2, zero-shot on the CPU, with the treatments and drivers as known covariates.
+
+    It forecasts all other observed variables together. Where a treatment is not set, it is its own
+    forecast without the intervention, plus any soft dose. The clock and the graph are not used.
+    It needs the `chronos` extra, and loads its weights at a process's first prediction.
+
+    Args:
+        weights: A folder with `config.json` and `model.safetensors`. By default they come from
+            `amazon/chronos-2` on the Hugging Face hub, and stay in that library's cache.
+
+    Raises:
+        UsageError: `weights` is not a model's folder.
+
+    Example:
+        >>> model = dotime.baselines.Chronos2()
+        >>> model.name
+        'Chronos-2'
+    """
+
+    name = "Chronos-2"
+
+    def __init__(self, weights: StrPath | None = None) -> None:
+        # Absolute, since a worker may run in another folder.
+        self.weights = None if weights is None else Path(weights).expanduser().absolute()
+        if self.weights and not (self.weights / "config.json").is_file():
+            raise UsageError(f"{self.weights} has no config.json; give a folder with {HUB_NAME}")
+
+    def predict(self, problem: Problem) -> dict[float, Array]:
+        """Predict one Problem. For many, `predict_batch` is faster.
+
+        Args:
+            problem: What the model may see of an episode.
+
+        Returns:
+            For each level from 0.1 to 0.9, that quantile of each query.
+
+        Raises:
+            UsageError: The `chronos` extra is not installed.
+            DownloadError: The weights could not be fetched.
+            DataError: The folder's weights could not be read.
+        """
+        return self.predict_batch([problem])[0]
+
+    def predict_batch(self, problems: Sequence[Problem]) -> list[dict[float, Array]]:
+        """Predict several Problems. No answer depends on the others in the batch.
+
+        Args:
+            problems: What the model may see of each episode.
+
+        Returns:
+            For each problem, a dict from each level from 0.1 to 0.9 to that quantile of each query.
+
+        Raises:
+            UsageError: The `chronos` extra is not installed.
+            DownloadError: The weights could not be fetched.
+            DataError: The folder's weights could not be read.
+        """
+        pipeline, plans = _pipeline(self.weights), [_Plan(problem) for problem in problems]
+        undisturbed = _forecasts(pipeline, [plan.undisturbed() for plan in plans])
+        treated = _forecasts(pipeline, list(map(_Plan.treated, plans, undisturbed)))
+        return list(map(_Plan.answers, plans, undisturbed, treated))
+
+
+class _Request(NamedTuple):
+    past: Array  # (onset, n_vars), NaN where missing
+    future: Array  # (horizon, n_vars), NaN for a variable whose future is unknown
+    is_target: Array
+    is_covariate: Array
+
+
+class _Plan:
+    """One problem as two forecasts: without the intervention, and given the treatments' path.
+
+    The first supplies that path wherever the intervention does not set it. The network takes NaN
+    there too, but then is as sure of the outcome as if the treatment were known.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.scaled = scaled = ScaledProblem(problem)
+        rows = slice(scaled.onset, scaled.onset + scaled.horizon)
+        self.known, self.added = scaled.known[rows], scaled.added[rows]
+        self.is_driver = np.isin(np.arange(problem.n_vars), problem.drivers)
+        is_dosed = np.isfinite(self.known) | (self.added != 0)
+        self.is_treated = is_dosed.any(axis=0) & ~self.is_driver
+        self.is_guess = np.isnan(self.known[:, self.is_treated]).any(axis=1)
+
+    def undisturbed(self) -> _Request:
+        drivers = np.where(self.is_driver, self.known, np.nan)
+        return self._request(~self.is_driver & self.is_guess.any(), drivers)
+
+    def treated(self, undisturbed: Array) -> _Request:
+        # A column of soft doses alone would be 0 in all the history, and so tell nothing.
+        guess = np.where(self.is_treated, undisturbed[..., MEDIAN] + self.added, np.nan)
+        path = np.where(np.isnan(self.known), guess, self.known)
+        return self._request(~self.is_driver & ~self.is_treated, path)
+
+    def answers(self, undisturbed: Array, treated: Array) -> dict[float, Array]:
+        # Where the path is a guess, the forecast that was given it is too narrow.
+        widened = treated[..., [MEDIAN]] + undisturbed - undisturbed[..., [MEDIAN]]
+        quantiles = np.where(self.is_guess[:, None, None], widened, treated)
+        quantiles[:, self.is_treated] = (undisturbed + self.added[..., None])[:, self.is_treated]
+        return self.scaled.answers(quantiles)
+
+    def _request(self, is_target: Array, future: Array) -> _Request:
+        scaled, future = self.scaled, future.clip(-MAX_INPUT, MAX_INPUT)
+        past = np.where(scaled.is_observed, scaled.history, np.nan)
+        return _Request(past, future, is_target & scaled.varies, ~is_target & scaled.varies)
+
+
+def _forecasts(pipeline: Any, requests: list[_Request]) -> list[Array]:
+    """Each request's (horizon, n_vars, levels). What is no target stays at 0, its mean."""
+    forecasts = [np.zeros((*each.future.shape, len(QUANTILE_LEVELS))) for each in requests]
+    by_shape = defaultdict(list)  # the library takes one shape a call
+    for request, forecast in zip(requests, forecasts, strict=True):
+        if len(forecast) and request.is_target.any():
+            # Whole patches, since the horizon changes a forecast and must not come from the batch.
+            horizon = len(forecast) + -len(forecast) % PATCH
+            shape = horizon, request.is_target.sum(), request.is_covariate.sum()
+            by_shape[shape].append((request, forecast))
+    for (horizon, *_), group in by_shape.items():
+        inputs = [_inputs(request, horizon) for request, _ in group]
+        outputs, _ = pipeline.predict_quantiles(
+            inputs, horizon, list(QUANTILE_LEVELS), batch_size=BATCH_SERIES
+        )
+        for (request, forecast), output in zip(group, outputs, strict=True):
+            ordered = np.sort(to_numpy(output))  # the network's quantiles can cross
+            forecast[:, request.is_target] = ordered.swapaxes(0, 1)[: len(forecast)]
+    return forecasts
+
+
+def _inputs(request: _Request, horizon: int) -> dict[str, Any]:
+    past, future, is_target, is_covariate = request
+    future = np.pad(future, ((0, horizon - len(future)), (0, 0)), constant_values=np.nan)
+    return {
+        "target": past.T[is_target],
+        "past_covariates": {str(n): each for n, each in enumerate(past.T[is_covariate])},
+        "future_covariates": {str(n): each for n, each in enumerate(future.T[is_covariate])},
+    }
+
+
+@cache
+def _pipeline(folder: Path | None) -> Any:
+    try:
+        from chronos import Chronos2Pipeline  # with torch, it takes seconds to import
+    except ImportError as error:
+        raise UsageError(
+            f"Chronos-2 needs dotime's `chronos` extra, which installs chronos-forecasting: {error}"
+        ) from error
+    folder = folder or _from_the_hub()
+    try:
+        return Chronos2Pipeline.from_pretrained(str(folder))
+    except Exception as error:  # chronos, transformers and safetensors each have their own
+        raise DataError(f"{folder}: cannot load Chronos-2 from it: {error}") from error
+
+
+def _from_the_hub() -> Path:
+    # Both are slow to import, and the first comes with the extra.
+    from huggingface_hub import snapshot_download
+
+    from dotime.published.download.http import offline_variable
+
+    try:
+        return Path(snapshot_download(HUB_NAME, local_files_only=bool(offline_variable())))
+    except Exception as error:  # the hub's errors and its HTTP client's share no base
+        raise DownloadError(
+            f"cannot fetch {HUB_NAME} from the model hub; download it elsewhere and give its "
+            f"folder to dotime.baselines.Chronos2: {error}"
+        ) from error
