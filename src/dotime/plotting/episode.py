@@ -96,6 +96,8 @@ def _draw(
         edges = times[window[0]], times[window[-1]]
         axes.axvspan(*edges, facecolor="0.92", edgecolor="0.75", label="intervention window")
     for regime in ("int", "obs"):  # so that a shared history shows as observational
+        if regime == episode.facts.absent_arm:
+            continue
         values = np.where(arrays[f"{regime}_mask"], arrays[f"x_{regime}"], np.nan)[first:, var]
         dots = "." if np.isnan(values).any() else ""  # a value between two gaps has no line
         style: dict[str, Any] = {

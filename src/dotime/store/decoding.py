@@ -186,6 +186,8 @@ def _observed_at_queries(rows: Rows, facts: _Explained) -> tuple[Array, Array, A
     masked = asked.each((rows.obs_mask.sizes > 0) & ~has_clean)
     is_observed[masked] = rows.obs_mask.at(cells.keep(masked))
     y_obs[asked.each(has_clean)] = clean.values
+    # One arm has nothing to be compared with, so no effect.
+    y_obs[asked.each(facts.each(lambda known: known.absent_arm is not None))] = np.nan
     times, clocked = steps.values.astype(np.float64), asked.each(rows.obs_times.sizes > 0)
     times[clocked] = rows.obs_times.at(steps.keep(clocked))
     return times, y_obs, is_observed

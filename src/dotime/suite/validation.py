@@ -91,7 +91,11 @@ def _check_rows(
     report: Report, manifest: Manifest, source: Source | None, advance: Callable[[int], object]
 ) -> None:
     contract = Schema1Rows if manifest.schema_version == "1" else ReleaseRows
-    steps = None if source is None else scan_index(source).select("episode", "query_step").collect()
+    steps = (
+        None
+        if source is None
+        else scan_index(source).select("episode", "query_step", "absent_arm").collect()
+    )
     for path, start in zip(report.shards, report.starts, strict=False):
         for batch in read_batches(path):
             rows = pl.DataFrame(batch).with_columns(episode=pl.int_range(pl.len()) + start)
@@ -106,7 +110,8 @@ def _check_rows(
 
 def _wrong_answers(rows: pl.DataFrame) -> pl.Series:
     cells = col("query_step") * col("n_vars") + col("query_target")
-    answers = rows.select("episode", "y_true", stored=col("x_int").list.gather(cells))
+    arm = pl.when(col("absent_arm") == "int").then("x_obs").otherwise("x_int")
+    answers = rows.select("episode", "y_true", stored=arm.list.gather(cells))
     agree = (col("y_true") == col("stored")) | col("y_true").is_close("stored", rel_tol=1e-6)
     return answers.explode("y_true", "stored").filter(~agree)["episode"].unique()
 
