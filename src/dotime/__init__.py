@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from dotime.scoring.predictions import score
     from dotime.scoring.results import Results
     from dotime.suite.benchmark_suite import BenchmarkSuite
-    from dotime.suite.conversion import convert, from_frame
+    from dotime.suite.conversion import convert, from_arrays, from_frame
     from dotime.suite.export import export
     from dotime.suite.opening import load_benchmark, open_suite
     from dotime.suite.sql import connect, query
@@ -54,6 +54,7 @@ _HOMES = {
     "convert": "suite.conversion",
     "evaluate": "scoring.evaluation",
     "export": "suite.export",
+    "from_arrays": "suite.conversion",
     "from_frame": "suite.conversion",
     "load_benchmark": "suite.opening",
     "open_suite": "suite.opening",
@@ -88,6 +89,7 @@ __all__ = [
     "convert",
     "evaluate",
     "export",
+    "from_arrays",
     "from_frame",
     "interfere",
     "load_benchmark",

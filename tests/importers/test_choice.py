@@ -10,8 +10,8 @@ pytestmark = pytest.mark.usefixtures("cache")
     [
         ("notes.pdf", "its name is not that of", "is not a suite folder, nor"),
         ("runs.XLSX", "save each sheet as CSV", "save each sheet as CSV"),
-        ("runs.csv", "--interventions FILE", "it is a table; make one with `dotime convert`"),
-        ("folder/runs.csv", "--interventions FILE", "it holds tables"),
+        ("runs.csv", "it lacks time", "it is a table; make one with `dotime convert`"),
+        ("folder/runs.csv", "it lacks time", "it holds tables"),
         ("folder/notes.pdf", "no JSON file and no table", "no JSON file and no table"),
     ],
 )

@@ -3,6 +3,7 @@ import polars as pl
 import pytest
 
 from dotime.importers.tables import chunks
+from dotime.importers.tables.parts import Block
 from dotime.importers.tables.table import Table
 
 
@@ -21,11 +22,12 @@ def test_each_row_is_read_once_and_reaches_its_episode_in_order(monkeypatch, kin
     table = Table("rows", rows.lazy().map_batches(counted))
     found = list(chunks.read_chunks(table, {str(key): key % n_chunks for key in range(20)}))
     assert (len(found), sum(read)) == (n_chunks, len(rows))
-    assert sum(map(len, found)) == 18
+    assert sum(map(len, found)) == len(rows)
     for key in range(2, 20):
-        assert found[key % n_chunks][str(key)].equals(rows.filter(keys == key))
+        own = Block(table, found[key % n_chunks]).part(str(key))
+        assert own.block.rows[own.at].equals(rows.filter(keys == key))
 
 
 def test_an_empty_table_gives_empty_chunks():
     table = Table("rows", pl.LazyFrame(schema={"episode": pl.Int64}))
-    assert list(chunks.read_chunks(table, {"0": 0, "1": 1})) == [{}, {}]
+    assert list(map(len, chunks.read_chunks(table, {"0": 0, "1": 1}))) == [0, 0]

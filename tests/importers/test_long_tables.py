@@ -225,7 +225,7 @@ def test_a_csv_as_a_spreadsheet_saves_it_reads_like_the_frame(tmp_path, style):
             "line 4: value 'x' is not a number",
         ),
         (b"episode,time,var,value,regime\n0,1,0,1,5,obs", "line 2 has more cells"),
-        (b"episode,time,var,regime\n0,1,0,obs", "it lacks value"),
+        (b"episode,time,var,regime\n0,1,0,obs", "lacks the column value"),
         (b"episode,time,var,value,Value,regime\n", "twice"),
         ("episode,time,var,value,regime\n".encode("utf-16"), "not UTF-8"),
         (b"", "found no header"),

@@ -82,20 +82,48 @@ def _parameter(text: str) -> Any:
 @click.option("--interventions", metavar="FILE", help="For tables: episode, var, time, value.")
 @click.option("--queries", metavar="FILE", help="For tables: episode, var, time.")
 @click.option("--episodes", metavar="FILE", help="For tables: episode and its attributes.")
-def convert(sources: tuple[str, ...], **options: Any) -> None:
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="OURS=YOURS",
+    help="Your name for a column. Repeatable.",
+)
+@click.option(
+    "--driver",
+    "drivers",
+    multiple=True,
+    metavar="VAR",
+    help="Models may know its future. Repeatable.",
+)
+@click.option(
+    "--static",
+    multiple=True,
+    metavar="COLUMN",
+    help="An attribute that models may see. Repeatable.",
+)
+def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) -> None:
     """Make a suite of Interfere JSON, or of your own tables.
 
     SOURCES are files, folders, globs and zip archives of JSON; or CSV or Parquet files of
-    (episode, time, var, value, regime); or a folder that `dotime export` wrote.
+    (episode, time, var, value, regime), or with a column for each variable; or a folder that
+    `dotime export` wrote.
 
     \b
     Examples:
       dotime convert InterfereBenchmark.zip --name interfere --version 1.1.1
       dotime convert runs.csv --interventions doses.csv --name trial
+      dotime convert visits.csv --column episode=patient_id --static age
     """
-    suite = dotime.convert(sources, **options)
-    for fault in suite.source.stored.manifest.dotime.get("skipped", ()):
+    names = {ours.strip(): yours for ours, _, yours in (pair.partition("=") for pair in columns)}
+    if len(names) < len(columns) or not all(names.values()):
+        raise click.BadParameter("give each once, as in episode=patient_id", param_hint="--column")
+    suite = dotime.convert(sources, columns=names, **options)
+    notes = suite.source.stored.manifest.dotime
+    for fault in notes.get("skipped", ()):
         note(f"left out {fault}")
+    if variables := notes.get("wide_columns"):
+        note(f"took these columns as variables: {', '.join(variables)}")
     note(f"{suite.meta.name}@{suite.meta.version}: {len(suite):,} episodes")
     click.echo(suite.path)
 

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
+from dataclasses import dataclass
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +26,19 @@ SHARD_EPISODES = 5000
 SHARD_BYTES = 64 << 20
 
 
+@dataclass(frozen=True)
+class RowBatches:
+    """Episodes that are shard rows already, in batches of SHARD_EPISODES rows at most."""
+
+    batches: Iterator[pa.RecordBatch]
+    dtype: Any  # that the arms were given in
+
+
+Content: TypeAlias = Iterable[Episode] | RowBatches
+
+
 def write_suite(
-    episodes: Iterable[Episode], folder: Path, header: Mapping[str, Any], section: Mapping[str, Any]
+    episodes: Content, folder: Path, header: Mapping[str, Any], section: Mapping[str, Any]
 ) -> None:
     """Fill an empty folder. The manifest gets `header`, and `section` under "dotime".
 
@@ -35,13 +47,22 @@ def write_suite(
     structures: set[str] = set()
     dtypes: set[Any] = set()
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
         for row in to_rows(episodes):
             structures.add(row["structure"])
             dtypes.update((row["x_obs"].dtype, row["x_int"].dtype))
             yield row
 
-    shards = _write_shards(rows(), folder)
+    def batches(content: RowBatches) -> Iterator[pa.RecordBatch]:
+        dtypes.add(np.dtype(content.dtype))
+        for batch in content.batches:
+            structures.update(batch["structure"].unique().to_pylist())
+            yield batch
+
+    if isinstance(episodes, RowBatches):
+        shards = _write_shards(_shards_of_batches(batches(episodes)), folder)
+    else:
+        shards = _write_shards(_shards_of_rows(rows(episodes)), folder)
     single = dtypes == {np.dtype(np.float32)}
     manifest = {
         "license": "",
@@ -102,30 +123,48 @@ def _to_row(episode: Episode) -> dict[str, Any]:
     }
 
 
-def _write_shards(rows: Iterator[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+def _shards_of_rows(rows: Iterator[dict[str, Any]]) -> Iterator[Iterable[pa.RecordBatch]]:
     """Cut by bytes as well as by count, so that memory does not depend on the episodes' size."""
+    for first in rows:
+        yield map(to_batch, _row_groups(chain([first], rows)))
+
+
+def _shards_of_batches(batches: Iterator[pa.RecordBatch]) -> Iterator[Iterable[pa.RecordBatch]]:
+    shard = count = size = 0
+
+    def shard_of(batch: pa.RecordBatch) -> int:
+        nonlocal shard, count, size
+        if count + len(batch) > SHARD_EPISODES or size >= SHARD_BYTES:
+            shard, count, size = shard + 1, 0, 0
+        count, size = count + len(batch), size + batch.nbytes
+        return shard
+
+    return (own for _, own in groupby(batches, shard_of))
+
+
+def _write_shards(parts: Iterator[Iterable[pa.RecordBatch]], folder: Path) -> list[dict[str, Any]]:
     shards: list[tuple[Path, int, Future[str]]] = []
     # Encoding and hashing release the GIL, so they overlap with the making of the next rows.
     with ThreadPoolExecutor(1) as encoder, ThreadPoolExecutor(1) as hasher:
-        for first in rows:
+        for batches in parts:
             path = folder / f"shard-{len(shards):04d}.parquet"
-            count = _write_shard(chain([first], rows), path, encoder)
+            count = _write_shard(batches, path, encoder)
             shards.append((path, count, hasher.submit(md5_of, path)))
     return [{"file": path.name, "n_episodes": n, "md5": md5.result()} for path, n, md5 in shards]
 
 
-def _write_shard(rows: Iterator[dict[str, Any]], path: Path, encoder: ThreadPoolExecutor) -> int:
+def _write_shard(batches: Iterable[pa.RecordBatch], path: Path, encoder: ThreadPoolExecutor) -> int:
     count = 0
     writing: Future[None] | None = None
     with pq.ParquetWriter(
         path, SCHEMA, compression="snappy", use_dictionary=["structure"], write_statistics=False
     ) as writer:
         try:
-            for group in _row_groups(rows):
-                count += len(group)
+            for batch in batches:
+                count += len(batch)
                 if writing:
                     writing.result()
-                writing = encoder.submit(writer.write_batch, to_batch(group))
+                writing = encoder.submit(writer.write_batch, batch)
         finally:
             if writing:
                 writing.result()

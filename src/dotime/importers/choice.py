@@ -23,6 +23,7 @@ from dotime.views.source import VIEWS
 
 if TYPE_CHECKING:
     from dotime.core.episode import Episode
+    from dotime.importers.tables.layout import Layout
 
 INTERFERE_SUFFIXES = (".json", ".zip")
 SIDE_TABLES = ("interventions", "queries", "episodes")
@@ -36,18 +37,26 @@ class Imported:
 
 
 def import_paths(
-    paths: list[Path], side: Mapping[str, Any] | None = None, *, skip_bad: bool = False
+    paths: list[Path],
+    side: Mapping[str, Any] | None = None,
+    layout: "Layout | None" = None,
+    *,
+    skip_bad: bool = False,
 ) -> Imported:
-    """The episodes of files and folders of one kind. `side` has any of the SIDE_TABLES."""
+    """The episodes of files and folders of one kind. `side` has any of the SIDE_TABLES.
+
+    `layout` is None unless the user gave columns, drivers or static attributes.
+    """
     side = {role: table for role, table in (side or {}).items() if table is not None}
-    tables = {path: _tables_at(path, expected=bool(side)) for path in paths}
+    tables = {path: _tables_at(path, expected=bool(side or layout)) for path in paths}
     others = [path for path in paths if not tables[path]]
     if files := [file for found in tables.values() for file in found]:
         if others:
             raise UsageError(f"convert tables ({first_few(files)}) apart from {first_few(others)}")
-        return _from_tables(files, side)
-    if side:
-        raise UsageError("interventions, queries and episodes go with a CSV or Parquet source")
+        return _from_tables(files, side, layout)
+    if side or layout:
+        given = "interventions, queries and episodes" if side else "columns, drivers and static"
+        raise UsageError(f"{given} go with a CSV or Parquet source")
     sources = [path for path in paths if direct_files(path)]
     faults = [_unreadable(path) for path in sorted(set(paths) - set(sources))]
     if faults and not (skip_bad and sources):
@@ -123,8 +132,9 @@ def _role(table: Path) -> str:
     return table_stem(table).lower()
 
 
-def _from_tables(files: list[Path], side: dict[str, Any]) -> Imported:
+def _from_tables(files: list[Path], side: dict[str, Any], layout: "Layout | None") -> Imported:
     """A file named after a view is that table. Any other holds observations."""
+    from dotime.importers.tables.layout import Layout
     from dotime.importers.tables.long_tables import read_episodes
 
     named = {
@@ -138,10 +148,8 @@ def _from_tables(files: list[Path], side: dict[str, Any]) -> Imported:
             observations.append(file)
         elif by_name.setdefault(role, file) != file:
             raise UsageError(f"both {by_name[role]} and {file} are the {role} table; give one")
-    tables = [side.get(role, by_name.get(role)) for role in SIDE_TABLES]
-    if not observations or tables[0] is None:
-        raise UsageError(
-            "converting tables needs one of observations and one of interventions; "
-            "give that with --interventions FILE"
-        )
-    return Imported(read_episodes(observations, *tables))
+    if not observations:
+        raise UsageError(f"converting tables needs one of observations, beside {first_few(files)}")
+    tables = {role: side.get(role, by_name.get(role)) for role in SIDE_TABLES}
+    notes: dict[str, Any] = {}
+    return Imported(read_episodes(observations, tables, layout or Layout(), notes), notes)

@@ -1,16 +1,15 @@
 """Making a suite folder from episodes: written aside, validated, and only then put in place."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dotime.core.episode import Episode
 from dotime.errors import DataError, UsageError
 from dotime.files import remove_abandoned, require_utf8, scratch, staging_folder
 from dotime.format.manifest import read_manifest
 from dotime.format.replacement import check_destination, publish
-from dotime.format.writer import write_suite
+from dotime.format.writer import Content, write_suite
 from dotime.published.registry import release_in, releases
 from dotime.store import cache
 from dotime.store.admission import Admitted, admit_verified
@@ -20,7 +19,7 @@ from dotime.store.forks import require_polars
 
 
 def create_suite(
-    episodes: Iterable[Episode],
+    episodes: Content,
     destination: Path,
     root: Path,
     header: Mapping[str, Any],
@@ -52,7 +51,7 @@ def create_suite(
 
 
 def create_temporary(
-    episodes: Iterable[Episode], header: Mapping[str, Any], section: Mapping[str, Any]
+    episodes: Content, header: Mapping[str, Any], section: Mapping[str, Any]
 ) -> Admitted:
     """A suite of exactly these episodes, which lasts as long as this process."""
     root = scratch()

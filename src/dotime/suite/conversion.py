@@ -1,16 +1,18 @@
-"""Making suites from files and from frames."""
+"""Making suites from files, frames and arrays."""
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dotime.errors import NotFoundError, UsageError
 from dotime.files import StrPath
 from dotime.format.manifest import folder_name, is_suite_folder
+from dotime.importers.arrays import read_arrays
 from dotime.importers.choice import import_paths
 from dotime.importers.tables import long_tables
+from dotime.importers.tables.layout import Layout
 from dotime.store.cache import cache_root
 from dotime.store.creation import create_suite, create_temporary
 from dotime.suite.benchmark_suite import BenchmarkSuite
@@ -29,12 +31,42 @@ def convert(
     interventions: Any = None,
     queries: Any = None,
     episodes: Any = None,
+    columns: Mapping[str, str] | None = None,
+    drivers: Iterable[str | int] = (),
+    static: Iterable[str] = (),
     cache_dir: StrPath | None = None,
 ) -> BenchmarkSuite:
-    """Make one suite of Interfere JSON (files, folders, globs, zips), or of CSV or Parquet tables.
+    """Store one suite made of Interfere JSON, or of CSV or Parquet tables.
 
-    It goes in the folder `out`, or else in the cache, where the next query sees it. `skip_bad`
-    leaves out bad JSON files and lists them in the manifest. The three tables are `from_frame`'s.
+    Args:
+        sources: Files, folders, globs or zip archives, all of one kind. Among tables, a file
+            named after a view, such as queries.csv, is that table, and any other holds
+            observations. So a folder that `export` wrote needs nothing more.
+        name: The suite's name. By default that of the one source, or else "converted".
+        version: The suite's version.
+        out: The suite's folder. By default it goes in the cache, where queries find it by name.
+        overwrite: Whether to replace a suite that is there.
+        skip_bad: Whether to leave out bad JSON files, and list them in the manifest.
+        interventions: For tables: a frame or path, as in `from_frame`.
+        queries: For tables: a frame or path, as in `from_frame`.
+        episodes: For tables: a frame or path, as in `from_frame`.
+        columns: For tables: your name for each of our columns, as {"episode": "patient_id"}.
+        drivers: For tables: the variables whose future a model may know.
+        static: For tables: the attribute columns that a model may see.
+        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+
+    Returns:
+        The stored suite.
+
+    Raises:
+        NotFoundError: A source does not exist.
+        UsageError: The sources are of mixed kinds, an option does not fit them, or the
+            destination is taken.
+        DataError: A file is faulty. The message names it, and nothing is stored.
+
+    Example:
+        >>> len(dotime.convert("Lorenz1.json", out="lorenz"))
+        1
     """
     given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     paths = sorted({path for source in given for path in _expand(source)})
@@ -45,7 +77,8 @@ def convert(
     in_cache = root / folder_name(name, version)
     destination = in_cache if out is None else Path(out).expanduser().resolve()
     side = {"interventions": interventions, "queries": queries, "episodes": episodes}
-    found = import_paths(paths, side, skip_bad=skip_bad)
+    layout = Layout.checked(columns, drivers, static)
+    found = import_paths(paths, side, None if layout == Layout() else layout, skip_bad=skip_bad)
     header = {"name": name, "version": version}
     stored = create_suite(
         found.episodes, destination, root, header, found.notes, overwrite=overwrite
@@ -55,22 +88,116 @@ def convert(
 
 def from_frame(
     observations: Any,
-    interventions: Any,
+    interventions: Any = None,
     queries: Any = None,
     episodes: Any = None,
     *,
+    columns: Mapping[str, str] | None = None,
+    drivers: Iterable[str | int] = (),
+    static: Iterable[str] = (),
     name: str = "frame",
     version: str = DEFAULT_VERSION,
 ) -> BenchmarkSuite:
-    """A suite of your own paired runs. It lasts as long as this process, unless you save it.
+    """Make a suite of your own tables. It lasts as long as this process, unless you save it.
 
-    Each table is a frame or a path; docs/own-data.md has the optional columns.
-    observations: (episode, time, var, value, regime). interventions: (episode, var, time, value).
-    queries: (episode, var, time). episodes: (episode, structure, unit, ...).
+    Each table is a Polars or pandas frame, a dict of columns, a list of rows, or a path.
+
+    Args:
+        observations: Has `episode` and `time`, and either `var` and `value` or a column for each
+            variable. `regime` is "obs" or "int"; all the episodes have both arms, or the same
+            one. Without it, the rows are "int" if there are interventions, and otherwise "obs".
+            `plan` tells several "int" arms of an episode apart, and each becomes an episode.
+        interventions: Has `episode`, `var`, and `time`, `step`, or `start` and `end`. It may have
+            `value`, `type` and `plan`. An "int" arm needs it.
+        queries: Has `episode`, `var`, and `time` or `step`. It may have `plan`. By default, each
+            variable of an "int" arm that is neither treated nor a driver, at the last time.
+        episodes: Has `episode` and its attributes. Episodes that share a `unit` stay together in
+            splits and intervals, as the plans of an episode always do.
+        columns: Your name for each of our columns, as {"episode": "patient_id"}, in all tables.
+        drivers: The variables whose future a model may know, such as the weather.
+        static: The attribute columns that a model may see, of `episodes` or `observations`.
+        name: The suite's name.
+        version: The suite's version.
+
+    Returns:
+        The suite, with episodes, plans and variables in sorted order.
+
+    Raises:
+        UsageError: An argument is no table, or names a column or variable that is not there.
+        DataError: A table is faulty. The message gives the episode, the row and the cause.
+
+    Example:
+        >>> runs = {"id": "Ann", "time": [0, 1, 2], "dose": [0, 5, 5], "level": [1.0, 1.5, 3.0]}
+        >>> doses = {"id": ["Ann"], "var": ["dose"], "start": [1]}
+        >>> suite = dotime.from_frame(runs, doses, columns={"episode": "id"})
+        >>> suite["Ann"].y_true
+        array([3.])
     """
     folder_name(name, version)
-    found = long_tables.read_episodes([observations], interventions, queries, episodes)
+    side = {"interventions": interventions, "queries": queries, "episodes": episodes}
+    layout = Layout.checked(columns, drivers, static)
+    found = long_tables.read_episodes([observations], side, layout, {})
     stored = create_temporary(found, {"name": name, "version": version}, {})
+    return BenchmarkSuite.over(Source.whole(stored))
+
+
+def from_arrays(
+    x_obs: Any = None,
+    x_int: Any = None,
+    driven: Any = None,
+    queries: Any = None,
+    length: Any = None,
+    times: Any = None,
+    var_names: Sequence[str] | None = None,
+    drivers: Iterable[str | int] = (),
+    episodes: Any = None,
+    static: Iterable[str] = (),
+    *,
+    name: str = "arrays",
+    version: str = DEFAULT_VERSION,
+) -> BenchmarkSuite:
+    """Make a suite of your own arrays. It lasts as long as this process, unless you save it.
+
+    Each array may be NumPy's, masked or a Tensor. NaN and masked cells are missing.
+
+    Args:
+        x_obs: The runs without an intervention, of shape (episodes, steps, variables).
+        x_int: The runs under one, of the same shape. Give either arm, or both. Without `x_obs`,
+            a model sees `x_int` before the first driven step.
+        driven: True at the cells of `x_int` that the intervention set. `x_int` needs it.
+        queries: True at the cells to predict, which are asked in order of step, then variable.
+            By default, each variable of `x_int` that is neither treated nor a driver, at the
+            episode's last step.
+        length: Each episode's number of steps. What follows them is padding.
+        times: The time of each step, of shape (steps,) or (episodes, steps). By default the step.
+        var_names: A name for each variable.
+        drivers: The variables whose future a model may know, by name or position.
+        episodes: A frame or dict of attributes, with a row for each episode, in the arrays' order.
+            Give episodes that are not independent, such as one patient's plans, the same `unit`.
+        static: The columns of `episodes` that a model may see.
+        name: The suite's name.
+        version: The suite's version.
+
+    Returns:
+        The suite, with the episodes in the arrays' order.
+
+    Raises:
+        UsageError: The shapes disagree, or a name is not that of a variable or column.
+        DataError: An episode is faulty, as with no driven cell or a query past its length.
+
+    Example:
+        >>> runs = np.arange(12.0).reshape(2, 3, 2)
+        >>> driven = np.zeros(runs.shape, bool)
+        >>> driven[:, 2, 0] = True
+        >>> suite = dotime.from_arrays(x_int=runs, driven=driven, var_names=["dose", "level"])
+        >>> [episode.y_true.item() for episode in suite]
+        [5.0, 11.0]
+    """
+    folder_name(name, version)
+    arrays = {"x_obs": x_obs, "x_int": x_int, "driven": driven, "queries": queries}
+    arrays |= {"length": length, "times": times}
+    rows = read_arrays(arrays, var_names, episodes, Layout.checked(None, drivers, static))
+    stored = create_temporary(rows, {"name": name, "version": version}, {})
     return BenchmarkSuite.over(Source.whole(stored))
 
 

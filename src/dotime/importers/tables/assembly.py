@@ -1,48 +1,97 @@
 """One episode from its rows in the long tables."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
 from dotime.core.arms import shares_noise
 from dotime.core.episode import Episode
 from dotime.core.facts import Facts
 from dotime.core.ragged import Ragged
+from dotime.errors import UsageError
 from dotime.format.limits import MAX_CELLS
 from dotime.importers.tables.attributes import Attributes
-from dotime.importers.tables.driven_cells import read_intervention
-from dotime.importers.tables.parts import Grid, Part, repeats, rounding, was_float32
+from dotime.importers.tables.driven_cells import no_intervention, read_intervention
+from dotime.importers.tables.layout import Layout
+from dotime.importers.tables.parts import (
+    NO_LABEL,
+    PLAN_NUMBER,
+    ROUNDING,
+    VAR_NUMBER,
+    Grid,
+    Part,
+    Variables,
+    repeats,
+    rounding,
+    was_float32,
+)
 
 MAX_CELLS_PER_ROW = 100  # beyond this an episode is nearly all missing, by some mistake
+Arm = Literal["obs", "int"]
 
 
-def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | None) -> Episode:
-    attributes = Attributes(parts.get("episodes") or replace(parts["observations"], rows=None))
+@dataclass(frozen=True)
+class Study:
+    """What holds for all the episodes in the tables."""
+
+    labels: list[str]  # of the variables, in the order of VAR_NUMBER
+    names_variables: bool  # False if the labels only count from 0
+    names_episodes: bool
+    absent_arm: Arm | None
+    layout: Layout
+
+
+def assemble(
+    parts: dict[str, Part], study: Study, treated_elsewhere: NDArray[Any] | None
+) -> Episode:
+    """`treated_elsewhere` has the VAR_NUMBERs that the episode's other plans drive."""
+    cells, driven = parts["observations"], parts.get("interventions")
+    attributes = _attributes(parts.get("episodes"), cells)
     facts = attributes.facts
-    if (diverged := attributes.flag("diverged")) not in (None, bool(facts.diverged)):
-        facts = facts._replace(diverged=diverged)
-    grid, (x_obs, x_int) = _arms(parts["observations"], var_names, facts)
-    if var_names is not None:
-        facts = facts._replace(var_names=tuple(grid.labels))
-    intervention = read_intervention(parts["interventions"], grid, x_int, attributes)
-    _restore_placeholders(x_obs, x_int, facts)
+    absent = _absent_arm(cells, study.absent_arm or facts.absent_arm)
+    variables = _variables(cells, study, facts)
+    grid, (x_obs, x_int) = _arms(cells, variables)
+    if driven and absent == "int":
+        raise driven.fault("has an intervention, but its observations have no 'int' arm")
+    if driven:
+        intervention, own_schedules = read_intervention(driven, grid, x_int, attributes)
+    elif absent == "int" or attributes.is_exported:
+        intervention, own_schedules = no_intervention(attributes), False
+    else:
+        raise (cells if driven is None else driven).fault("has no intervention")
+    facts = _with_layout(facts, study, variables, attributes)
     for regime, arm in (("obs", x_obs), ("int", x_int)):
-        if not attributes.is_exported and np.isnan(arm).all():
-            raise parts["observations"].fault(f"has no value in its {regime!r} arm")
-    onset = intervention.steps[0] if intervention.steps else None
+        if regime != absent:
+            _restore_placeholders(arm, facts)
+            if not attributes.is_exported and np.isnan(arm).all():
+                raise cells.fault(f"has no value in its {regime!r} arm")
+    onset = intervention.times[0] if intervention.times else None
     if "shared_noise" in attributes.values:
         facts = _with_shared_noise(facts, attributes.flag("shared_noise"), x_obs, x_int, onset)
-    steps, columns, y_true, y_obs = _queries(
-        parts.get("queries"), grid, x_obs, x_int, [*intervention.targets, *facts.hidden]
+
+    # With no intervention, the observational arm is what there is to predict.
+    answers, asked = x_obs if absent == "int" else x_int, parts.get("queries")
+    if asked is None:
+        known = [*intervention.targets, *facts.hidden, *facts.drivers]
+        if treated_elsewhere is not None:
+            known += variables.columns_of(treated_elsewhere).tolist()
+        steps, columns = _default_queries(x_int, known)
+        y_true, y_obs = answers[steps, columns], x_obs[steps, columns]
+    else:
+        steps, columns, y_true, y_obs = _queries(asked, grid, x_obs, answers)
+        if absent and not attributes.is_exported and asked.numbers("y_obs") is not None:
+            raise asked.fault("y_obs needs an episode with both arms")
+    facts = facts._replace(
+        query_steps=tuple(steps.tolist()), absent_arm=absent, own_schedules=own_schedules
     )
-    facts = facts._replace(query_steps=tuple(steps.tolist()))
     if facts.clean_y_obs is not None:
         facts = facts._replace(clean_y_obs=tuple(y_obs.tolist()))
-    elif not np.array_equal(y_obs, x_obs[steps, columns], equal_nan=True):
+    elif not absent and not np.array_equal(y_obs, x_obs[steps, columns], equal_nan=True):
         facts = facts._replace(clean_y_obs=tuple(y_obs.tolist()), measurement_noise=True)
+    facts = attributes.labelled(facts, cells.key if study.names_episodes else None, cells.plan)
     return Episode(
         x_obs,
         x_int,
@@ -52,9 +101,61 @@ def assemble(parts: dict[str, Part], name: str | None, var_names: list[str] | No
         query_time=steps,
         structure=attributes.text("structure"),
         scm_id=attributes.integer("scm_id"),
-        metadata=attributes.metadata(facts, name, onset),
-        obs_times=None if np.array_equal(grid.times, np.arange(len(x_obs))) else grid.times,
+        metadata=attributes.metadata(facts, onset),
+        obs_times=None if (grid.times == np.arange(len(x_obs))).all() else grid.times,
     )
+
+
+def _attributes(part: Part | None, cells: Part) -> Attributes:
+    if not part:
+        return Attributes({}, cells.fault)
+    if len(part) > 1:
+        raise part.fault("has more than one row", 1)
+    values = part.row(0)
+    if PLAN_NUMBER in part:
+        del values[PLAN_NUMBER], values["plan"]
+    return Attributes(values, part.fault)
+
+
+def _absent_arm(cells: Part, expected: Arm | None) -> Arm | None:
+    """An arm may be absent from the whole table, or where an export's metadata says so."""
+    n_intervened = np.count_nonzero(cells["regime"])
+    if 0 < n_intervened < len(cells):
+        return None
+    present, absent = ("int", "obs") if n_intervened else ("obs", "int")
+    if absent != expected:
+        raise cells.fault(
+            f"has only the {present!r} arm, while other episodes have {absent!r}; "
+            "if that is meant, make a suite of each kind"
+        )
+    return expected
+
+
+def _variables(cells: Part, study: Study, facts: Facts) -> Variables:
+    if not study.names_variables:
+        return Variables(study.labels[: cells[VAR_NUMBER].max() + 1])
+    if facts.var_names:
+        recorded = {name: column for column, name in enumerate(facts.var_names)}
+        places = np.array([recorded.get(label, NO_LABEL) for label in study.labels])
+        if (places[cells[VAR_NUMBER]] != NO_LABEL).all():
+            return Variables(facts.var_names, places)
+    return Variables(study.labels)
+
+
+def _with_layout(facts: Facts, study: Study, variables: Variables, attributes: Attributes) -> Facts:
+    layout = study.layout
+    if study.names_variables:
+        facts = facts._replace(var_names=tuple(variables.labels))
+    if layout.drivers:
+        spellings: list[Sequence[str]] = [facts.var_names or (), variables.labels]
+        facts = facts._replace(drivers=layout.driver_columns(*spellings))
+    if layout.static:
+        if attributes.is_exported:
+            known = attributes.values.keys() | attributes.stated_keys
+            if absent := [name for name in layout.static if name not in known]:
+                raise UsageError(f"static: the exported episodes have no attribute {absent[0]!r}")
+        facts = facts._replace(static=layout.static)
+    return facts
 
 
 def _with_shared_noise(
@@ -69,48 +170,40 @@ def _with_shared_noise(
     return facts._replace(shared_noise="unknown" if declared is None else declared)
 
 
-def _arms(part: Part, var_names: list[str] | None, facts: Facts) -> tuple[Grid, NDArray[Any]]:
-    rows = part.rows
-    assert rows is not None
-    clock, values = rows["time"].to_numpy().astype(np.float64), rows["value"].to_numpy()
+def _arms(part: Part, variables: Variables) -> tuple[Grid, NDArray[Any]]:
+    given, values, n_vars = part["time"], part["value"], len(variables.labels)
+    clock, arm = given.astype(np.float64, copy=False), part["regime"].astype(np.int64)
     if not np.isfinite(clock).all():
         raise part.fault("a row has no time", ~np.isfinite(clock))
-    arm = (rows["regime"] == "int").to_numpy()
-    if arm.all() or not arm.any():
-        raise part.fault(f"has only the {rows['regime'][0]!r} arm; it needs 'obs' and 'int'")
-    present = [str(var) for var in rows["var"].unique()]
-    recorded = list(facts.var_names or ())
-    if var_names is None:
-        labels = [str(var) for var in range(max(map(int, present)) + 1)]
-    else:
-        labels = recorded if set(present) <= set(recorded) else var_names
-    columns = Grid(clock, labels).columns(part, rows)
-    times, steps = _distinct_times(clock, arm * len(labels) + columns)
-    shape = (2, len(times), len(labels))
-    if shape[1] * shape[2] > min(MAX_CELLS, MAX_CELLS_PER_ROW * len(rows)):
+    columns = variables.columns_of(part[VAR_NUMBER])
+    times, steps = _distinct_times(clock, arm * n_vars + columns)
+    if len(times) * n_vars > min(MAX_CELLS, MAX_CELLS_PER_ROW * len(part)):
         raise part.fault(
-            f"{shape[1]:,} times x {shape[2]:,} variables from {len(rows):,} rows is over the "
+            f"{len(times):,} times x {n_vars:,} variables from {len(part):,} rows is over the "
             f"limit of {MAX_CELLS:,} cells, or of {MAX_CELLS_PER_ROW} cells a row"
         )
-    is_narrow = rows["time"].dtype == pl.Float32
-    grid = Grid(times, labels, is_narrow or was_float32(times))
-    cells = np.ravel_multi_index((arm.astype(int), steps, columns), shape)
+    is_narrow = given.dtype == np.float32
+    grid = Grid(times, variables, is_narrow or was_float32(times), rounding(times))
+    cells = (arm * len(times) + steps) * n_vars + columns
     if np.bincount(cells).max() > 1:
         again = int(repeats(cells).argmax())
-        cell = "time {time}, var {var!r}, regime {regime!r}".format(**rows.row(again, named=True))
+        cell = "time {time}, var {var!r}, regime {regime!r}".format(**part.row(again))
         hint = "; a float32 may have made two times one" if is_narrow else ""
-        raise part.fault(f"duplicate cell: {cell}{hint}", again)
-    arms = np.full(shape, np.nan, values.dtype)
-    arms.flat[cells] = values
-    return grid, arms
+        raise part.fault(
+            f"duplicate cell: {cell}{hint}; arms are told apart by the columns regime and plan",
+            again,
+        )
+    arms = np.full(2 * len(times) * n_vars, np.nan, values.dtype)
+    arms[cells] = values
+    return grid, arms.reshape(2, len(times), n_vars)
 
 
 def _distinct_times(clock: NDArray[Any], series: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The times and each row's step. 0.1 * 3 and 0.3 are one time, unless a series has both."""
-    times, steps = np.unique(clock, return_inverse=True)
-    is_new = np.diff(times, prepend=-np.inf) > rounding(
-        np.linspace(times[0], times[-1], len(times))
-    )
+    times = np.unique(clock)
+    steps, is_new = times.searchsorted(clock), np.ones(len(times), bool)
+    mean_step = (times[-1] - times[0]) / max(len(times) - 1, 1)
+    is_new[1:] = times[1:] - times[:-1] > ROUNDING * mean_step
     if not is_new.all():
         merged = (is_new.cumsum() - 1)[steps]
         if len(np.unique(series * len(times) + merged)) == len(
@@ -120,45 +213,40 @@ def _distinct_times(clock: NDArray[Any], series: NDArray[Any]) -> tuple[NDArray[
     return times, steps
 
 
+def _default_queries(x_int: NDArray[Any], known: list[int]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each variable that has a value and is not among the `known` ones, at the last time."""
+    present = np.flatnonzero(np.isfinite(x_int).any(axis=0)).tolist()
+    columns = np.array(sorted(set(present) - set(known)), np.int64)
+    return np.full_like(columns, len(x_int) - 1), columns
+
+
 def _queries(
-    part: Part | None,
-    grid: Grid,
-    x_obs: NDArray[Any],
-    x_int: NDArray[Any],
-    excluded: list[int],
+    part: Part, grid: Grid, x_obs: NDArray[Any], answers: NDArray[Any]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[Any], NDArray[Any]]:
     """Each query's step, variable, y_true and y_obs."""
-    given: dict[str, Any] = {"y_true": None, "y_obs": None}
-    if part is None:  # each untreated variable at the last time
-        columns = np.setdiff1d(np.flatnonzero(np.isfinite(x_int).any(axis=0)), excluded)
-        steps = np.full_like(columns, len(x_int) - 1)
-    elif part.rows is None:
-        steps = columns = np.empty(0, np.int64)
-    else:
-        steps, columns, numbers = (
-            grid.steps(part),
-            grid.columns(part, part.rows),
-            part.numbers("query"),
-        )
-        keys = steps * len(grid.labels) + columns if numbers is None else numbers
+    steps = columns = order = np.empty(0, np.int64)
+    if part:
+        steps, columns = grid.steps(part), grid.variables.columns(part)
+        numbers = part.numbers("query")
+        keys = steps * x_obs.shape[1] + columns if numbers is None else numbers
         if (again := repeats(keys)).any():
             raise part.fault("has the same query twice", again)
-        order = np.argsort(keys)
+        order = keys.argsort()
         steps, columns = steps[order], columns[order]
-        given |= {key: found[order] for key in given if (found := part.numbers(key)) is not None}
 
-    def answers(key: str, arm: NDArray[Any]) -> NDArray[Any]:
+    def values(key: str, arm: NDArray[Any]) -> NDArray[Any]:
         stored: NDArray[Any] = arm[steps, columns]
-        return stored if given[key] is None else np.where(np.isnan(given[key]), stored, given[key])
+        if (given := part.numbers(key)) is None:
+            return stored
+        return np.where(np.isnan(given[order]), stored, given[order])
 
-    return steps, columns, answers("y_true", x_int), answers("y_obs", x_obs)
+    return steps, columns, values("y_true", answers), values("y_obs", x_obs)
 
 
-def _restore_placeholders(x_obs: NDArray[Any], x_int: NDArray[Any], facts: Facts) -> None:
+def _restore_placeholders(arm: NDArray[Any], facts: Facts) -> None:
     """An export has NULL for hidden variables and diverged arms, where arrays have zeros."""
-    hidden = [var for var in facts.hidden if var < x_obs.shape[1]]
-    for arm in (x_obs, x_int):
+    if facts.diverged or facts.hidden:
         empty = np.isnan(arm).all(axis=0)
         if facts.diverged and empty.all():
             arm[:] = 0
-        arm[:, [var for var in hidden if empty[var]]] = 0
+        arm[:, [var for var in facts.hidden if var < len(empty) and empty[var]]] = 0

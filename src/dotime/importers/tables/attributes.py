@@ -1,6 +1,7 @@
 """The optional table of episode attributes."""
 
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dotime.core.facts import Facts
@@ -13,13 +14,9 @@ from dotime.core.metadata import (
     with_onset,
 )
 from dotime.errors import DataError
-from dotime.importers.tables.parts import Part
+from dotime.importers.tables.layout import ATTRIBUTES
 from dotime.importers.tables.spreadsheet import LINE
 
-ATTRIBUTES = (
-    *("episode", "name", "structure", "variant", "unit", "scm_id", "tier", "diverged"),
-    *("shared_noise", "metadata", "intervention_type"),
-)
 # The other columns of the `episodes` view, which the arrays settle.
 COMPUTED = (
     *("suite", "n_vars", "length", "onset_step", "last_step", "treated", "n_queries"),
@@ -27,51 +24,71 @@ COMPUTED = (
 )
 # A column that says whether an episode is the only one of its unit.
 ALONE = "is alone in its unit"
+# A column that says whether an episode's key is also what the table calls some unit.
+NAMES_A_UNIT = "is the name of a unit"
 FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_EXPORTED = frozenset({*ATTRIBUTES, *COMPUTED} - {"suite"})
+
+
+def is_export(columns: Iterable[str]) -> bool:
+    return _EXPORTED.issubset(columns)
 
 
 class Attributes:
     """An episode's row in the `episodes` table, which is empty if there is none."""
 
-    def __init__(self, part: Part) -> None:
-        if part.rows is not None and len(part.rows) > 1:
-            raise part.fault("has more than one row", 1)
-        self._fault = part.fault
-        self.values: dict[str, Any] = {} if part.rows is None else part.rows.row(0, named=True)
-        self.values.pop(LINE, None)
-        self._is_alone = self.values.pop(ALONE, True)
-        self.is_exported = self.values.keys() >= {*ATTRIBUTES, *COMPUTED} - {"suite"}
+    def __init__(self, values: dict[str, Any], fault: Callable[[object], DataError]) -> None:
+        self.values, self._fault = values, fault
+        values.pop(LINE, None)
+        self._is_alone = values.pop(ALONE, True)
+        self._names_a_unit = values.pop(NAMES_A_UNIT, False)
+        self.is_exported = is_export(values)
         try:
             self._metadata = parse_metadata(self.text("metadata"))
             # What the row's metadata states. The other columns overrule it.
             self.facts = read_facts(self._metadata, stored=self.is_exported)
         except DataError as error:
             raise self._fault(error) from None
+        if (diverged := self.flag("diverged")) not in (None, bool(self.facts.diverged)):
+            self.facts = self.facts._replace(diverged=diverged)
 
-    def metadata(self, facts: Facts, name: str | None, onset: int | None) -> dict[str, Any]:
-        """The row as metadata that states `facts`.
+    @property
+    def stated_keys(self) -> set[str]:
+        """The attributes that the row has inside its metadata, missing ones included."""
+        return set(self._metadata) - RESERVED_KEYS
 
-        `name` is the episode's key, unless the keys only count from 0.
-        """
+    def labelled(self, facts: Facts, name: str | None, plan: str | None) -> Facts:
+        """`name` is the episode's key, unless the keys only count from 0."""
+        key, unit, variant = self.text("episode"), self.text("unit"), self.text("variant")
+        if plan is not None:
+            if variant not in (None, plan):
+                raise self._fault("its plan is its variant; rename the column variant")
+            # An episode that the user gave no unit does not join one that has its name.
+            unit = unit or facts.unit or (f"episode {name}" if self._names_a_unit else name)
+        elif self.is_exported and name:  # a selection, whose keys were positions in another suite
+            facts, name = facts._replace(source_episode=self.integer("episode")), None
+        elif unit == key and self._is_alone and not name:
+            unit = None  # which is what it gets anyway
+        name, tier = self.text("name") or name or facts.name, self.integer("tier")
+        return facts._replace(
+            name=name if plan is None or name is None else f"{name}/{plan}",
+            variant=plan or variant or facts.variant,
+            unit=unit or facts.unit,
+            tier=facts.tier if tier in (None, facts.tier or 0) else tier,
+        )
+
+    def metadata(self, facts: Facts, onset: int | None) -> dict[str, Any]:
+        """The row as metadata that states `facts`."""
         own = self.values.keys() - {*ATTRIBUTES, *(COMPUTED if self.is_exported else ["suite"])}
         if taken := sorted(own & RESERVED_KEYS):
             raise self._fault(
                 f"the column {taken[0]!r} means something else in metadata; rename it"
             )
-        key, unit = self.text("episode"), self.text("unit")
-        if self.is_exported and name:  # a selection, whose keys were positions in another suite
-            facts, name = facts._replace(source_episode=self.integer("episode")), None
-        elif unit == key and self._is_alone and not name:
-            unit = None  # which is what it gets anyway
-        tier = self.integer("tier")
-        facts = facts._replace(
-            name=self.text("name") or name or facts.name,
-            variant=self.text("variant") or facts.variant,
-            unit=unit or facts.unit,
-            tier=facts.tier if tier in (None, facts.tier or 0) else tier,
-        )
-        attributes = {key: value for key, value in self.values.items() if key in own}
-        return with_facts(plain_metadata(with_onset(self._metadata, onset) | attributes), facts)
+        metadata = with_onset(self._metadata, onset)
+        if own:
+            attributes = {key: value for key, value in self.values.items() if key in own}
+            metadata = plain_metadata(metadata | attributes)
+        return with_facts(metadata, facts)
 
     def text(self, key: str) -> str | None:
         return None if self.values.get(key) is None else str(self.values[key])

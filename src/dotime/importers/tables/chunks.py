@@ -11,11 +11,11 @@ from dotime.importers.tables.table import Table
 BATCH_ROWS = 1_000_000  # large, since a shuffled table makes a piece of each batch for each chunk
 
 
-def read_chunks(table: Table, chunk_of: Mapping[str, int]) -> Iterator[dict[str, pl.DataFrame]]:
-    """For each chunk in turn, its rows by episode. `chunk_of` numbers the chunks from 0."""
+def read_chunks(table: Table, chunk_of: Mapping[str, int]) -> Iterator[pl.DataFrame]:
+    """The rows of each chunk in turn. `chunk_of` numbers the chunks from 0."""
     n_chunks = max(chunk_of.values()) + 1
     if n_chunks == 1:
-        yield _by_episode(table.collect(table.rows))
+        yield table.collect(table.rows)
         return
     # The rows wait in a file that has no name, so a kill leaves nothing behind.
     with tempfile.TemporaryFile() as spill:
@@ -30,9 +30,10 @@ def read_chunks(table: Table, chunk_of: Mapping[str, int]) -> Iterator[dict[str,
             spill.seek(start)
             return pl.read_ipc_stream(spill.read(size))
 
+        no_rows = pl.DataFrame(schema=table.rows.collect_schema())
         for chunk in range(n_chunks):
             places = pieces[chunk]
-            yield _by_episode(pl.concat(read(*place) for place in places)) if places else {}
+            yield pl.concat(read(*place) for place in places) if places else no_rows
 
 
 def _by_chunk(batch: pl.DataFrame, chunk_of: Mapping[str, int]) -> dict[int, pl.DataFrame]:
@@ -48,7 +49,3 @@ def _by_chunk(batch: pl.DataFrame, chunk_of: Mapping[str, int]) -> dict[int, pl.
     )
     groups = numbered.partition_by("chunk", as_dict=True)
     return {chunk: batch[group["row"]] for (chunk,), group in groups.items()}
-
-
-def _by_episode(rows: pl.DataFrame) -> dict[str, pl.DataFrame]:
-    return {str(key): part for (key,), part in rows.partition_by("episode", as_dict=True).items()}

@@ -11,7 +11,7 @@ from dotime.importers.tables.dates import UnclearDate, parse_dates
 from dotime.importers.tables.parts import ROUNDING
 from dotime.importers.tables.table import CLOCK_COLUMNS, Table
 
-SERIES = ("episode", "var", "regime")
+SERIES = ("episode", "var", "regime", "plan")
 
 
 def on_one_clock(observations: Sequence[Table], others: Sequence[Table]) -> list[Table]:
@@ -108,8 +108,9 @@ def _loses_digits(table: Table, name: str, dtype: pl.DataType) -> bool:
 
 def _check_steps(table: Table) -> None:
     """Refuse times that a float would move by more than counts as rounding."""
+    series = [name for name in SERIES if name in table.columns]
     time = col("time").to_physical().cast(pl.Float64)
-    gap = col("time").to_physical().diff().over(SERIES, order_by="time")
+    gap = col("time").to_physical().diff().over(series, order_by="time")
     too_fine = (gap > 0) & (gap * ROUNDING < time.abs() * (np.finfo(np.float64).eps / 2))
     if len(row := table.first(too_fine)):
         raise table.fault(

@@ -3,76 +3,81 @@
 from typing import Any
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
 from dotime.core.intervention import InterventionSpec, InterventionType
 from dotime.importers.tables.attributes import Attributes
-from dotime.importers.tables.parts import Grid, Part, repeats, rounding
+from dotime.importers.tables.parts import PLAN_NUMBER, VAR_NUMBER, Grid, Part, repeats
 from dotime.importers.tables.spreadsheet import LINE
+
+TYPES = frozenset(InterventionType)
+WINDOW_COLUMNS = {"episode", "plan", "var", "start", "value", "type", LINE, VAR_NUMBER, PLAN_NUMBER}
+
+
+def no_intervention(attributes: Attributes) -> InterventionSpec:
+    stated = attributes.text("intervention_type") if attributes.is_exported else None
+    return InterventionSpec([], [], InterventionType(stated or "hard"), 0.0)
 
 
 def read_intervention(
     part: Part, grid: Grid, x_int: NDArray[Any], attributes: Attributes
-) -> InterventionSpec:
-    if part.rows is None:
-        if not attributes.is_exported:
-            raise part.fault("has no intervention")
-        stated = attributes.text("intervention_type") or "hard"
-        return InterventionSpec([], [], InterventionType(stated), 0.0)
-    steps, rows = _driven_steps(part, part.rows, grid)
-    columns, kind = grid.columns(part, part.rows)[rows], _declared_type(part, part.rows)
+) -> tuple[InterventionSpec, bool]:
+    """The intervention, and whether its variables have schedules of their own."""
+    steps, rows = _driven_steps(part, grid)
+    columns, kind = grid.variables.columns(part)[rows], _declared_type(part)
     given = part.numbers("value")
     values = np.full(len(rows), np.nan) if given is None else given[rows]
     if kind == InterventionType.SOFT and np.isnan(values).any():
         raise part.fault("a soft intervention needs its value", int(rows[np.isnan(values)][0]))
-    times, targets = np.unique(steps), np.unique(columns)
-    levels = np.empty((len(times), len(targets)))
+    times, targets = sorted(set(steps.tolist())), sorted(set(columns.tolist()))
+    levels = np.full((len(times), len(targets)), np.nan)
     cells = np.searchsorted(times, steps) * len(targets) + np.searchsorted(targets, columns)
     if len(again := rows[repeats(cells)]):
         raise part.fault("duplicate cell: a variable is driven twice at one time", int(again[0]))
-    if len(cells) < levels.size:
-        raise part.fault("its variables are driven at different times; they must share them")
-    levels.flat[cells] = np.where(np.isnan(values), x_int[steps, columns], values)
+    values = np.where(np.isnan(values), x_int[steps, columns], values)
+    levels.flat[cells] = values
+    own_schedules = len(cells) < levels.size
+    if own_schedules and len(empty := rows[~np.isfinite(values)]):
+        raise part.fault("a driven cell has no value, here or in the 'int' arm", int(empty[0]))
     order = attributes.values.get("treated")
-    if not isinstance(order, list) or sorted(order) != targets.tolist():
-        order = targets.tolist()
-    if (levels == levels.flat[0]).all():
-        return InterventionSpec(
-            order, times.tolist(), kind or InterventionType.HARD, float(levels.flat[0])
-        )
+    if not isinstance(order, list) or sorted(order) != targets:
+        order = targets
+    is_constant = (values == values[0]).all()
+    kind = kind or (InterventionType.HARD if is_constant else InterventionType.TIME_VARYING)
+    if is_constant and not own_schedules:
+        return InterventionSpec(order, times, kind, float(values[0])), False
     stored = levels[:, np.searchsorted(targets, order)]
-    return InterventionSpec(order, times.tolist(), kind or InterventionType.TIME_VARYING, stored)
+    return InterventionSpec(order, times, kind, stored), own_schedules
 
 
-def _driven_steps(part: Part, rows: pl.DataFrame, grid: Grid) -> tuple[NDArray[Any], NDArray[Any]]:
+def _driven_steps(part: Part, grid: Grid) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each driven cell's step, and the row that it comes from: a row is a time or a window."""
-    if "start" not in rows and "end" not in rows:
-        return grid.steps(part), np.arange(len(rows))
-    if set(rows.columns) <= {"episode", "var", "start", "value", "type", LINE}:
-        # With any other column this is left an error, since that may be the end by another name.
-        rows = rows.with_columns(end=np.inf)
-    if "start" not in rows or "end" not in rows:
+    if "start" not in part and "end" not in part:
+        return grid.steps(part), np.arange(len(part))
+    # With any other column a lack of `end` is an error, since that may be it by another name.
+    if "start" not in part or not ("end" in part or part.block.names <= WINDOW_COLUMNS):
         raise part.fault("a window needs the columns start and end; an empty end is the last time")
-    starts, ends = rows["start"].to_numpy(), rows["end"].fill_null(np.inf).to_numpy()
-    starts, ends = grid.snapped(part, starts), grid.snapped(part, ends)
+    ends = part["end"] if "end" in part else np.full(len(part), np.nan)
+    ends = np.where(np.isnan(ends), ends.dtype.type(np.inf), ends)
+    starts, ends = grid.snapped(part, part["start"]), grid.snapped(part, ends)
     if (empty := np.isnan(starts)).any():
         raise part.fault("a row has no start", empty)
-    if (early := ~(starts >= grid.times[0] - rounding(grid.times))).any():
+    if (early := ~(starts >= grid.times[0] - grid.slack)).any():
         cause = f"start {starts[early][0]} is not within its times, from {grid.times[0]}"
         raise part.fault(cause, early)
     windows = grid.windows(starts, ends)
     if not all(windows):
         cause = "has no observations between an intervention's start and end"
         raise part.fault(cause, list(map(bool, windows)).index(False))
-    return np.concatenate(windows), np.arange(len(rows)).repeat(list(map(len, windows)))
+    return np.concatenate(windows), np.arange(len(part)).repeat(list(map(len, windows)))
 
 
-def _declared_type(part: Part, rows: pl.DataFrame) -> InterventionType | None:
-    kinds = {str(kind).lower() for kind in rows["type"].drop_nulls()} if "type" in rows else set()
-    if len(kinds) > 1 or not kinds <= set(InterventionType):
-        given = rows["type"].cast(pl.String).str.to_lowercase()
-        odd = ~given.is_in(list(InterventionType)) | (given != given.drop_nulls()[0])
+def _declared_type(part: Part) -> InterventionType | None:
+    if "type" not in part:
+        return None
+    given = [None if kind is None or kind != kind else str(kind).lower() for kind in part["type"]]
+    kinds = list(dict.fromkeys(filter(None, given)))
+    if odd := [kind for kind in kinds if kind != kinds[0] or kind not in TYPES]:
         cause = f"needs one type of {', '.join(InterventionType)}, not {sorted(kinds)}"
-        raise part.fault(cause, odd.arg_true()[0])
-    return InterventionType(kinds.pop()) if kinds else None
+        raise part.fault(cause, given.index(odd[0]))
+    return InterventionType(kinds[0]) if kinds else None

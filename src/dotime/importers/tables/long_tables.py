@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,93 +10,161 @@ import polars as pl
 from polars import col
 
 from dotime.core.episode import Episode
-from dotime.errors import first_few
-from dotime.importers.tables.assembly import assemble
-from dotime.importers.tables.attributes import ALONE, ATTRIBUTES
+from dotime.errors import UsageError, first_few
+from dotime.importers.tables.assembly import Arm, Study, assemble
 from dotime.importers.tables.chunks import read_chunks
 from dotime.importers.tables.clock import on_one_clock
-from dotime.importers.tables.parts import Part
-from dotime.importers.tables.spreadsheet import LINE
-from dotime.importers.tables.table import CLOCK_COLUMNS, Table, read_table, stack, with_regimes
+from dotime.importers.tables.episode_table import episode_table
+from dotime.importers.tables.layout import ATTRIBUTES, Layout
+from dotime.importers.tables.observations import LONG, Observations, read_observations
+from dotime.importers.tables.parts import NO_LABEL, PLAN_NUMBER, VAR_NUMBER, Block, Part
+from dotime.importers.tables.plans import by_plan, check_one_plan, treated_in_any
+from dotime.importers.tables.table import CLOCK_COLUMNS, Table, open_table, stack, typed
 from dotime.progress import progress
 
 CHUNK_ROWS = 4_000_000  # of observations in memory at once
+SIDE_NUMBERS = {
+    "interventions": (*CLOCK_COLUMNS, "step", "value"),
+    "queries": ("time", "step", "query", "y_true", "y_obs"),
+}
 
 
 def read_episodes(
-    observations: Sequence[Any], interventions: Any, queries: Any, episodes: Any
+    observations: Sequence[Any], side: Mapping[str, Any], layout: Layout, notes: dict[str, Any]
 ) -> Iterator[Episode]:
-    tables = _open(observations, interventions, queries, episodes)
+    """`side` may have interventions, queries and episodes. `notes` gets any "wide_columns"."""
+    tables = _open(observations, side, layout, notes)
     values = tables["observations"]
     sizes = dict(values.collect(values.rows.group_by("episode").len()).iter_rows())
-    labels = values.collect(values.rows.select(col("var").unique()))["var"].to_list()
+    kinds = values.collect(values.rows.select("var", "regime").unique())
+    labels = kinds["var"].unique().to_list()
     if not sizes:
         raise values.fault("has no rows")
     for key, seen in (("episode", sizes), ("var", labels)):
         if None in seen:
             raise values.fault(f"a row has no {key}", values.first(col(key).is_null()))
-    for table in tables.values():
-        _check_keys(table, {str(key) for key in sizes})
+    known = {str(key) for key in sizes}
+    for role in list(tables)[1:]:
+        _check_keys(tables[role], known)
     _check_spellings(values, labels)
     ids, variables = _in_order(list(sizes)), [str(label) for label in _in_order(labels)]
+    plans = _plans(tables)
     # Keys that only count from 0 are positions. Any others are names, and are kept.
-    named = [str(key) for key in ids] != _counting(len(ids))
-    var_names = None if variables == _counting(len(variables)) else variables
+    study = Study(
+        variables,
+        names_variables=variables != _counting(len(variables)),
+        names_episodes=bool(plans) or [str(key) for key in ids] != _counting(len(ids)),
+        absent_arm=_absent_arm(set(kinds["regime"]), tables),
+        layout=layout,
+    )
     chunks = list(_chunks(ids, sizes))
     chunk_of = {key: number for number, chunk in enumerate(chunks) for key in chunk}
     readers = {role: read_chunks(table, chunk_of) for role, table in tables.items()}
     with progress("Converting", len(ids), "episodes") as advance:
         for chunk in chunks:
-            parts = {role: next(reader) for role, reader in readers.items()}
+            blocks = {
+                role: Block(tables[role], _numbered(next(reader), role, variables, plans))
+                for role, reader in readers.items()
+            }
             for key in chunk:
-                found = {
-                    role: Part(tables[role], key, rows.pop(key, None))
-                    for role, rows in parts.items()
-                }
-                yield assemble(found, key if named else None, var_names)
+                yield from _episodes(
+                    {r: block.part(key) for r, block in blocks.items()}, study, plans
+                )
                 advance(1)
+            del blocks  # before the next ones are read
+
+
+def _episodes(parts: dict[str, Part], study: Study, plans: list[str]) -> Iterator[Episode]:
+    if plans:
+        treated = treated_in_any(parts.get("interventions"))
+        yield from (assemble(own, study, treated) for own in by_plan(parts, plans))
+        return
+    for role in SIDE_NUMBERS.keys() & parts.keys():
+        check_one_plan(parts[role])
+    yield assemble(parts, study, None)
 
 
 def _open(
-    observations: Sequence[Any], interventions: Any, queries: Any, episodes: Any
+    observations: Sequence[Any], side: Mapping[str, Any], layout: Layout, notes: dict[str, Any]
 ) -> dict[str, Table]:
-    keys = ("episode", "var")
-    columns = (*keys, "time", "value", "regime")
-    files = [
-        with_regimes(read_table(one, "observations", columns, numbers=columns[2:4], labels=keys))
-        for one in observations
-    ]
-    for file in files:
-        _check_one_suite(file)
-    files = [replace(file, rows=file.rows.select(*columns, LINE)) for file in files]
-    numbers = (*CLOCK_COLUMNS, "step", "value")
-    labels = (*keys, "type")
-    timed = {
-        "interventions": read_table(
-            interventions, "interventions", keys, numbers=numbers, labels=labels
+    timed, episodes = {}, None
+    for role, numbers in SIDE_NUMBERS.items():
+        if side.get(role) is not None:
+            labels = ["episode", "var", "type", "plan"]
+            table = open_table(side[role], role, labels[:2], [*labels, *numbers], layout.headers)
+            unused = table.rows.drop(set(CLOCK_COLUMNS) - set(numbers), strict=False)
+            timed[role] = typed(replace(table, rows=unused), numbers=numbers, labels=labels)
+    if side.get("episodes") is not None:
+        known = [*ATTRIBUTES, "plan", *layout.static]
+        episodes = open_table(side["episodes"], "episodes", ["episode"], known, layout.headers)
+        episodes = typed(episodes, labels=ATTRIBUTES)
+    described = episodes.columns if episodes else []
+    regime = "int" if "interventions" in timed else "obs"
+    files = [read_observations(one, layout, described, regime) for one in observations]
+    _check_columns(files, [*described, *(n for t in timed.values() for n in t.columns)], layout)
+    if wide := {name for file in files for name in file.wide_columns}:
+        notes["wide_columns"] = _in_order(list(wide))
+    clocked = on_one_clock([file.long for file in files], list(timed.values()))
+    long, columns = clocked[: len(files)], list(LONG)
+    if any("plan" in table.columns for table in long):
+        no_plan = pl.lit(None, pl.String)
+        long = [
+            t if "plan" in t.columns else replace(t, rows=t.rows.with_columns(plan=no_plan))
+            for t in long
+        ]
+        columns.append("plan")
+        episodes = episodes and typed(episodes, labels=["plan"])
+    tables = {"observations": stack(long, columns)}
+    tables |= zip(timed, clocked[len(files) :], strict=True)
+    episodes = episode_table(episodes, [file.attributes for file in files], layout.static)
+    return tables | ({"episodes": episodes} if episodes else {})
+
+
+def _check_columns(files: list[Observations], elsewhere: list[str], layout: Layout) -> None:
+    present = {*elsewhere, *(name for file in files for name in file.headers)}
+    if absent := [theirs for ours, theirs in layout.columns.items() if ours not in present]:
+        raise UsageError(f"columns: no table has the column {absent[0]!r}")
+    if any("regime" in file.headers for file in files):
+        for file in (file for file in files if "regime" not in file.headers):
+            raise file.long.fault(
+                "lacks the column regime, which the other observations have; "
+                "if it holds interventions, give it with --interventions"
+            )
+
+
+def _absent_arm(regimes: set[str], tables: dict[str, Table]) -> Arm | None:
+    if "int" in regimes and "interventions" not in tables:
+        raise UsageError(
+            f"{tables['observations'].origin} has an 'int' arm, so it needs a table of "
+            "interventions; give that as interventions=, or with --interventions FILE"
         )
-    }
-    if queries is not None:
-        asked = ("time", "step", "query", "y_true", "y_obs")
-        table = read_table(queries, "queries", keys, numbers=asked, labels=keys)
-        timed["queries"] = replace(table, rows=table.rows.drop("start", "end", strict=False))
-    clocked = on_one_clock(files, list(timed.values()))
-    tables = {
-        "observations": stack(clocked[: len(files)], columns),
-        **dict(zip(timed, clocked[len(files) :], strict=True)),
-    }
-    if episodes is not None:
-        table = read_table(episodes, "episodes", ["episode"], labels=ATTRIBUTES)
-        alone = col("unit").is_unique() if "unit" in table.columns else pl.lit(True)
-        tables["episodes"] = replace(table, rows=table.rows.with_columns(alone.alias(ALONE)))
-    return tables
+    return "obs" if "obs" not in regimes else "int" if "int" not in regimes else None
 
 
-def _check_one_suite(table: Table) -> None:
-    if "suite" in table.columns:
-        suites = table.collect(table.rows.select(col("suite").unique().sort()))["suite"].to_list()
-        if len(suites) > 1:
-            raise table.fault(f"mixes the suites {first_few(suites)}, whose episode keys overlap")
+def _plans(tables: dict[str, Table]) -> list[str]:
+    """All that the tables name, or none if the observations name none."""
+    found: set[str] = set()
+    for table in tables.values():
+        if "plan" in table.columns:
+            named = table.rows.select(col("plan").cast(pl.String).unique())
+            found.update(filter(None, table.collect(named)["plan"]))
+        if not found:
+            break
+    return _in_order(list(found))
+
+
+def _numbered(
+    rows: pl.DataFrame, role: str, variables: list[str], plans: list[str]
+) -> pl.DataFrame:
+    def number(name: str, labels: list[str]) -> pl.Expr:
+        found = col(name).cast(pl.String).cast(pl.Enum(labels), strict=False)
+        return found.to_physical().cast(pl.Int32).fill_null(NO_LABEL)
+
+    if role != "episodes":
+        rows = rows.with_columns(number("var", variables).alias(VAR_NUMBER))
+    if plans and "plan" in rows:
+        rows = rows.with_columns(number("plan", plans).alias(PLAN_NUMBER))
+    return rows
 
 
 def _check_keys(table: Table, known: set[str]) -> None:
@@ -116,7 +184,7 @@ def _check_spellings(table: Table, labels: list[Any]) -> None:
         spellings.setdefault(folded, []).append(label)
     for alike in (group for group in spellings.values() if len(group) > 1):
         rows = table.rows.filter(col("var").is_in(alike))
-        cells = rows.group_by("episode", "time", "regime")
+        cells = rows.group_by({"episode", "time", "regime", "plan"} & set(table.columns))
         if table.collect(cells.len().select(col("len").max())).item() == 1:
             raise table.fault(
                 f"the variables {alike[0]!r} and {alike[1]!r} never occur at one time, so they may "

@@ -8,6 +8,30 @@ from dotime.errors import DataError
 
 MISSING = ["", "na", "n/a", "#n/a", "null", "none"]
 FLAGS = {"true": 1.0, "false": 0.0}
+NUMBER = r"^[+\-\u2212]?[\d\s.,']*\d\.?([eE][+-]?\d+)?$"
+
+
+def has_numbers(text: pl.Series) -> bool:
+    """Whether a column is meant as numbers: it has one, or nothing at all."""
+    words = _words(text)
+    return words.is_empty() or bool(_is_number(words).any())
+
+
+def is_quantity(text: pl.Series) -> bool:
+    """Whether text measures something, as 41.5 does, and is no label, as 007 or 3a is."""
+    words = _words(text)
+    if words.str.contains(r"^(0\d+|\d{16,})$").any():
+        return False
+    return bool(_is_number(words).all() or words.str.contains(r"^-?\d+[.,]\d+$").any())
+
+
+def _words(text: pl.Series) -> pl.Series:
+    words = text.drop_nulls().str.strip_chars().str.to_lowercase()
+    return words.filter(~words.is_in([*MISSING, "nan"]))
+
+
+def _is_number(words: pl.Series) -> pl.Series:
+    return words.str.contains(NUMBER) | words.is_in([*FLAGS, "inf", "-inf"])
 
 
 def parse_numbers(

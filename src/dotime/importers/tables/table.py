@@ -1,7 +1,8 @@
 """A frame, Parquet file or CSV from a user, with known columns in known types."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,10 +43,14 @@ class Table:
 
     def place(self, row: pl.DataFrame | None) -> str:
         """Where the first of these rows is: a CSV's line, or else its position from 0."""
-        if row is None or row.is_empty() or LINE not in row:
+        if row is None or row.is_empty() or LINE not in row or row[LINE][0] is None:
             return self.origin
         file = self.files[row[FILE][0]] if FILE in row else self
         return f"{file.origin}: {'line' if file.separator else 'row'} {row[LINE][0]}"
+
+    def require(self, names: Collection[str]) -> None:
+        if missing := [name for name in names if name not in self.columns]:
+            raise self.fault(f"lacks the column {', '.join(missing)}; it has {self.columns}")
 
     def first(self, condition: pl.Expr) -> pl.DataFrame:
         return self.collect(self.rows.filter(condition).head(1))
@@ -67,17 +72,31 @@ def read_table(
     numbers: Collection[str] = (),
     labels: Collection[str] = (),
 ) -> Table:
-    """`numbers` become floats and `labels` integers or text. Both match in any letter case.
+    """`numbers` become floats and `labels` integers or text. Both match in any letter case."""
+    table = open_table(source, role, required, [*numbers, *labels])
+    return typed(table, numbers=numbers, labels=labels)
 
-    Any of the CLOCK_COLUMNS among the `numbers` is left for `on_one_clock` to finish.
+
+def open_table(
+    source: Any,
+    role: str,
+    required: Collection[str],
+    optional: Collection[str],
+    headers: Mapping[str, str] | None = None,
+) -> Table:
+    """The table with our names for the columns that we know, and its cells as they are.
+
+    `headers` gives the name for a user's header, by its `column_key`.
     """
     require_polars("reading a table")
     is_file = isinstance(source, str | os.PathLike)
     origin = str(source) if is_file else role
-    known = {*required, *numbers, *labels, "suite"}
+    known = {*required, *optional, "suite"}
+    names = {name: name for name in known}
+    names |= {header: name for header, name in (headers or {}).items() if name in known}
 
     def key_of(header: str) -> str:
-        return key if (key := column_key(header)) in known else header
+        return names.get(column_key(header), header)
 
     with _blaming(origin):
         rows, separator = (
@@ -89,14 +108,21 @@ def read_table(
         table = Table(origin, rows, separator)
         stored = table.columns
         keys = list(map(key_of, stored))
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise table.fault(f"has the column {repeated[0]!r} twice")
-        if missing := [name for name in required if name not in keys]:
-            raise table.fault(f"lacks the column {', '.join(missing)}; it has {stored}")
+        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+            both = " and ".join(repr(name) for name in stored if key_of(name) == repeated[0])
+            raise table.fault(f"has the column {repeated[0]!r} twice, as {both}")
         table = replace(table, rows=rows.rename(dict(zip(stored, keys, strict=True))))
-        rows = _with_numbers(table, [name for name in numbers if name in keys])
+        table.require(required)
+        return table
+
+
+def typed(table: Table, *, numbers: Collection[str] = (), labels: Collection[str] = ()) -> Table:
+    """Any of the CLOCK_COLUMNS among the `numbers` is left for `on_one_clock` to finish."""
+    with _blaming(table.origin):
+        present = set(table.columns)
+        rows = _with_numbers(table, [name for name in numbers if name in present])
         schema = rows.collect_schema()
-        rows = rows.with_columns(_label(name, schema[name]) for name in labels if name in keys)
+        rows = rows.with_columns(_label(name, schema[name]) for name in labels if name in present)
         return replace(table, rows=rows)
 
 
@@ -115,11 +141,11 @@ def stack(files: Sequence[Table], columns: Sequence[str]) -> Table:
     return Table(origin, pl.concat(parts, how="vertical_relaxed"), files=tuple(files))
 
 
-def with_regimes(table: Table) -> Table:
+def with_regimes(table: Table, advice: str = "") -> Table:
     spellings = table.collect(table.rows.select(col("regime").cast(pl.String).unique()))["regime"]
     meaning = {text: REGIMES.get(str(text).strip().lower()) for text in spellings}
     if strays := [text for text, regime in meaning.items() if regime is None]:
-        found = "empty" if strays[0] is None else repr(strays[0])
+        found = "empty" if strays[0] is None else f"{strays[0]!r}{advice}"
         row = table.first(col("regime").cast(pl.String).eq_missing(strays[0]))
         raise table.fault(f"regime must be 'obs' or 'int', not {found}", row)
     regime = col("regime").cast(pl.String).replace_strict(meaning, return_dtype=pl.String)
