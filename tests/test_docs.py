@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -33,10 +34,31 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def write_tumours():
+    """The simulator's files, or made-up ones in which each volume grows by 1% of the largest."""
+    rng = np.random.default_rng(0)
+    for name in ("train.npz", "test_sequences.npz"):
+        if SHARED.exists():
+            shutil.copyfile(SHARED / "tumour" / name, name)
+            continue
+        lengths, days = rng.integers(6, 12, 40) * 1.0, np.arange(12)
+        ids = {} if name == "train.npz" else {"patient_ids_all_trajectories": np.arange(40.0) // 2}
+        np.savez(
+            name,
+            cancer_volume=11.503465 * days * (days <= lengths[:, None]),
+            chemo_application=rng.integers(0, 2, (40, 12)) * 1.0,
+            radio_application=rng.integers(0, 2, (40, 12)) * 1.0,
+            sequence_lengths=lengths,
+            patient_types=np.arange(40.0) // 2 % 3,
+            **ids,
+        )
+
+
 @pytest.fixture
 def reader(tmp_path, cache, monkeypatch):
     """What a reader has: a folder with the Interfere archive, and Zenodo, here on loopback."""
     monkeypatch.chdir(tmp_path)
+    write_tumours()
     if SHARED.exists():
         shutil.copyfile(
             SHARED / "interfere" / "InterfereBenchmark-sample.zip", "InterfereBenchmark.zip"
@@ -73,6 +95,23 @@ def test_a_pages_examples_run(page):
             assert result.exit_code == 0, result.output
             if shown and (SHARED.exists() or "demo" in words):
                 assert sorted(result.stdout.splitlines()) == sorted(shown.splitlines())
+
+
+@pytest.mark.usefixtures("reader")
+def test_the_tumour_page_gives_the_scores_of_holding_the_last_volume():
+    (code,), names = blocks(ROOT / "docs" / "tumour.md", "python"), {}
+    assert len(code.splitlines()) < 30
+    exec(code, names)
+    expected = [0.5346, 0.8033, 1.0049, 1.1563, 1.7552] if SHARED.exists() else [1, 2, 3, 4, 5]
+    assert names["scores"]["score"].to_list() == pytest.approx(expected, abs=5e-5)
+    assert names["test"].query("SELECT count(DISTINCT unit) FROM episodes").item() == 20
+    assert sum(len(batch["id"]) for batch in names["batches"]) == (200 if SHARED.exists() else 40)
+    if SHARED.exists():
+        runs, shared = names["load"](SHARED / "tumour" / "test_one_step.npz")
+        last = (np.arange(runs.shape[1]) == shared["length"][:, None] - 1)[..., None]
+        one_step = dotime.from_arrays(x_int=runs, driven=last & [False, True, True], **shared)
+        rmse = dotime.evaluate("AR1", one_step).pooled["rmse"]
+        assert 100 * rmse / 1150.3465 == pytest.approx(2.5522, abs=5e-5)
 
 
 @pytest.mark.parametrize("sql", blocks(ROOT / "docs" / "sql.md", "sql"))
