@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from dotime.interfere.scenario import Scenario
     from dotime.plotting.episode import plot
     from dotime.published.registry import SuiteMetadata, available_suites
-    from dotime.scoring.comparison import compare
     from dotime.scoring.evaluation import evaluate
-    from dotime.scoring.predictions import score
+    from dotime.scoring.leaderboard import compare
     from dotime.scoring.results import Results
+    from dotime.scoring.self_reported import score
     from dotime.suite.benchmark_suite import BenchmarkSuite
     from dotime.suite.conversion import convert, from_arrays, from_frame
     from dotime.suite.export import export
@@ -49,7 +49,7 @@ _HOMES = {
     "SuiteMetadata": "published.registry",
     "available_suites": "published.registry",
     "collate": "inputs.batches",
-    "compare": "scoring.comparison",
+    "compare": "scoring.leaderboard",
     "connect": "suite.sql",
     "convert": "suite.conversion",
     "evaluate": "scoring.evaluation",
@@ -60,7 +60,7 @@ _HOMES = {
     "open_suite": "suite.opening",
     "plot": "plotting.episode",
     "query": "suite.sql",
-    "score": "scoring.predictions",
+    "score": "scoring.self_reported",
     "validate": "suite.validation",
 }
 

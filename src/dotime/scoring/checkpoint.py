@@ -11,7 +11,7 @@ import numpy as np
 
 from dotime.errors import DataError, UsageError
 from dotime.files import atomic_file
-from dotime.scoring.job import Outcome
+from dotime.scoring.runner import Outcome
 
 FORMAT = "dotime checkpoint 1"
 MIN_RERUN = 16  # episodes

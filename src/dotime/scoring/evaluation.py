@@ -10,13 +10,13 @@ from dotime import baselines
 from dotime.core.numbers import whole_number
 from dotime.errors import ModelError, UsageError, unknown
 from dotime.files import StrPath
+from dotime.interfere.stages import is_method
 from dotime.progress import progress
 from dotime.scoring.checkpoint import open_checkpoint
-from dotime.scoring.job import Job, Outcome
 from dotime.scoring.parallel import runner
 from dotime.scoring.results import Results
-from dotime.scoring.stages import is_method
-from dotime.scoring.task import Protocol, Task
+from dotime.scoring.runner import Job, Outcome
+from dotime.scoring.selection import Protocol, Task
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 

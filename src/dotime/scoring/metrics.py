@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dotime.scoring.stages import STAGE_COLUMNS, STAGES
+from dotime.interfere.stages import STAGE_COLUMNS, STAGES
 
 Floats = NDArray[np.float64]
 Sums = Mapping[str, Floats]

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from dotime.errors import DotimeError, ModelError, UsageError, first_few
-from dotime.scoring.job import Job, Outcome
+from dotime.scoring.runner import Job, Outcome
 
 Runner = Callable[[Sequence[int]], Generator[Outcome, None, None]]
 

@@ -10,9 +10,9 @@ from polars import col
 
 from dotime.errors import DataError, UsageError
 from dotime.files import StrPath
+from dotime.interfere.stages import STAGE_COLUMNS, STAGES
 from dotime.scoring.metrics import Tally
 from dotime.scoring.results_file import read_results, write_results
-from dotime.scoring.stages import STAGE_COLUMNS, STAGES
 
 POSITION = "position of the row"
 QUERY_COLUMNS = ("query", "var", "step", "time", "self_query", "y_true", "y_obs", "effect")

@@ -12,7 +12,7 @@ from dotime.core.numbers import one_per_query
 from dotime.core.tensors import with_tensors
 from dotime.errors import ModelError
 from dotime.inputs.problem import Problem, problems_in
-from dotime.scoring import stages
+from dotime.interfere import stages
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.views.source import Source
 

@@ -9,8 +9,8 @@ from polars import col
 
 from dotime.errors import UsageError, unknown
 from dotime.files import digest
+from dotime.interfere.stages import STAGE_COLUMNS
 from dotime.scoring.results import QUERY_COLUMNS, QUERY_COLUMNS_OF_MODELS, Results, Run
-from dotime.scoring.stages import STAGE_COLUMNS
 from dotime.store import index_schema
 from dotime.store.admission import admit
 from dotime.store.forks import require_polars

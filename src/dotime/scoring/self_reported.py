@@ -12,11 +12,11 @@ from dotime.baselines.naive import Zero
 from dotime.core.episode import Episode
 from dotime.core.numbers import whole_number
 from dotime.importers.tables.table import Table
-from dotime.scoring import stages
-from dotime.scoring.job import Job
+from dotime.interfere import stages
 from dotime.scoring.prediction_table import CELL_KEYS, keyed_rows, open_predictions, refuse
 from dotime.scoring.results import Results
-from dotime.scoring.task import Protocol, Task
+from dotime.scoring.runner import Job
+from dotime.scoring.selection import Protocol, Task
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 
