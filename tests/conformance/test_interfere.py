@@ -5,6 +5,7 @@ import warnings
 import zipfile
 
 import numpy as np
+import polars as pl
 import pytest
 
 import dotime
@@ -83,4 +84,37 @@ def test_a_real_method_scores_the_same_in_two_processes(suite, interfere):
         dotime.evaluate(interfere.VAR(), suite[::4], workers=workers, on_error="record")
         for workers in (1, 2)
     ]
-    assert runs[0].rows.equals(runs[1].rows)
+    assert runs[0].queries.equals(runs[1].queries)
+
+
+def test_a_real_method_runs_on_dotime_episodes(interfere):
+    continuous = dotime.open_suite(SHARED / "released" / "dot-Continuous-v1-1.0.0")
+    episodes = continuous.where("intervention_type != 'soft'").sample(60)
+    results = dotime.evaluate(interfere.VAR(), episodes, both_arms=True)
+    assert results.pooled["n"] + results.pooled["n_self_queries"] == 60
+    # Inside the window, the treatment is the dose.
+    dosed = results.queries.filter("self_query", pl.col("step") <= pl.col("last_step"))
+    assert len(dosed)
+    assert dosed["prediction"].to_list() == pytest.approx(dosed["y_true"].to_list(), abs=1e-6)
+    # With no intervention, it is statsmodels' own forecast from the history.
+    from statsmodels.tsa.api import VAR
+
+    problem = next(episodes.filter("back_door").problems())
+    history, (step,), (var,) = problem.history, problem.query_time_idx, problem.query_target
+    by_hand = VAR(history.astype(float)).fit(1).forecast(history[-1:], step - problem.onset + 1)
+    found = results.queries.filter(episode=problem.id)["obs_prediction"].item()
+    assert found == pytest.approx(by_hand[-1, var])
+
+
+def test_a_statsmodels_forecaster_runs_on_interfere_through_frames(suite, interfere):
+    from statsmodels.tsa.api import AutoReg
+
+    def autoregression(problem):
+        past, future = (frame.drop("step", "time") for frame in problem.frames())
+        target = past[problem.var_names[problem.query_target[0]]].to_numpy()
+        fit = AutoReg(target, 2, exog=past[future.columns].to_numpy()).fit()
+        return fit.forecast(len(future), exog=future.to_numpy())
+
+    results = dotime.evaluate(autoregression, suite)
+    assert results.pooled["n_episodes"] == 30
+    assert results.pooled["relative_rmse"] < 1

@@ -20,7 +20,7 @@ def test_paired_intervals_separate_models_whose_own_intervals_overlap(demo):
     ]
     best, _, worst = board.iter_rows(named=True)
     assert worst["ci_low"] < best["ci_high"]
-    assert worst["difference"] == pytest.approx(0.01 * best["rmse"])
+    assert worst["difference"] == pytest.approx(0.01 * best["scaled_mae"])
     assert worst["difference_ci_low"] == pytest.approx(0.01 * best["ci_low"])
     pairs = dotime.compare([far, near, twin], metric="mae", pairwise=True)
     assert pairs.select("model", "versus", "win_rate").rows() == [

@@ -6,28 +6,13 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import dotime
+from tests.scoring.models import Drift
 from tests.support import arms, interfere_document, random_suite, row, write_json, write_release
 
 
 def noisy_mean(problem):
     noise = np.random.default_rng(problem.id).normal(size=len(problem.query_target))
     return problem.history.sum(0)[problem.query_target] / (problem.onset + 1) + noise
-
-
-class Drift:
-    """An Interfere-style method: the last row, plus `step`."""
-
-    def __init__(self, step=0.0):
-        self.step = step
-
-    def fit(self, t, endog, exog):
-        assert not hasattr(self, "fitted")
-        self.fitted = True
-        endog[:] = 0  # it is the method's own to change
-
-    def simulate(self, t, prior_states, prior_t, intervention):
-        endog, _ = intervention.split_exog(np.tile(prior_states[-1], (len(t), 1)))
-        return intervention.combine_exog(endog + self.step, intervention.eval_at_times(t))
 
 
 def rmse(errors):
@@ -112,9 +97,9 @@ def test_results_are_saved_whole(tmp_path):
     results = dotime.evaluate(noisy_mean, random_suite(0)[0])
     results.save(tmp_path / "it's [1].parquet")
     loaded = dotime.Results.load(tmp_path / "it's [1].parquet")
-    assert_frame_equal(loaded.rows, results.rows)
+    assert_frame_equal(loaded.queries, results.queries)
     assert (loaded.run, repr(loaded)) == (results.run, repr(results))
-    results.rows.write_parquet(tmp_path / "plain.parquet")
+    results.queries.write_parquet(tmp_path / "plain.parquet")
     with pytest.raises(dotime.DataError, match="not a file of results"):
         dotime.Results.load(tmp_path / "plain.parquet")
 
@@ -173,7 +158,7 @@ def test_a_method_goes_through_the_three_stages(benchmark_folder):
     assert dotime.evaluate("AR1", suite).pooled["relative_rmse"] == 1
 
 
-def test_a_failed_stage_scores_as_holding_the_last_row(benchmark_folder, demo):
+def test_a_failed_stage_scores_as_holding_the_last_row(benchmark_folder):
     with pytest.raises(dotime.ModelError, match=r"episode 0 \(High/A\): .* in the forecast stage"):
         dotime.evaluate(Drift(math.inf), benchmark_folder)
     pooled = dotime.evaluate(Drift(math.inf), benchmark_folder, on_error="record").pooled
@@ -183,8 +168,6 @@ def test_a_failed_stage_scores_as_holding_the_last_row(benchmark_folder, demo):
         0,
     )
     assert (pooled["relative_rmse"], pooled["win_rate"]) == (1, 0)
-    with pytest.raises(dotime.UsageError, match="Interfere files only"):
-        dotime.evaluate(Drift(), demo)
 
 
 def test_cells_with_no_true_value_are_left_out_and_counted(tmp_path):
@@ -205,7 +188,7 @@ def test_trajectories_score_like_the_method_that_made_them(benchmark_folder):
         for step in episode.intervention.window
     )
     expected = dotime.evaluate(Drift(0.5), suite)
-    assert_frame_equal(dotime.score(cells.reverse(), suite).rows, expected.rows)
+    assert_frame_equal(dotime.score(cells.reverse(), suite).queries, expected.queries)
     assert dotime.score(cells.filter(regime="int"), suite).pooled["rmse"] == expected.pooled["rmse"]
     with pytest.raises(dotime.DataError, match=r"no finite prediction for .* = \(0, obs, 31, 1\)"):
         dotime.score(cells.with_row_index().filter(pl.col("index") != 1), suite)

@@ -28,7 +28,7 @@ def test_rows_match_by_key(seed, keys):
     shuffled = expected.queries.select("episode", *keys, "prediction").sample(
         fraction=1, shuffle=True, seed=0
     )
-    assert_frame_equal(dotime.score(shuffled, suite).rows, expected.rows)
+    assert_frame_equal(dotime.score(shuffled, suite).queries, expected.queries)
 
 
 def test_files_score_like_frames(demo, results, table, tmp_path):
@@ -36,7 +36,7 @@ def test_files_score_like_frames(demo, results, table, tmp_path):
     text = table.drop("query").rename(str.upper).write_csv(separator=";", decimal_comma=True)
     (tmp_path / "p.csv").write_text(f"\ufeffMy model;\n{text};\n\n")
     for name in ("p.parquet", "p.csv"):
-        assert_frame_equal(dotime.score(tmp_path / name, demo[:8]).rows, results.rows)
+        assert_frame_equal(dotime.score(tmp_path / name, demo[:8]).queries, results.queries)
 
 
 @pytest.mark.parametrize(
@@ -110,3 +110,22 @@ def test_scored_predictions_are_self_reported_and_still_compare(demo, results, t
         assert dict(board.select("model", "self_reported").rows()) == {"mine": True, "Mean": False}
     with pytest.raises(dotime.UsageError, match="different settings"):
         dotime.compare(scored, results, with_future)
+
+
+def test_names_of_other_episodes_are_not_taken_for_positions(numbered):
+    suite, _ = numbered
+    with pytest.raises(dotime.DataError, match="episode keys could be indices or names"):
+        dotime.score({"episode": [1], "query": [0], "prediction": [0.0]}, suite.take(["2"]))
+
+
+@pytest.mark.parametrize("column", ["var", "step", "time"])
+def test_a_column_that_disagrees_with_the_query_is_refused(demo, results, column):
+    table = results.queries.select("episode", "query", column, "prediction")
+    assert dotime.score(table, demo[:8]).pooled == results.pooled
+    with pytest.raises(dotime.DataError, match=f"{column} is .* but the query's is"):
+        dotime.score(table.with_columns(pl.col(column) - 1), demo[:8])
+
+
+def test_cells_that_no_query_asks_for_are_counted(demo):
+    cells = demo[:2].query("SELECT *, value AS prediction FROM observations")
+    assert f"{len(cells) - 2} predicted cells not scored" in repr(dotime.score(cells, demo[:2]))

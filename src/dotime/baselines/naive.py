@@ -48,7 +48,7 @@ class Mean:
             A number for each query.
         """
         history = to_numpy(problem.history)
-        means = np.add.reduce(history, 0, np.float64) / max(len(history), 1)
+        means = history.cumsum(0, np.float64)[-1:].sum(0) / max(len(history), 1)
         return means[to_numpy(problem.query_target)]
 
 

@@ -35,11 +35,12 @@ def scoring_options(command: Command) -> Command:
             type=click.IntRange(0),
             default=0,
             show_default=True,
-            help="For the bootstrap.",
+            help="For the bootstrap, and a method's generators.",
         ),
         click.option(
             "--observed-future", is_flag=True, help="The model sees the whole observational arm."
         ),
+        click.option("--both-arms", is_flag=True, help="Score the arm with no intervention too."),
         click.option(
             "--protocol",
             type=click.Choice(["default", "published"]),
@@ -55,9 +56,13 @@ def scoring_options(command: Command) -> Command:
 
 @click.command()
 @click.argument("suite")
-@click.option("-m", "--model", required=True, help="Zero, Mean, AR1, or package.module:Name.")
+@click.option("-m", "--model", required=True, help="A baseline's name, or package.module:Name.")
 @click.option("--torch", is_flag=True, help="Give the model Tensors.")
 @click.option("--workers", type=click.IntRange(1), default=1, help="The number of processes.")
+@click.option(
+    "--batch-size", type=click.IntRange(1), default=64, help="Problems for each predict_batch."
+)
+@click.option("--in-sample", is_flag=True, help="Allow runs that the model was trained on.")
 @click.option("--checkpoint", type=FILE, help="Keep progress here, and resume from it.")
 @click.option(
     "--on-error",
@@ -111,6 +116,7 @@ def score(
     """Score a CSV or Parquet file of predictions.
 
     Its columns are (episode, query, prediction), or (episode, regime, step, var, prediction).
+    A quantile column gives each row's level.
 
     \b
     Example:
@@ -123,7 +129,7 @@ def score(
 
 @click.command()
 @click.argument("results", nargs=-1, required=True, type=FILE)
-@click.option("--metric", help="Default: rmse, or for Interfere the relative RMSE.")
+@click.option("--metric", help="Default: the suite's default metric.")
 @click.option("--pairwise", is_flag=True, help="A row for each pair of models.")
 @click.option(
     "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the bootstrap."

@@ -1,50 +1,52 @@
 """Interfere's three stages: fit, forecast, and refit to forecast the response."""
 
-import inspect
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dotime.core.episode import Episode
-from dotime.core.numbers import real_array
+from dotime.core.metadata import file_layout
+from dotime.interfere.methods import FittedMethod
 from dotime.interfere.scenario import Scenario
+from dotime.interfere.signals import Floats
 
-Floats = NDArray[np.float64]
-
+STAGE_OF_ARM = {"obs": "forecast", "int": "response"}
 # Each stage's intervention and its true states.
 STAGES = {
     "forecast": ("obs_intervention", "forecast_states"),
     "response": ("do_intervention", "causal_resp_states"),
 }
 STAGE_ERRORS = ("rmse", "rmse_target", "rmse_endogenous", "hold_rmse")
-STAGE_COLUMNS = tuple(f"{stage}_{error}" for stage in STAGES for error in STAGE_ERRORS)
 
 
-def is_method(model: object) -> bool:
-    return hasattr(model, "fit") and hasattr(model, "simulate")
+def has_stages(episode: Episode) -> bool:
+    return bool(file_layout(episode.metadata))
 
 
 def run_stage(method: Any, scenario: Scenario, stage: str, seed: list[int]) -> Floats:
-    """Fit a fresh copy of `method` and simulate. It gets copies, and no future but the driven."""
-    method, intervention = deepcopy(method), deepcopy(scenario[STAGES[stage][0]])
-    method.fit(scenario.train_t.copy(), *intervention.split_exog(scenario.train_states.copy()))
-    # The library's default generator is shared, so results would depend on the order of work.
-    takes_rng = "rng" in inspect.signature(method.simulate).parameters
-    states = method.simulate(
-        scenario.forecast_t.copy(),
-        prior_states=scenario.train_states.copy(),
-        prior_t=scenario.train_t.copy(),
-        intervention=intervention,
-        **({"rng": np.random.default_rng(seed)} if takes_rng else {}),
-    )
-    states, truth = real_array(states).astype(np.float64), scenario[STAGES[stage][1]]
-    if states.shape != truth.shape:
-        raise ValueError(f"simulate returned shape {states.shape}, not {truth.shape}")
+    """Fit a fresh copy of `method` and simulate. It gets no future but the driven columns."""
+    signals, truth = (scenario[key] for key in STAGES[stage])
+    training = scenario.train_t, scenario.train_states
+    fitted = FittedMethod(method, *training, signals, seed)
+    states = fitted.simulate(scenario.forecast_t, *training, signals)
     if not np.isfinite(states[np.isfinite(truth)]).all():
         raise ValueError("simulate returned a value that is not finite")
     return states
+
+
+def states_from_cells(
+    episode: Episode, stage: str, steps: Any, variables: Any, values: Any
+) -> tuple[Floats, Any]:
+    """A stage's states from predicted cells, and the (step, var) of the cells that it lacks.
+
+    What a method is given need not be predicted: the first row and the driven columns.
+    """
+    signals, truth = (episode.scenario[key] for key in STAGES[stage])
+    states, first = hold(episode.scenario, stage), episode.intervention.window[0]
+    states[1:, np.delete(np.arange(episode.n_vars), signals.iv_idxs)] = np.nan
+    inside = steps >= first
+    states[steps[inside] - first, variables[inside]] = values[inside]
+    return states, np.argwhere(np.isfinite(truth) & ~np.isfinite(states)) + np.array([first, 0])
 
 
 def hold(scenario: Scenario, stage: str) -> Floats:
@@ -53,12 +55,6 @@ def hold(scenario: Scenario, stage: str) -> Floats:
     states: Floats = np.tile(scenario.train_states[-1], (len(truth), 1))
     states[:, intervention.iv_idxs] = truth[:, intervention.iv_idxs]
     return states
-
-
-def held_answers(episode: Episode) -> list[float]:
-    """The baseline at the queries. A method is given one row more than a Problem's history."""
-    answers: list[float] = episode.scenario.train_states[-1, episode.query_target].tolist()
-    return answers
 
 
 def stage_errors(scenario: Scenario, stage: str, states: Floats) -> dict[str, float | None]:

@@ -143,7 +143,7 @@ def _predicted(episode: Episode, predictions: Any) -> dict[str, NDArray[Any]]:
         if rows is None:
             cells["int"][steps, columns] = one_per_query(predictions, len(steps))
             return cells
-        if "step" not in rows:
+        if not {"step", "var"} <= set(rows.columns):
             queries = rows["query"].to_numpy() if "query" in rows else [0]
             rows = rows.with_columns(step=steps[queries], var=columns[queries])
         for regime, grid in cells.items():
@@ -155,7 +155,7 @@ def _predicted(episode: Episode, predictions: Any) -> dict[str, NDArray[Any]]:
 
 
 def _own_results(episode: Episode, results: Results) -> NDArray[Any]:
-    own = results.queries.filter(episode=episode.id)
+    own = results._queries.drop_nulls("query").filter(episode=episode.id)
     truth, scored = to_numpy(episode.y_true).ravel(), own["y_true"].to_numpy()
     if len(truth) != len(scored) or ((truth != scored) & np.isfinite(scored)).any():
         raise UsageError(f"these results, on {results.run.suite}, did not score this episode")
@@ -172,7 +172,8 @@ def _own_rows(episode: Episode, predictions: Any) -> pl.DataFrame:
     variables = pl.LazyFrame(
         {"episode": [episode.id] * len(names), "var": range(len(names)), "name": names}
     )
-    return keyed_rows(table, itself, variables)
+    rows = keyed_rows(table, itself, variables)
+    return rows.filter(pl.col("quantile").round(6) == 0.5) if "quantile" in rows else rows
 
 
 def _names(episode: Episode) -> list[str]:

@@ -1,1 +1,4 @@
-"""Scoring models and predictions, without showing them the answers."""
+"""Scoring is one line: adapters -> predictions -> metrics -> results -> leaderboard.
+
+`evaluation` feeds it from a model through the `runner`, and `self_reported` from a table.
+"""

@@ -9,23 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from dotime.errors import DataError, UsageError
+from dotime.errors import DataError, ModelError, UsageError
 from dotime.files import atomic_file
-from dotime.scoring.runner import Outcome
+from dotime.scoring.predictions import EpisodePrediction, Predictions
 
-FORMAT = "dotime checkpoint 1"
+FORMAT = "dotime checkpoint 2"
 MIN_RERUN = 16  # episodes
 RERUN_SHARE = 0.02
+
+Rerun = Callable[[list[int]], Iterable[EpisodePrediction]]
 
 
 @contextmanager
 def open_checkpoint(
-    path: Path, run: dict[str, Any], rerun: Callable[[list[int]], Iterable[Outcome]]
-) -> Iterator[tuple[list[Outcome], Callable[[Outcome], None]]]:
-    """Yield the episodes answered so far, and a function that adds an outcome.
+    path: Path, run: dict[str, Any], predictions: Predictions, rerun: Rerun
+) -> Iterator[Callable[[EpisodePrediction], None]]:
+    """Add the episodes answered so far to `predictions`, and yield a function that keeps one more.
 
     Nothing tells whether a model was edited, so `rerun` must give a sample of the answers again.
-    Failed episodes are left out, since the cause may have been mended.
+    Failed episodes are not kept, since the cause may be mended.
     """
     header = {"format": FORMAT, **run}
     if not path.exists() or not path.stat().st_size:
@@ -33,20 +35,21 @@ def open_checkpoint(
             draft.write_text(json.dumps(header) + "\n")
     with path.open("r+b") as file:
         _check_header(path, file.readline(1 << 20), header)
-        outcomes, end = [], file.tell()
+        answered, end = [], file.tell()
         for number, line in enumerate(file, 2):
             if line.endswith(b"\n"):  # a kill can tear the last line
-                outcomes.append(_parse(path, number, line))
+                found = _restore(path, number, line, predictions)
+                answered += [found.episode] * bool(np.size(found.values))  # type: ignore[arg-type]
                 end += len(line)
-        outcomes = [outcome for outcome in outcomes if "error" not in outcome]
-        _check_answers(path, outcomes, rerun)
+        _check_answers(path, sorted(set(answered)), predictions, rerun)
         file.truncate(end)
     with path.open("ab", buffering=0) as log:
 
-        def add(outcome: Outcome) -> None:
-            log.write(json.dumps(outcome).encode() + b"\n")
+        def keep(found: EpisodePrediction) -> None:
+            if found.error is None:
+                log.write(json.dumps(found._asdict(), default=np.ndarray.tolist).encode() + b"\n")
 
-        yield outcomes, add
+        yield keep
 
 
 def _check_header(path: Path, line: bytes, expected: dict[str, Any]) -> None:
@@ -54,36 +57,51 @@ def _check_header(path: Path, line: bytes, expected: dict[str, Any]) -> None:
         found = json.loads(line)
     except ValueError:
         found = None
-    if not isinstance(found, dict) or found.get("format") != FORMAT:
+    if not isinstance(found, dict) or not str(found.get("format")).startswith("dotime checkpoint"):
         raise UsageError(f"{path} exists and is not a checkpoint; choose another path")
+    if found["format"] != FORMAT:
+        raise UsageError(
+            f"{path} is the checkpoint of another release of dotime; "
+            "finish the run with that release, or delete it or choose another path"
+        )
     for key, value in expected.items():
         if found.get(key) != value:
-            raise UsageError(
-                f"{path} is the checkpoint of another run: its {key} is {found.get(key)!r}, "
-                f"not {value!r}; delete it or choose another path"
-            )
+            raise _of_another_run(path, f"its {key} is {found.get(key)!r}, not {value!r}")
 
 
-def _check_answers(
-    path: Path, outcomes: list[Outcome], rerun: Callable[[list[int]], Iterable[Outcome]]
-) -> None:
-    answered = {o["episode"]: o["prediction"] for o in outcomes if o["prediction"]}
+def _check_answers(path: Path, answered: list[int], kept: Predictions, rerun: Rerun) -> None:
     size = min(max(MIN_RERUN, int(RERUN_SHARE * len(answered))), len(answered))
-    for outcome in rerun(sorted(random.Random(0).sample(sorted(answered), size))):
-        # Not exactly equal, since a GPU adds numbers in no fixed order.
-        earlier = answered[outcome["episode"]]
-        if not np.allclose(outcome["prediction"], earlier, rtol=1e-5, atol=0, equal_nan=True):
-            raise UsageError(
-                f"{path} is the checkpoint of another run: its model gave other predictions for "
-                f"episode {outcome['episode']}; delete it or choose another path"
-            )
+    for found in rerun(sorted(random.Random(0).sample(answered, size))):
+        _, own = kept.place(found.episode)
+        same = found.levels == kept.levels and _agree(found.values, kept.values[:, own])
+        if not same or not (
+            kept.obs_values is None or _agree(found.obs_values, kept.obs_values[own])
+        ):
+            cause = f"its model gave other predictions for episode {found.episode}"
+            raise _of_another_run(path, cause)
 
 
-def _parse(path: Path, number: int, line: bytes) -> Outcome:
+def _agree(now: Any, earlier: Any) -> bool:
+    """Not exactly equal, since a GPU adds numbers in no fixed order."""
+    return now is not None and np.allclose(now, earlier, rtol=1e-5, atol=0)
+
+
+def _of_another_run(path: Path, cause: str) -> UsageError:
+    return UsageError(
+        f"{path} is the checkpoint of another run: {cause}; delete it or choose another path"
+    )
+
+
+def _restore(path: Path, number: int, line: bytes, predictions: Predictions) -> EpisodePrediction:
     try:
-        outcome: Outcome = json.loads(line)
-        if Outcome.__required_keys__ <= outcome.keys():
-            return outcome
-    except (ValueError, AttributeError):
+        found = EpisodePrediction(**json.loads(line))
+        values = np.array(found.values, np.float64)
+        found = found._replace(levels=tuple(found.levels), values=values)
+        position, own = predictions.place(found.episode)
+        fits = values.shape[1:] == (own.stop - own.start,) and np.isfinite(values).all()
+        if fits and predictions.episodes[position] == found.episode:
+            predictions.add(found)
+            return found
+    except (ValueError, TypeError, IndexError, AttributeError, ModelError):
         pass
     raise DataError(f"{path}: line {number} is damaged; delete that line, or the checkpoint")

@@ -1,152 +1,281 @@
-"""The metrics, as functions of sums over units, so that a bootstrap is one matrix product."""
+"""The metrics. Each is a function of sums, so that a bootstrap over units is a matrix product.
 
-from collections.abc import Callable, Mapping
-from typing import Any
+To add one, write its class and list it in `metrics_for`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
-import polars as pl
-from numpy.typing import NDArray
 
-from dotime.interfere.stages import STAGE_COLUMNS, STAGES
-
-Floats = NDArray[np.float64]
-Sums = Mapping[str, Floats]
+from dotime.scoring.predictions import Levels, quantile_column
+from dotime.scoring.scored_rows import ScoredRows
 
 DIRECTION_THRESHOLD = 0.1
 RELATIVE_LIMITS = (0.01, 100)
-DRAWS = 1000
+
+Values = Any  # an array with a number for each row, unit or resample; or one number
 
 
-class Tally:
-    """The sums, for each unit, of some rows of a `Results`. A null y_true marks an unscored row."""
+@dataclass(frozen=True)
+class Arm:
+    """The columns that hold one arm's true and predicted values."""
 
-    def __init__(self, rows: pl.DataFrame, *, effects: bool, relative: bool) -> None:
-        self._units = (rows["unit"].rank("dense") - 1).to_numpy().astype(np.intp)
-        self.n_units = int(self._units.max(initial=-1)) + 1
-        self.sums: dict[str, Floats] = {}
-        self.formulas: dict[str, Callable[[Sums], Floats]] = {}
-        self._rows, self._scored = rows, rows["y_true"].is_not_null().to_numpy()
-        y, predicted, y_obs = (rows[name].to_numpy() for name in ("y_true", "prediction", "y_obs"))
-        with np.errstate(all="ignore"):
-            self._add_errors(y, predicted)
-            self._add_direction("dir_acc_level", y, predicted)
-            if effects:
-                self._add_direction("dir_acc_effect", y - y_obs, predicted - y_obs)
-                self._add_direction(
-                    "dir_acc_effect_of_mean", y - y_obs, rows["mean"].to_numpy() - y_obs
-                )
-            if relative:
-                self._add_relative(y, predicted)
+    prefix: str  # of its metrics' names
+    truth: str
+    prediction: str
+    failed: str
 
-    def values(self, sums: Sums) -> dict[str, Floats]:
-        with np.errstate(all="ignore"):
-            return {name: formula(sums) for name, formula in self.formulas.items()}
+    def counted(self, rows: ScoredRows) -> Values:
+        return rows.scored & ~np.isnan(rows[self.truth])
 
-    def total(self) -> dict[str, float]:
-        totals: dict[str, Any] = {name: column.sum() for name, column in self.sums.items()}
-        return {name: float(value) for name, value in self.values(totals).items()}
+    def errors(self, rows: ScoredRows) -> Values:
+        return rows[self.prediction] - rows[self.truth]
 
-    def draws(self, seed: int) -> dict[str, Floats]:
-        """Each metric in each resample of the units. Equal units and seeds give equal resamples."""
-        rng, n = np.random.default_rng(seed), self.n_units
-        if n < 2:
-            return {name: np.full(DRAWS, np.nan) for name in self.formulas}
-        sums = np.array(list(self.sums.values()))
-        with np.errstate(all="ignore"):
-            drawn = np.array(
-                [sums @ np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(DRAWS)]
-            )
-        return self.values(dict(zip(self.sums, drawn.T, strict=True)))
 
-    def summary(self, seed: int) -> dict[str, float]:
-        """Counts, then each metric with its 95% interval."""
-        rows, total, draws = self._rows, self.total(), self.draws(seed)
-        summary: dict[str, float] = {
-            "n": int(self._scored.sum()),
-            "n_episodes": rows["episode"].n_unique(),
-            "n_units": self.n_units,
+INTERVENED = Arm("", "y_true", "prediction", "failed")
+OBSERVATIONAL = Arm("obs_", "y_obs", "obs_prediction", "obs_failed")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """By default, the mean of `losses` over the queries that count."""
+
+    arm: Arm = INTERVENED
+
+    label: ClassVar[str]
+    # For ranking: 1 if lower is better, -1 if higher is, and 0 if one unit has no useful value.
+    sign: ClassVar[int] = 1
+    # What its first term adds up, if that is an error that one unit can dominate.
+    total: ClassVar[str | None] = None
+    has_interval: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return self.arm.prefix + self.label
+
+    def counted(self, rows: ScoredRows) -> Values:
+        return self.arm.counted(rows)
+
+    def losses(self, rows: ScoredRows) -> Values:
+        raise NotImplementedError
+
+    def terms(self, rows: ScoredRows) -> list[Values]:
+        """Numbers for each row, which are summed over the rows that count."""
+        return [self.losses(rows), 1]
+
+    def value(self, *sums: Values) -> Values:
+        return sums[0] / sums[1]
+
+    def details(self, *sums: float) -> dict[str, float]:
+        """Other figures to report beside the value."""
+        return {}
+
+
+class MAE(Metric):
+    label, total = "mae", "absolute error"
+
+    def losses(self, rows: ScoredRows) -> Values:
+        return abs(self.arm.errors(rows))
+
+
+class ScaledMAE(MAE):
+    label, total = "scaled_mae", "scaled error"
+
+    def losses(self, rows: ScoredRows) -> Values:
+        return super().losses(rows) / rows["scale"]
+
+
+class RMSE(Metric):
+    label, total = "rmse", "squared error"
+
+    def losses(self, rows: ScoredRows) -> Values:
+        return self.arm.errors(rows) ** 2
+
+    def value(self, *sums: Values) -> Values:
+        return np.sqrt(super().value(*sums))
+
+
+class NMSE(Metric):
+    """The mean squared error over the variance of the true values."""
+
+    label, sign = "nmse", 0
+
+    def terms(self, rows: ScoredRows) -> list[Values]:
+        truth, counted = rows[self.arm.truth], self.counted(rows)
+        centred = truth - (truth[counted].mean() if counted.any() else 0)
+        return [self.arm.errors(rows) ** 2, 1, centred, centred**2]
+
+    def value(self, *sums: Values) -> Values:
+        errors, count, total, squares = sums
+        variation = squares - total**2 / count
+        return np.where(variation > 1e-12 * squares, errors / variation, np.nan)
+
+
+class R2(NMSE):
+    label = "r2"
+
+    def value(self, *sums: Values) -> Values:
+        return 1 - super().value(*sums)
+
+
+class LevelDirection(Metric):
+    """The share of right signs. A failure is a miss, whatever stands in for it."""
+
+    label, sign = "dir_acc_level", -1
+
+    def origin(self, rows: ScoredRows) -> Values:
+        return 0
+
+    def counted(self, rows: ScoredRows) -> Values:
+        return rows.scored & (abs(rows[self.arm.truth] - self.origin(rows)) >= DIRECTION_THRESHOLD)
+
+    def losses(self, rows: ScoredRows) -> Values:
+        origin, arm = self.origin(rows), self.arm
+        is_right = np.sign(rows[arm.prediction] - origin) == np.sign(rows[arm.truth] - origin)
+        return is_right & ~rows.flags(arm.failed)
+
+    def details(self, *sums: float) -> dict[str, float]:
+        accuracy, count = self.value(*sums), int(sums[1])
+        prefix, kind = self.arm.prefix, self.label.removeprefix("dir_acc_")
+        return {
+            f"{prefix}dir_n_valid_{kind}": count,
+            f"{prefix}dir_acc_se_{kind}": float(np.sqrt(accuracy * (1 - accuracy) / sums[1])),
+            f"{prefix}dir_acc": float(accuracy),  # the effect's comes later, and replaces it
         }
-        for name, value in total.items():
-            summary[name] = value
-            if name != "dir_acc_effect_of_mean":
-                summary[f"{name}_ci_low"], summary[f"{name}_ci_high"] = interval(draws[name])
-        for kind in (kind for kind in ("level", "effect") if f"dir_acc_{kind}" in total):
-            accuracy, count = total[f"dir_acc_{kind}"], int(self.sums[f"dir_acc_{kind} n"].sum())
-            error = (accuracy * (1 - accuracy) / count) ** 0.5 if count else np.nan
-            summary |= {
-                f"dir_n_valid_{kind}": count,
-                f"dir_acc_se_{kind}": error,
-                "dir_acc": accuracy,
-            }
-        if STAGE_COLUMNS[0] in rows:
-            # Scales differ by thousands between systems, so raw errors are shown within one only.
-            means = rows.unique("episode", maintain_order=True).select(STAGE_COLUMNS).mean().row(0)
-            for name, mean in zip(STAGE_COLUMNS, means, strict=True):
-                summary[name] = mean if self.n_units == 1 and mean is not None else np.nan
-        return summary
 
-    def _add(self, name: str, values: Any, where: Any, units: Any = None) -> None:
-        units = self._units if units is None else units
-        self.sums[name] = np.bincount(units, np.where(where, values, 0), self.n_units).astype(float)
 
-    def _add_errors(self, y: Floats, predicted: Floats) -> None:
-        centred = y - (y[self._scored].mean() if self._scored.any() else 0)
-        terms = {
-            "n": 1,
-            "se": (predicted - y) ** 2,
-            "ae": abs(predicted - y),
-            "y": centred,
-            "yy": centred**2,
-        }
-        for name, values in terms.items():
-            self._add(name, values, self._scored)
+class EffectDirection(LevelDirection):
+    label = "dir_acc_effect"
 
-        def nmse(sums: Sums) -> Floats:
-            variation = sums["yy"] - sums["y"] ** 2 / sums["n"]
-            return np.where(variation > 1e-12 * sums["yy"], sums["se"] / variation, np.nan)
+    def origin(self, rows: ScoredRows) -> Values:
+        return rows["y_obs"]
 
-        self.formulas |= {
-            "rmse": lambda sums: np.sqrt(sums["se"] / sums["n"]),
-            "mae": lambda sums: sums["ae"] / sums["n"],
-            "nmse": nmse,
-            "r2": lambda sums: 1 - nmse(sums),
-        }
 
-    def _add_direction(self, name: str, target: Floats, predicted: Floats) -> None:
-        valid = abs(target) >= DIRECTION_THRESHOLD
-        self._add(f"{name} n", 1, valid)
-        self._add(name, np.sign(predicted) == np.sign(target), valid)
-        self.formulas[name] = lambda sums: sums[name] / sums[f"{name} n"]
+@dataclass(frozen=True)
+class EffectDirectionOfMean(EffectDirection):
+    """What a model that ignores the intervention scores, which is not 0.5."""
 
-    def _add_relative(self, y: Floats, predicted: Floats) -> None:
-        rows = self._rows
-        _, first, episode = np.unique(rows["episode"], return_index=True, return_inverse=True)
+    arm: Arm = Arm("", "y_true", "mean", failed="")
+    label, sign, has_interval = "dir_acc_effect_of_mean", 0, False
 
-        def root_error(values: Floats) -> Floats:
-            errors = np.bincount(episode, np.where(self._scored, (values - y) ** 2, 0))
-            return np.sqrt(errors / np.bincount(episode, self._scored))
+    def details(self, *sums: float) -> dict[str, float]:
+        return {}
 
-        self._add_ratio("", root_error(predicted), root_error(rows["hold"].to_numpy()), first)
-        for stage in STAGES if STAGE_COLUMNS[0] in rows else ():
+
+class EffectRMSE(RMSE):
+    """A failure in either arm predicts no effect."""
+
+    label, total = "effect_rmse", "squared error of the effect"
+
+    def counted(self, rows: ScoredRows) -> Values:
+        return rows.scored & rows.flags("shared_noise") & ~np.isnan(rows["effect"])
+
+    def losses(self, rows: ScoredRows) -> Values:
+        failed = rows.flags("failed") | rows.flags("obs_failed")
+        predicted = np.where(failed, 0, rows["prediction"] - rows["obs_prediction"])
+        return (predicted - rows["effect"]) ** 2
+
+
+@dataclass(frozen=True)
+class Pinball(Metric):
+    levels: Levels = ()
+    label, total = "pinball", "quantile loss"
+
+    def losses(self, rows: ScoredRows) -> Values:
+        errors = ((q, rows["y_true"] - rows[quantile_column(q)]) for q in self.levels)
+        return sum(np.maximum(q * error, (q - 1) * error) for q, error in errors) / len(self.levels)
+
+
+class ScaledPinball(Pinball):
+    label, total = "scaled_pinball", "scaled quantile loss"
+
+    def losses(self, rows: ScoredRows) -> Values:
+        return super().losses(rows) / rows["scale"]
+
+
+@dataclass(frozen=True)
+class Coverage(Metric):
+    """The share of true values inside the widest interval. A failure covers nothing."""
+
+    levels: Levels = ()
+    label, sign = "coverage", 0
+
+    def losses(self, rows: ScoredRows) -> Values:
+        low, high = (rows[quantile_column(self.levels[end])] for end in (0, -1))
+        return (low <= rows["y_true"]) & (rows["y_true"] <= high) & ~rows.flags("failed")
+
+
+@dataclass(frozen=True)
+class RelativeRMSE(Metric):
+    """The geometric mean, over episodes, of the RMSE over that of holding the last row.
+
+    With a `stage`, the RMSEs are those of that stage's whole trajectory, not of the queries.
+    """
+
+    stage: str | None = None
+    label = "relative_rmse"
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage}_{self.label}" if self.stage else super().name
+
+    def ratios(self, rows: ScoredRows) -> Values:
+        """For each row, its episode's."""
+        if self.stage:
+            own, held = (rows[f"{self.stage}_{name}"] for name in ("rmse_endogenous", "hold_rmse"))
+        else:
+            truth, counted = rows[self.arm.truth], self.arm.counted(rows)
             own, held = (
-                rows[f"{stage}_{name}"].to_numpy()[first]
-                for name in ("rmse_endogenous", "hold_rmse")
+                np.sqrt(rows.episode_means((rows[name] - truth) ** 2, counted))
+                for name in (self.arm.prediction, "hold")
             )
-            self._add_ratio(f"{stage}_", own, held, first)
+        return np.where(own == held, 1, own / held).clip(*RELATIVE_LIMITS)
 
-    def _add_ratio(self, prefix: str, own: Floats, held: Floats, first: Any) -> None:
-        """Each episode's error over that of holding the last row."""
-        ratio = np.where(own == held, 1, own / held).clip(*RELATIVE_LIMITS)
-        count, logs, wins = (f"{prefix}{name}" for name in ("ratios", "log ratio", "wins"))
-        for name, values in ((count, 1), (logs, np.log(ratio)), (wins, ratio < 1)):
-            self._add(name, values, ~np.isnan(ratio), self._units[first])
-        self.formulas[f"{prefix}relative_rmse"] = lambda sums: np.exp(sums[logs] / sums[count])
-        self.formulas[f"{prefix}win_rate"] = lambda sums: sums[wins] / sums[count]
+    def counted(self, rows: ScoredRows) -> Values:
+        return rows.starts_episode & ~np.isnan(self.ratios(rows))
+
+    def losses(self, rows: ScoredRows) -> Values:
+        return np.log(self.ratios(rows))
+
+    def value(self, *sums: Values) -> Values:
+        return np.exp(super().value(*sums))
 
 
-def interval(draws: Floats) -> tuple[float, float]:
-    """The 95% percentile interval of the resamples in which a metric is defined."""
-    if not len(defined := draws[np.isfinite(draws)]):
-        return np.nan, np.nan
-    low, high = np.quantile(defined, [0.025, 0.975]).tolist()
-    return low, high
+class WinRate(RelativeRMSE):
+    """The share of episodes with a lower RMSE than holding the last row."""
+
+    label, sign = "win_rate", 0
+
+    def losses(self, rows: ScoredRows) -> Values:
+        return self.ratios(rows) < 1
+
+    def value(self, *sums: Values) -> Values:
+        return Metric.value(self, *sums)
+
+
+def metrics_for(
+    rows: ScoredRows, levels: Levels, *, shared_noise: bool, relative: bool
+) -> list[Metric]:
+    """Every metric that these rows have the columns for."""
+
+    def point_metrics(arm: Arm) -> list[Metric]:
+        kinds: list[type[Metric]] = [ScaledMAE] if "scale" in rows else []
+        kinds += [RMSE, MAE, NMSE, R2, LevelDirection]
+        kinds += [RelativeRMSE, WinRate] if relative else []
+        return [kind(arm) for kind in kinds]
+
+    metrics = point_metrics(INTERVENED)
+    if shared_noise:
+        metrics += [EffectDirection(), EffectDirectionOfMean()]
+    if levels:
+        metrics += [Pinball(levels=levels), ScaledPinball(levels=levels)]
+    if len(levels) > 1:
+        metrics.append(Coverage(levels=levels))
+    if OBSERVATIONAL.prediction in rows:
+        metrics += point_metrics(OBSERVATIONAL)
+        if rows.episodes["shared_noise"].any():
+            metrics.append(EffectRMSE())
+    for stage in rows.stages:
+        metrics += [RelativeRMSE(stage=stage), WinRate(stage=stage)]
+    return metrics

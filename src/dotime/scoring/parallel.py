@@ -1,47 +1,60 @@
-"""Spreading a job over an executor. A task carries the model, a path and episode ids."""
+"""Spreading a run over an executor, in tasks of a few episode ids."""
 
 import os
 import pickle
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from dotime.core.numbers import whole_number
 from dotime.errors import DotimeError, ModelError, UsageError, first_few
-from dotime.scoring.runner import Job, Outcome
+from dotime.scoring.predictions import EpisodePrediction
+from dotime.scoring.runner import Runner
 
-Runner = Callable[[Sequence[int]], Generator[Outcome, None, None]]
+Predict = Callable[[Sequence[int]], Generator[EpisodePrediction, None, None]]
 
 TASKS = 128  # enough to balance the load, and to lose little to a kill
 MAX_TASK_EPISODES = 256
 
+_sent_at_start: dict[str, bytes] = {}  # in a worker of our own pool: the pickled runner
+_loaded = threading.local()  # in any worker: the last run's key and runner
+
 
 @contextmanager
-def runner(job: Job, workers: int, executor: Any) -> Iterator[Runner]:
-    """Yield a function from episode ids to their outcomes, in the order in which they finish."""
-    if workers < 1 or (workers > 1 and executor is not None):
-        raise UsageError("give workers of 1 or more, or an executor, but not both")
+def predicting(runner: Runner, workers: int, executor: Any) -> Iterator[Predict]:
+    """Yield a function from episode ids to predictions, in the order in which they finish."""
+    if whole_number("workers", workers, 1) > 1 and executor is not None:
+        raise UsageError("give workers or an executor, but not both")
     if hasattr(executor, "get_executor"):  # a Dask client
         executor = executor.get_executor(pure=False)
-    if workers == 1:
-        yield job.run if executor is None else partial(_spread, job, executor, cancel_rest=True)
-        return
-    # Unlike the standard pool, it needs no `if __name__ == "__main__"` and works in a notebook.
-    from loky import ProcessPoolExecutor
+    key, spread = uuid.uuid4().hex, partial(_spread, runner.batch_size)
+    if isinstance(executor, ThreadPoolExecutor):
+        yield partial(spread, executor, lambda ids: list(runner.predict(ids)), cancel_rest=True)
+    elif executor is not None:
+        task = partial(_run_task, key, _pickled(runner))
+        yield partial(spread, executor, task, cancel_rest=True)
+    elif workers == 1:
+        yield runner.predict
+    else:
+        # Unlike the standard pool, it needs no `if __name__ == "__main__"` and works in a notebook.
+        from loky import ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
-    try:
-        # Shutting down drops the other tasks, and trips over any that were cancelled.
-        yield partial(_spread, job, pool, cancel_rest=False)
-    finally:
-        pool.shutdown(kill_workers=True)
+        start = (os.getpid(), key, _pickled(runner))
+        pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=start)
+        try:
+            # Shutting down drops the other tasks, and trips over any that were cancelled.
+            yield partial(spread, pool, partial(_run_task, key, None), cancel_rest=False)
+        finally:
+            pool.shutdown(kill_workers=True)
 
 
-def _start_worker(parent: int) -> None:
+def _start_worker(parent: int, key: str, pickled: bytes) -> None:
     def end_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
@@ -49,21 +62,28 @@ def _start_worker(parent: int) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     sys.stdout = sys.stderr  # the parent's may be carrying results
+    _sent_at_start[key] = pickled
 
 
 def _spread(
-    job: Job, executor: Executor, ids: Sequence[int], *, cancel_rest: bool
-) -> Generator[Outcome, None, None]:
-    parcel = job if isinstance(executor, ThreadPoolExecutor) else _packed(job)
-    size = min(max(len(ids) // TASKS, 1), MAX_TASK_EPISODES)
-    chunks = (ids[start : start + size] for start in range(0, len(ids), size))
-    tasks = {executor.submit(_run_task, parcel, chunk): chunk for chunk in chunks}
+    batch_size: int,
+    executor: Executor,
+    work: Callable[[Sequence[int]], list[EpisodePrediction]],
+    ids: Sequence[int],
+    *,
+    cancel_rest: bool,
+) -> Generator[EpisodePrediction, None, None]:
+    # Whole batches, so that a model is given the same ones as in a serial run.
+    size = max(min(len(ids) // TASKS, MAX_TASK_EPISODES) // batch_size, 1) * batch_size
+    parts = (ids[start : start + size] for start in range(0, len(ids), size))
+    tasks = {executor.submit(work, part): part for part in parts}
     try:
         for task in as_completed(tasks):
+            part = tasks.pop(task)  # or every result would stay in memory
             if (error := task.exception()) and not isinstance(error, DotimeError):
                 raise ModelError(
                     f"a worker died or failed ({type(error).__name__}: {error}); "
-                    f"it may have been on episode {first_few(tasks[task])}"
+                    f"it may have been on episode {first_few(part)}"
                 ) from error
             yield from task.result()
     finally:
@@ -71,16 +91,18 @@ def _spread(
             task.cancel()
 
 
-def _packed(job: Job) -> bytes:
+def _pickled(runner: Runner) -> bytes:
     import cloudpickle  # for lambdas, and models defined in a notebook
 
     try:
-        packed: bytes = cloudpickle.dumps(job)
+        pickled: bytes = cloudpickle.dumps(runner)
     except (pickle.PicklingError, TypeError) as error:
         raise UsageError(f"the model cannot be sent to other processes: {error}") from error
-    return packed
+    return pickled
 
 
-def _run_task(parcel: Job | bytes, ids: Sequence[int]) -> list[Outcome]:
-    job: Job = pickle.loads(parcel) if isinstance(parcel, bytes) else parcel
-    return list(job.run(ids))
+def _run_task(key: str, pickled: bytes | None, ids: Sequence[int]) -> list[EpisodePrediction]:
+    if getattr(_loaded, "key", None) != key:
+        _loaded.runner = pickle.loads(pickled or _sent_at_start[key])
+        _loaded.key = key
+    return list(_loaded.runner.predict(ids))

@@ -17,28 +17,38 @@ def open_predictions(predictions: Any) -> Table:
         predictions,
         "predictions",
         ("episode", "prediction"),
-        numbers=("prediction", "query", "step"),
+        numbers=("prediction", "query", "step", "time", "quantile"),
         labels=("episode", "regime", "var"),
     )
     return with_regimes(table) if "regime" in table.columns else table
 
 
-def keyed_rows(table: Table, episodes: pl.DataFrame, variables: pl.LazyFrame) -> pl.DataFrame:
-    """Distinct integer keys, and `prediction`.
+def keyed_rows(
+    table: Table,
+    episodes: pl.DataFrame,
+    variables: pl.LazyFrame,
+    whole_suite: pl.LazyFrame | None = None,
+) -> pl.DataFrame:
+    """`prediction` with distinct keys, and the other columns that say which cell it is of.
 
     `episodes` is (episode, name) and `variables` (episode, var, name), for keys that are names.
+    `whole_suite` is like `episodes`, with those that were not selected too.
     """
-    keys = _key_columns(table)
-    rows = table.collect(table.rows.select(*keys, col("prediction").cast(pl.Float64)))
-    for key in keys:
+    keys = key_columns(table)
+    others = [name for name in ("var", "step", "time") if name in set(table.columns) - set(keys)]
+    rows = table.collect(table.rows.select(*keys, *others, col("prediction").cast(pl.Float64)))
+    others = [name for name in others if rows[name].count()]
+    for key in (*keys, *(name for name in others if name == "var")):
         if rows[key].has_nulls():
-            raise table.fault(f"a row has no {key}", table.first(col(key).is_null()))
-        if rows[key].dtype.is_float():
+            raise table.fault(f"a row has no {key}")
+        if rows[key].dtype.is_float() and key != "quantile":
             if len(broken := rows[key].filter((rows[key] % 1 != 0) | (rows[key].abs() > 2**53))):
                 raise table.fault(f"{key} {broken[0]} is not a row's or a query's number")
             rows = rows.with_columns(col(key).cast(pl.Int64))
-    rows = _numbered(table, rows, "episode", episodes)
-    if "var" in keys:
+    rows = _numbered(
+        table, rows.select(*keys, *others, "prediction"), "episode", episodes, whole_suite
+    )
+    if "var" in rows:
         rows = _numbered(table, rows, "var", variables.collect())
     repeats = rows.select(keys).filter(pl.struct(keys).is_duplicated()).unique()
     refuse(table, "duplicate predictions for", repeats)
@@ -64,29 +74,38 @@ def refuse(table: Table, complaint: str, keys: pl.DataFrame) -> None:
         raise table.fault(f"{complaint} ({', '.join(keys.columns)}) = {', '.join(first)}{more}")
 
 
-def _key_columns(table: Table) -> list[str]:
-    columns = table.columns
-    if "regime" in columns:
-        if missing := [key for key in CELL_KEYS if key not in columns]:
-            raise table.fault(f"has a regime column, as trajectories do, but no {missing[0]}")
-        return list(CELL_KEYS)
-    if "query" in columns:
-        return ["episode", "query"]
-    return ["episode", "step", "var"] if {"step", "var"} <= set(columns) else ["episode"]
+def key_columns(table: Table) -> list[str]:
+    """A row is of a query, or else of a cell of a trajectory."""
+    columns = set(table.columns)
+    is_cells = {"step", "var"} <= columns and ("regime" in columns or "query" not in columns)
+    keys = CELL_KEYS if is_cells else ("episode", "regime", "query")
+    if "regime" in columns and "query" not in columns and len({"step", "var"} & columns) == 1:
+        missing = "var" if "step" in columns else "step"
+        raise table.fault(f"has a regime column, as trajectories do, but no {missing}")
+    return [key for key in (*keys, "quantile") if key in columns]
 
 
-def _numbered(table: Table, rows: pl.DataFrame, key: str, known: pl.DataFrame) -> pl.DataFrame:
+def _numbered(
+    table: Table,
+    rows: pl.DataFrame,
+    key: str,
+    known: pl.DataFrame,
+    whole_suite: pl.LazyFrame | None = None,
+) -> pl.DataFrame:
     """`rows` with `key` as an index. Names can be numbers too, so both readings are tried."""
     scope = [column for column in known.columns if column not in (key, "name")]
-    given = rows.select(*scope, name=col(key).cast(pl.String)).unique()
+    given = rows.select(*scope, name=key).unique().cast({"name": pl.String})
     whole = col("name").str.extract(r"^(-?(?:0|[1-9][0-9]{0,17}))([.,]0{1,2})?$").cast(pl.Int64)
     as_indices = given.with_columns(whole.alias(key))
     as_names = given.join(known, on=[*scope, "name"], how="left")
     names_fit = len(as_names) == len(given) and not as_names[key].has_nulls()
     indices_fit = as_indices.join(known, on=[*scope, key], how="anti").is_empty()
-    differ = not as_indices.join(as_names, on=as_indices.columns, how="anti").is_empty()
-    if names_fit and indices_fit and differ and not _has_view_keys(table):
-        raise table.fault(_ambiguous(key))
+    if indices_fit and not _has_view_keys(table):
+        # Names of episodes outside the selection must not pass for positions inside it.
+        everyone = known if whole_suite is None else whole_suite.collect()
+        are_names = given.join(everyone, on=given.columns, how="anti").is_empty()
+        if are_names and len(as_indices.join(everyone, on=as_indices.columns, how="anti")):
+            raise table.fault(_ambiguous(key))
     if names_fit and not indices_fit:
         reading = as_names
     elif as_indices[key].has_nulls():

@@ -1,103 +1,96 @@
 """Running a model on episodes. Workers run this, so it uses neither Polars nor DuckDB."""
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from time import perf_counter
+from typing import Any
 
-import numpy as np
-
-from dotime.baselines.naive import AR1, Mean
-from dotime.core.episode import Episode
-from dotime.core.numbers import one_per_query
-from dotime.core.tensors import with_tensors
-from dotime.errors import ModelError
+from dotime.core.intervention import InterventionSpec, InterventionType
+from dotime.errors import ModelError, first_few
 from dotime.inputs.problem import Problem, problems_in
-from dotime.interfere import stages
+from dotime.scoring.adapters import Adapter
+from dotime.scoring.predictions import EpisodePrediction, Floats, Levels, checked_answer, median
 from dotime.suite.benchmark_suite import BenchmarkSuite
-from dotime.views.source import Source
 
-
-class Outcome(TypedDict):
-    """One episode's predictions, beside the baselines'. It is also a checkpoint's line."""
-
-    episode: int
-    prediction: list[float]
-    mean: list[float]
-    hold: list[float]
-    error: NotRequired[str]
-    stages: NotRequired[dict[str, float | None]]
+Answer = tuple[Levels, Floats] | str  # or the cause of a recorded failure
 
 
 @dataclass(frozen=True)
-class Job:
+class Runner:
     model: Any
-    source: Source
-    format: str = "numpy"
-    observed_future: bool = False
-    record_errors: bool = False
-    seed: int = 0
-    in_stages: bool = False
+    adapter: type[Adapter]
+    suite: BenchmarkSuite
+    observed_future: bool
+    both_arms: bool
+    record_errors: bool
+    batch_size: int
+    seed: int
 
-    def run(self, ids: Sequence[int]) -> Generator[Outcome, None, None]:
-        solve = self._simulate if self.in_stages else self._predict
-        suite = BenchmarkSuite.over(replace(self.source, episodes=ids))
+    def predict(self, ids: Sequence[int]) -> Generator[EpisodePrediction, None, None]:
+        adapter = self.adapter(self.model, self.suite, self.seed)
+        arms = ("obs", "int") if self.both_arms or adapter.needs_both_arms else ("int",)
+        problems = {arm: self._problems(ids, arm) for arm in arms}
+        for start in range(0, len(ids), self.batch_size):
+            batch = ids[start : start + self.batch_size]
+            asked = [list(islice(problems[arm], len(batch))) for arm in arms]
+            began = perf_counter()
+            answers = [self._ask(adapter, batch, *own) for own in zip(asked, arms, strict=True)]
+            seconds = (perf_counter() - began) / len(batch)
+            for episode, *own in zip(batch, *answers, strict=True):
+                treated, untreated = own[-1], own[0] if self.both_arms else None
+                levels, values = ((), None) if isinstance(treated, str) else treated
+                yield EpisodePrediction(
+                    episode,
+                    levels,
+                    values,
+                    median(*untreated) if isinstance(untreated, tuple) else None,
+                    adapter.stage_errors.pop(episode, {}),
+                    next((answer for answer in own if isinstance(answer, str)), None),
+                    seconds,
+                )
+
+    def _problems(self, ids: Sequence[int], arm: str) -> Iterator[Problem]:
         fill = not getattr(self.model, "mask_aware", False)
-        for chunk in suite.reader.chunks(ids):
-            given = problems_in(chunk, self.observed_future, fill=fill)
-            for plain, problem in zip(problems_in(chunk, False), given, strict=True):
-                outcome = Outcome(
-                    episode=plain.id or 0,
-                    prediction=[],
-                    mean=Mean().predict(plain).tolist(),
-                    hold=AR1().predict(plain).tolist(),
-                )
-                solve(suite.reader[outcome["episode"]], problem, outcome)
-                yield outcome
+        for chunk in self.suite.reader.chunks(ids):
+            for problem in problems_in(chunk, self.observed_future, fill=fill):
+                if arm == "obs":  # all else stays, so the history ends where it did
+                    problem.intervention = InterventionSpec([], [], InterventionType.HARD, 0.0)
+                yield problem
 
-    def _predict(self, episode: Episode, problem: Problem, outcome: Outcome) -> None:
-        if self.format == "torch":
-            problem = with_tensors(problem)
+    def _ask(
+        self, adapter: Adapter, ids: Sequence[int], problems: list[Problem], arm: str
+    ) -> list[Answer]:
+        sizes = [len(problem.query_target) for problem in problems]  # before a model changes them
         try:
-            answer = getattr(self.model, "predict", self.model)(problem)
-            outcome["prediction"] = self._checked(answer, len(outcome["mean"]))
+            answers = adapter.answers(problems, arm)
         except (Exception, SystemExit) as error:
-            self._fail(episode, outcome, error)
-            is_scenario = episode.facts.default_metric == "relative_rmse"
-            outcome["prediction"] = outcome["hold"] if is_scenario else outcome["mean"]
-
-    def _checked(self, answer: Any, n_queries: int) -> list[float]:
-        if answer is None:
-            raise ValueError("it returned None")
-        values = one_per_query(answer, n_queries)
-        if not np.isfinite(values).all():
-            hint = "; x_obs is NaN from the onset on, unless observed_future=True"
-            raise ValueError(f"a prediction is not finite{'' if self.observed_future else hint}")
-        predictions: list[float] = values.tolist()
-        return predictions
-
-    def _simulate(self, episode: Episode, problem: Problem, outcome: Outcome) -> None:
-        scenario, outcome["stages"] = episode.scenario, {}
-        held = np.array(stages.held_answers(episode))
-        outcome["hold"] = np.where(np.isfinite(held), held, outcome["hold"]).tolist()
-        for stage in stages.STAGES:
+            if len(ids) == 1:
+                return [self._failure(ids, error, adapter.occasion(arm))]
+            # One bad episode must not take its batch with it, and the error should name it.
+            alone = [
+                self._ask(adapter, [episode], [problem], arm)[0]
+                for episode, problem in zip(ids, self._problems(ids, arm), strict=True)
+            ]
+            if not self.record_errors:
+                self._failure(ids, error, adapter.occasion(arm))
+            return alone
+        hint = "; x_obs is NaN from the onset on, unless observed_future=True"
+        checked: list[Answer] = []
+        for episode, answer, size in zip(ids, answers, sizes, strict=True):
             try:
-                states = stages.run_stage(
-                    self.model, scenario, stage, [self.seed, outcome["episode"]]
-                )
-            except (Exception, SystemExit) as error:
-                self._fail(episode, outcome, error, f" in the {stage} stage")
-                states = stages.hold(scenario, stage)
-            outcome["stages"] |= stages.stage_errors(scenario, stage, states)
-        response = states[
-            problem.query_time_idx - episode.intervention.window[0], problem.query_target
-        ]
-        outcome["prediction"] = np.where(np.isfinite(response), response, outcome["hold"]).tolist()
+                checked.append(checked_answer(answer, size, "" if self.observed_future else hint))
+            except Exception as error:
+                checked.append(self._failure([episode], error, adapter.occasion(arm)))
+        return checked
 
-    def _fail(
-        self, episode: Episode, outcome: Outcome, error: BaseException, when: str = ""
-    ) -> None:
-        cause = f"{type(error).__name__}{when}: {error}"
-        if not self.record_errors:
-            name = f" ({episode.name})" if episode.name else ""
-            raise ModelError(f"the model failed on episode {episode.id}{name}: {cause}") from error
-        outcome.setdefault("error", cause.encode(errors="replace").decode())
+    def _failure(self, ids: Sequence[int], error: BaseException, occasion: str) -> str:
+        cause = f"{type(error).__name__}{occasion}: {error}"
+        if self.record_errors:
+            return cause.encode(errors="replace").decode()
+        if len(ids) > 1:
+            where = f"the batch of episodes {first_few(ids)}, though on none of them alone"
+        else:
+            name = self.suite.reader[ids[0]].name
+            where = f"episode {ids[0]}" + (f" ({name})" if name else "")
+        raise ModelError(f"the model failed on {where}: {cause}") from error

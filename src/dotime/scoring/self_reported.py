@@ -8,19 +8,25 @@ import numpy as np
 import polars as pl
 from polars import col
 
-from dotime.baselines.naive import Zero
-from dotime.core.episode import Episode
 from dotime.core.numbers import whole_number
+from dotime.files import StrPath
 from dotime.importers.tables.table import Table
 from dotime.interfere import stages
-from dotime.scoring.prediction_table import CELL_KEYS, keyed_rows, open_predictions, refuse
+from dotime.scoring.prediction_table import (
+    CELL_KEYS,
+    key_columns,
+    keyed_rows,
+    open_predictions,
+    refuse,
+)
+from dotime.scoring.predictions import Floats, Levels, Predictions, checked_levels, crossing
 from dotime.scoring.results import Results
-from dotime.scoring.runner import Job
-from dotime.scoring.selection import Protocol, Task
+from dotime.scoring.selection import Protocol, Selection
+from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
-
-REGIME_OF_STAGE = {"forecast": "obs", "response": "int"}
+from dotime.views.scans import scan_index
+from dotime.views.source import Source
 
 
 def score(
@@ -30,95 +36,160 @@ def score(
     name: str | None = None,
     protocol: Protocol = "default",
     observed_future: bool = False,
+    both_arms: bool = False,
     seed: int = 0,
+    cache_dir: StrPath | None = None,
 ) -> Results:
-    """Score a frame, Parquet file or CSV of (episode, query, prediction).
+    """Score predictions that were made elsewhere. The results are marked as self-reported.
 
-    `query` is optional where each episode has one. Whole trajectories are
-    (episode, regime, step, var, prediction). `observed_future` records what the model saw.
+    Args:
+        predictions: A frame, Parquet file or CSV of (episode, query, prediction), where `query`
+            is optional if each episode has one; or of whole trajectories, as (episode, regime,
+            step, var, prediction). `episode` and `var` are indices or names. A `quantile` column
+            gives each row's level. Any `var`, `step` or `time` is checked against the query.
+        suite: A suite, its name or its path.
+        name: The model's name in the results. By default that of the file.
+        protocol: "published" scores diverged episodes and self-queries too.
+        observed_future: Record that the model saw the whole observational arm.
+        both_arms: Score the rows whose `regime` is "obs" too, as `evaluate` does.
+        seed: Seeds the bootstrap.
+        cache_dir: The cache in which a name is looked up.
+
+    Returns:
+        The scores that `evaluate` gives a model with these predictions.
+
+    Raises:
+        DataError: A key is missing, repeated, unknown or ambiguous, a prediction is not finite,
+            or quantiles cross.
+        UsageError: The suite has no queries.
+
+    Example:
+        >>> suite = dotime.load_benchmark("demo")
+        >>> answers = suite.query("SELECT episode, query, y_true AS prediction FROM queries")
+        >>> dotime.score(answers, suite).pooled["rmse"]
+        0.0
     """
-    opened = as_suite(suite)
-    task, seed = (
-        Task(opened, protocol, True if observed_future else None),
-        whole_number("seed", seed),
-    )
+    opened, seed = as_suite(suite, cache_dir), whole_number("seed", seed)
+    selection = Selection(opened, protocol, True if observed_future else None)
     table = open_predictions(predictions)
-    table = replace(table, rows=task.source.own_rows(table.rows))
-    variables = opened.scan("variables").select("episode", "var", "name")
-    rows = keyed_rows(table, task.episodes.select("episode", "name"), variables)
-    is_cells = "step" in rows
-    answers = _match_cells(table, rows, task) if is_cells else _match_queries(table, rows, task)
-    by_episode = dict(
-        answers.group_by("episode").agg(col("prediction").sort_by("query")).iter_rows()
+    table = replace(table, rows=selection.source.own_rows(table.rows))
+    rows = keyed_rows(
+        table,
+        selection.all_episodes.select("episode", "name"),
+        opened.scan("variables").select("episode", "var", "name"),
+        whole_suite=scan_index(Source.whole(selection.source.stored)).select("episode", "name"),
     )
-    outcomes = list(Job(Zero(), task.source).run(task.ids))  # for the baselines beside them
-    for outcome in outcomes:
-        outcome["prediction"] = by_episode.get(outcome["episode"], [])
-    if task.scenarios and "regime" in rows and (rows["regime"] == "obs").any():
-        parts = rows.partition_by("episode", as_dict=True)
-        for outcome, episode in zip(outcomes, opened.take(task.ids), strict=True):
-            outcome["hold"] = stages.held_answers(episode)
-            outcome["stages"] = _stage_errors(
-                table, parts.get((episode.id,), rows.clear()), episode
-            )
-    return task.results(outcomes, name or Path(table.origin).stem, seed, self_reported=True)
+    is_cells = "step" in key_columns(table)
+    rows = _checked_cells(table, rows, selection) if is_cells else _by_query(table, rows, selection)
+    keys = [
+        key for key in (CELL_KEYS if is_cells else ("episode", "regime", "query")) if key in rows
+    ]
+    if both_arms and "regime" not in rows:
+        raise table.fault("needs a regime column, of 'obs' and 'int', for both_arms")
+    found = selection.no_predictions(bool(both_arms))
+    found.levels, by_level = _by_level(table, rows)
+    queries, point = selection.queries.with_columns(regime=pl.lit("int")), by_level[0.5]
+    found.values = np.stack([_answers(table, own, queries, keys) for own in by_level.values()])
+    crossed = pl.Series(crossing(found.values))
+    refuse(table, "the quantiles cross for", queries.select(keys).filter(crossed))
+    if both_arms:
+        untreated = queries.with_columns(regime=pl.lit("obs"), y_true=col("y_obs"))
+        found.obs_values = _answers(table, point, untreated, keys)
+    unscored = point.clear()
+    if is_cells:
+        asked = pl.concat([queries, untreated]) if both_arms else queries
+        unscored = point.join(asked.select(keys), on=keys, how="anti")
+        if selection.is_relative and "regime" in rows and (unscored["regime"] == "obs").any():
+            _add_stage_errors(table, point, selection.suite, found)
+            onsets = selection.episodes.select("episode", "onset_step")
+            in_stage = (col("step") >= col("onset_step")).fill_null(False)
+            unscored = unscored.join(onsets, on="episode", how="left").filter(~in_stage)
+    return selection.results(
+        found,
+        model=name or Path(table.origin).stem,
+        seed=seed,
+        self_reported=True,
+        n_unscored_cells=len(unscored),
+    )
 
 
-def _match_queries(table: Table, rows: pl.DataFrame, task: Task) -> pl.DataFrame:
+def _by_query(table: Table, rows: pl.DataFrame, selection: Selection) -> pl.DataFrame:
+    counts = selection.all_episodes.select("episode", "n_queries")
     if "query" not in rows:
-        if len(several := task.episodes.filter(col("n_queries") > 1)):
-            episode, count = several.select("episode", "n_queries").row(0)
+        if len(several := counts.filter(col("n_queries") > 1)):
+            episode, count = several.row(0)
             raise table.fault(f"needs a query column, since episode {episode} has {count} queries")
         rows = rows.with_columns(query=pl.lit(0, pl.Int64))
-    keys = ["episode", "query"]
-    refuse(
-        table,
-        "the selected episodes have no",
-        rows.select(keys).join(task.queries, on=keys, how="anti"),
-    )
-    return _answers(table, rows, task, keys)
+    inside = col("query").is_between(0, col("n_queries") - 1)
+    _refuse_strays(table, rows.select("episode", "query"), counts, inside)
+    return rows
 
 
-def _match_cells(table: Table, rows: pl.DataFrame, task: Task) -> pl.DataFrame:
-    keys = [key for key in CELL_KEYS if key in rows]
+def _checked_cells(table: Table, rows: pl.DataFrame, selection: Selection) -> pl.DataFrame:
     inside = col("step").is_between(0, col("length") - 1) & col("var").is_between(
         0, col("n_vars") - 1
     )
-    shapes = task.episodes.select("episode", "length", "n_vars")
-    strays = rows.join(shapes, on="episode", how="left").filter(~inside.fill_null(False))
-    refuse(table, "the selected episodes have no", strays.select(keys))
-    return _answers(table, rows, task, keys)
+    shapes = selection.all_episodes.select("episode", "length", "n_vars")
+    _refuse_strays(table, rows.select(key for key in CELL_KEYS if key in rows), shapes, inside)
+    return rows
 
 
-def _answers(table: Table, rows: pl.DataFrame, task: Task, keys: list[str]) -> pl.DataFrame:
-    """Each scored query's prediction. One with no true value needs none."""
-    answers = (
-        task.queries.filter(col("episode").is_in(task.ids))
-        .with_columns(regime=pl.lit("int"))
-        .join(rows.with_columns(given=True), on=keys, how="left")
+def _refuse_strays(table: Table, keys: pl.DataFrame, sizes: pl.DataFrame, inside: pl.Expr) -> None:
+    strays = keys.join(sizes, on="episode", how="left").filter(~inside.fill_null(False))
+    refuse(table, "the selected episodes have no", strays.select(keys.columns).unique())
+
+
+def _by_level(table: Table, rows: pl.DataFrame) -> tuple[Levels, dict[float, pl.DataFrame]]:
+    """The quantile levels, and each one's rows. Point predictions go under 0.5."""
+    if "quantile" not in rows:
+        return (), {0.5: rows}
+    given = rows["quantile"].unique().sort()
+    try:
+        levels = checked_levels(given)
+    except ValueError as error:
+        raise table.fault(str(error)) from None
+    parts = rows.partition_by("quantile", as_dict=True)
+    return levels, {level: parts[stated,] for level, stated in zip(levels, given, strict=True)}
+
+
+def _answers(table: Table, rows: pl.DataFrame, queries: pl.DataFrame, keys: list[str]) -> Floats:
+    """Each query's prediction. One with no true value needs none."""
+    checked = [name for name in ("var", "step", "time") if name in rows and name not in keys]
+    answers = queries.select(*keys, *checked, "y_true").join(
+        rows.with_columns(given=True), on=keys, how="left", suffix="_given", maintain_order="left"
     )
-    needed = answers.filter(col("y_true").is_not_null())
-    refuse(table, "no prediction for", needed.filter(col("given").is_null()).select(keys))
+    for name in checked:
+        wrong = answers.filter(_differs(name, rows[name].dtype))
+        if len(wrong):
+            given, asked = wrong.select(f"{name}_given", name).row(0)
+            refuse(table, f"{name} is {given} but the query's is {asked}, for", wrong.select(keys))
+    level = f" at quantile {rows['quantile'][0]:g}" if "quantile" in rows else ""
     finite = col("prediction").is_finite().fill_null(False)
-    refuse(table, "the prediction is empty or not finite for", needed.filter(~finite).select(keys))
-    return answers
+    lacking = answers.filter(col("y_true").is_not_null(), ~finite)
+    refuse(table, f"no prediction{level} for", lacking.filter(col("given").is_null()).select(keys))
+    refuse(table, f"the prediction{level} is empty or not finite for", lacking.select(keys))
+    return answers.select(pl.when(finite).then("prediction")).to_series().to_numpy()
 
 
-def _stage_errors(table: Table, rows: pl.DataFrame, episode: Episode) -> dict[str, float | None]:
-    scenario, onset = episode.scenario, episode.intervention.window[0]
-    errors: dict[str, float | None] = {}
-    for stage, regime in REGIME_OF_STAGE.items():
-        intervention, truth = (scenario[key] for key in stages.STAGES[stage])
-        # What a method is given need not be predicted: the first row and the driven columns.
-        states = stages.hold(scenario, stage)
-        states[1:, np.delete(np.arange(episode.n_vars), intervention.iv_idxs)] = np.nan
-        given = rows.filter(col("regime") == regime, col("step") >= onset)
-        states[given["step"].to_numpy() - onset, given["var"].to_numpy()] = given[
-            "prediction"
-        ].to_numpy()
-        steps, variables = np.nonzero(np.isfinite(truth) & ~np.isfinite(states))
-        lacking = pl.DataFrame({"step": steps + onset, "var": variables})
-        keys = lacking.with_columns(episode=episode.id, regime=pl.lit(regime)).select(CELL_KEYS)
-        refuse(table, "no finite prediction for", keys)
-        errors |= stages.stage_errors(scenario, stage, states)
-    return errors
+def _differs(name: str, dtype: pl.DataType) -> pl.Expr:
+    given, asked = col(f"{name}_given"), col(name)
+    if name != "time":
+        return given != asked
+    # A time may have been rounded, to float32 or in a CSV. Dates are large, hence the upper limit.
+    rounding = (1e-6 * asked.abs()).clip(upper_bound=1e-3)
+    return (given != asked.cast(dtype)) & ((given - asked).abs() > rounding)
+
+
+def _add_stage_errors(
+    table: Table, rows: pl.DataFrame, suite: BenchmarkSuite, found: Predictions
+) -> None:
+    parts = rows.partition_by("episode", "regime", as_dict=True)
+    for position, episode in enumerate(map(suite.reader.__getitem__, found.episodes.tolist())):
+        for regime, stage in stages.STAGE_OF_ARM.items():
+            own = parts.get((episode.id, regime), rows.clear())
+            cells = (own[name].to_numpy() for name in ("step", "var", "prediction"))
+            states, lacking = stages.states_from_cells(episode, stage, *cells)
+            keys = pl.DataFrame(lacking, ["step", "var"], orient="row")
+            keys = keys.with_columns(episode=episode.id, regime=pl.lit(regime))
+            refuse(table, "no finite prediction for", keys.select(CELL_KEYS))
+            found.add_stage_errors(position, stages.stage_errors(episode.scenario, stage, states))

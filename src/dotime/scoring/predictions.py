@@ -1,0 +1,123 @@
+"""A model's answers: checked one episode at a time, and gathered in arrays."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dotime.core.numbers import one_per_query
+from dotime.errors import ModelError
+
+Floats = NDArray[np.float64]
+Levels = tuple[float, ...]  # of quantiles, in order; empty for point predictions
+
+
+class EpisodePrediction(NamedTuple):
+    """What a worker sends back for one episode, and a checkpoint keeps."""
+
+    episode: int
+    levels: Levels
+    values: Floats | None  # (levels or 1, queries); None if the model failed
+    obs_values: Floats | None  # (queries,), without the intervention; None if failed or not asked
+    stage_errors: dict[str, float | None]
+    error: str | None
+    seconds: float
+
+
+class Predictions:
+    """The answers to all queries of some episodes, in order. NaN is "no answer"."""
+
+    def __init__(self, episodes: NDArray[Any], n_queries: NDArray[Any], both_arms: bool) -> None:
+        self.episodes, self._offsets = episodes, np.concatenate([[0], np.cumsum(n_queries)])
+        self.is_done = np.zeros(len(episodes), bool)
+        self.levels: Levels = ()
+        self.values = np.full((1, self._offsets[-1]), np.nan)
+        self.obs_values = self.values[0].copy() if both_arms else None
+        self.stage_errors: dict[str, Floats] = {}  # an entry an episode
+        self.errors: dict[int, str] = {}  # by the episode's position
+        self.seconds = 0.0
+        self._first_answered: int | None = None
+
+    def add(self, found: EpisodePrediction) -> None:
+        position, own = self.place(found.episode)
+        if found.values is not None and found.values.size:
+            self._settle_levels(found)
+            self.values[:, own] = found.values
+        if found.obs_values is not None and self.obs_values is not None:
+            self.obs_values[own] = found.obs_values
+        self.add_stage_errors(position, found.stage_errors)
+        if found.error is not None:
+            self.errors[position] = found.error
+        self.is_done[position] = True
+        self.seconds += found.seconds
+
+    def add_stage_errors(self, position: int, errors: Mapping[str, float | None]) -> None:
+        for name, error in errors.items():
+            if name not in self.stage_errors:
+                self.stage_errors[name] = np.full(len(self.episodes), np.nan)
+            self.stage_errors[name][position] = error
+
+    def place(self, episode: int) -> tuple[int, slice]:
+        """An episode's position, and those of its queries."""
+        position = int(self.episodes.searchsorted(episode))
+        return position, slice(self._offsets[position], self._offsets[position + 1])
+
+    def _settle_levels(self, found: EpisodePrediction) -> None:
+        if self._first_answered is None:
+            self._first_answered, self.levels = found.episode, found.levels
+            if len(found.levels) > 1:
+                self.values = self.values.repeat(len(found.levels), axis=0)
+        elif found.levels != self.levels:
+            first, other = (list(levels) or "none" for levels in (self.levels, found.levels))
+            raise ModelError(
+                f"the model's quantile levels are inconsistent: {first} for episode "
+                f"{self._first_answered}, and {other} for episode {found.episode}"
+            )
+
+
+def checked_answer(answer: Any, n_queries: int, hint: str = "") -> tuple[Levels, Floats]:
+    """The levels and values of a model's answer. Raises ValueError if it cannot be scored."""
+    if answer is None:
+        raise ValueError("it returned None")
+    levels: Levels = ()
+    if isinstance(answer, Mapping):
+        levels = checked_levels(answer)
+        values = np.stack([one_per_query(answer[level], n_queries) for level in sorted(answer)])
+    else:
+        values = one_per_query(answer, n_queries)[None]
+    if not np.isfinite(values).all():
+        raise ValueError(f"a prediction is not finite{hint}")
+    if levels and (crossed := crossing(values)).any():
+        raise ValueError(f"the quantiles cross at query {crossed.argmax()}")
+    return levels, values
+
+
+def checked_levels(given: Iterable[Any]) -> Levels:
+    """In order, and rounded so that 0.1 is one level in float32 and float64."""
+    given = list(given)
+    for level in given:
+        if not isinstance(level, Real) or not 0 < float(level) < 1:
+            raise ValueError(f"a quantile level must be a number between 0 and 1, not {level!r}")
+    levels = tuple(sorted(round(float(level), 6) for level in given))
+    if len(set(levels)) < len(levels):
+        raise ValueError(f"the quantile levels {list(levels)} repeat one")
+    if 0.5 not in levels:
+        raise ValueError(f"the quantile levels {list(levels)} lack 0.5, the point prediction")
+    return levels
+
+
+def crossing(values: Floats) -> NDArray[np.bool_]:
+    """For each query, whether a higher level has a lower value."""
+    crossed: NDArray[np.bool_] = np.any(values[1:] < values[:-1], axis=0)
+    return crossed
+
+
+def median(levels: Levels, values: Floats) -> Floats:
+    point: Floats = values[levels.index(0.5) if levels else 0]
+    return point
+
+
+def quantile_column(level: float) -> str:
+    return f"quantile_{level}"

@@ -1,0 +1,149 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from polars import col
+from polars.testing import assert_frame_equal
+
+import dotime
+from tests.support import SHARED, arms, needs_shared, random_suite, row, suite_of, write_release
+
+SCORES = json.loads((SHARED / "expected-scores.json").read_text()) if SHARED.exists() else {}
+
+
+@needs_shared
+@pytest.mark.parametrize("key", [key for key in SCORES if "scaled_mae" in SCORES[key]])
+def test_scaled_mae_on_the_real_suites(key):
+    for baseline, expected in SCORES[key]["scaled_mae"].items():
+        found = dotime.evaluate(baseline, SHARED / key).pooled["scaled_mae"]
+        assert found == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_references_agree_with_the_baselines_and_the_definition_of_the_scale(seed):
+    suite, episodes = random_suite(seed)
+    for baseline, column in (("Mean", "mean"), ("AR1", "hold")):
+        queries = dotime.evaluate(dotime.baselines.get(baseline).predict, suite).queries
+        assert queries["prediction"].to_list() == queries[column].to_list()
+        assert_frame_equal(dotime.evaluate(baseline, suite).queries, queries, check_exact=True)
+    problems = list(suite.problems())
+    for id, var, scale in queries.select("episode", "var", "scale").rows():
+        problem = problems[id]
+        seen = problem.history[problem.obs_mask[: problem.onset, var], var].astype(float)
+        arm = episodes[id].x_int[:, var].astype(float)
+        assert scale == pytest.approx(max(seen.std() if len(seen) else 0, arm.std() / 10) or 1)
+
+
+def test_a_units_episodes_share_a_scale_and_a_constant_has_scale_1(tmp_path):
+    unit = {"query_time_idx": [7], "latent_row": 5}
+    flat = np.full((10, 3), 0.1)
+    rows = [row(0, metadata=unit), row(1, metadata=unit), row(x=(flat, flat))]
+    results = dotime.evaluate("Zero", write_release(tmp_path, rows))
+    shared = np.mean([arms(seed)[0][:5, 2].std() for seed in (0, 1)])
+    assert results.queries["scale"].to_list() == pytest.approx([shared, shared, 1])
+    errors = [arms(0)[1][7, 2] / shared, arms(1)[1][7, 2] / shared, 0.1]
+    assert results.pooled["scaled_mae"] == pytest.approx(np.mean(errors))
+
+
+def test_the_default_metric_depends_on_the_suite_and_the_protocol(demo, benchmark_folder):
+    found = [
+        dotime.evaluate("Mean", suite, protocol=protocol).default_metric
+        for suite in (demo[:3], benchmark_folder)
+        for protocol in ("default", "published")
+    ]
+    assert found == ["scaled_mae", "rmse", "relative_rmse", "relative_rmse"]
+
+
+def band(problem):
+    last = problem.history[-1, problem.query_target].astype(float)
+    return {0.9: last + 1, np.float32(0.1): last - 0.5, 0.5: last}
+
+
+def test_quantiles_from_a_model_and_from_a_table(demo, tmp_path):
+    results = dotime.evaluate(band, demo, checkpoint=tmp_path / "c")
+    y, last, scale = results.queries.select("y_true", "hold", "scale").to_numpy().T
+    errors = {0.1: y - last + 0.5, 0.5: y - last, 0.9: y - last - 1}
+    loss = np.mean([np.where(e > 0, q * e, (q - 1) * e) for q, e in errors.items()], axis=0)
+    expected = {
+        "pinball": loss.mean(),
+        "scaled_pinball": (loss / scale).mean(),
+        "coverage": np.mean((last - 0.5 <= y) & (y <= last + 1)),
+        "mae": abs(y - last).mean(),
+    }
+    assert {name: results.pooled[name] for name in expected} == pytest.approx(expected)
+    assert dotime.evaluate(band, demo, checkpoint=tmp_path / "c").pooled == results.pooled
+    table = pl.concat(
+        results.queries.select("episode", prediction=f"quantile_{q}", quantile=q) for q in errors
+    )
+    assert_frame_equal(dotime.score(table.reverse(), demo).queries, results.queries)
+    for change, message in (
+        (table[1:], r"no prediction at quantile 0.1 for .* = \(0, 0\)"),
+        (table.with_columns(-col("prediction")), "quantiles cross"),
+        (table.filter(col("quantile") != 0.5), "lack 0.5"),
+        (table.with_columns(col("quantile") * 100), "between 0 and 1"),
+    ):
+        with pytest.raises(dotime.DataError, match=message):
+            dotime.score(change, demo)
+    other = dotime.evaluate(lambda _: {0.5: 0}, demo)
+    with pytest.raises(dotime.UsageError, match="different quantile levels"):
+        dotime.compare(results, other, metric="pinball")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (lambda _: {0.1: 1, 0.5: 0}, "quantiles cross"),
+        (lambda _: {0.1: 0, 0.9: 1}, "lack 0.5"),
+        (lambda _: {"median": 0}, "between 0 and 1"),
+        (lambda p: {0.5: 0} if p.id else 0, "inconsistent: none for episode 0"),
+        (lambda p: {0.5: 0, 0.6 + p.id / 10: 1}, "inconsistent"),
+    ],
+)
+def test_bad_quantiles_are_an_error(demo, answer, cause):
+    with pytest.raises(dotime.ModelError, match=cause):
+        dotime.evaluate(answer, demo[:3])
+
+
+def test_a_crash_earns_nothing(demo):
+    crashed = dotime.evaluate(lambda _: 1 / 0, demo, on_error="record", both_arms=True, name="bad")
+    pooled, mean = crashed.pooled, dotime.evaluate("Mean", demo, both_arms=True).pooled
+    for name in ("scaled_mae", "obs_rmse", "effect_rmse", "dir_acc_effect_of_mean"):
+        assert pooled[name] == pytest.approx(mean[name])
+    assert (pooled["dir_acc_level"], pooled["dir_acc_effect"], pooled["n_failed"]) == (0, 0, 200)
+    board = dotime.compare(crashed, dotime.evaluate(lambda _: 1e6, demo, name="poor"))
+    assert board.select("rank", "model", "win_rate").rows() == [(1, "poor", 1), (None, "bad", 0)]
+    wide = dotime.evaluate(
+        lambda p: {0.1: -1e9, 0.5: 0 / (p.id % 2), 0.9: 1e9}, demo, on_error="record"
+    )
+    assert wide.pooled["coverage"] == 0.5
+
+
+def test_a_unit_that_carries_an_error_is_named(demo):
+    table = demo.scan("queries").select(
+        "episode", prediction=col("y_true") + pl.when(episode=17).then(199**0.5).otherwise(1)
+    )
+    text = repr(dotime.score(table, demo))
+    assert "rmse: unit '17' alone is 50% of the squared error" in text
+    assert "absolute error" not in text
+    assert "alone" not in repr(dotime.score(table.head(100), demo[:100]))
+
+
+def test_by_groups_by_a_users_own_attributes(tmp_path):
+    own = [{"site": "a", "mean": 1}, {"site": "b"}, {"site": "a"}]
+    rows = [row(i, metadata={"query_time_idx": [7], **one}) for i, one in enumerate(own)]
+    dotime.evaluate("Mean", write_release(tmp_path / "s", rows)).save(tmp_path / "r.parquet")
+    results = dotime.Results.load(tmp_path / "r.parquet")
+    assert results.by("site").select("site", "n").rows() == [("a", 2), ("b", 1)]
+    assert results.queries["attribute_mean"].to_list() == [1, None, None]
+    assert results.seconds > 0
+    assert results.run.whole_suite
+
+
+def test_a_suite_with_no_queries_says_so(demo):
+    none = np.zeros(0, int)
+    unasked = replace(demo[0], y_true=none, query_target=none, query_time=none, metadata={})
+    for use in (dotime.evaluate, dotime.score):
+        with pytest.raises(dotime.UsageError, match="has no queries to score"):
+            use("Mean", suite_of([unasked]))
