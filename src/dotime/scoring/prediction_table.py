@@ -38,7 +38,7 @@ def keyed_rows(
     others = [name for name in ("var", "step", "time") if name in set(table.columns) - set(keys)]
     rows = table.collect(table.rows.select(*keys, *others, col("prediction").cast(pl.Float64)))
     others = [name for name in others if rows[name].count()]
-    for key in (*keys, *(name for name in others if name == "var")):
+    for key in (*keys, *(name for name in others if name != "time")):
         if rows[key].has_nulls():
             raise table.fault(f"a row has no {key}")
         if rows[key].dtype.is_float() and key != "quantile":
