@@ -40,6 +40,23 @@ class Bench:
         versus("avg(effect), first time", cold, "reference", peer, "10x, under 500 MB")
         versus("avg(effect), warm", warm, "reference", peer, "100x")
 
+    def admission(self):
+        folder = self.generic()
+        programs = [
+            ours(jobs.EFFECTS, folder, forget(folder / ".derived")),
+            ours(jobs.FLOOR, folder),
+        ]
+        cold, floor = interleaved(programs, self.runs)
+        over_floor("first open", cold, "md5, decoding", floor, "1.7x, 600 MB")
+
+    def inputs(self):
+        folder = self.generic()
+        ours(jobs.PASS, folder).run()  # builds the array copies
+        chosen = (jobs.BATCHES, jobs.FEATURES, jobs.BARE_BATCHES)
+        batches, features, bare = interleaved([ours(job, folder) for job in chosen], self.runs)
+        over_floor("batches of 256", batches, "bare loop", bare, "4x")
+        over_floor("features", features, "bare loop", bare, "14x, 600 MB")
+
     def episodes(self):
         folder = self.generic()
         first, peer_first, warm, peer_warm = interleaved(
@@ -134,6 +151,15 @@ def versus(job, mine, name, peer, target):
     )
 
 
+def over_floor(job, mine, name, floor, target):
+    print(
+        f"{job:<36}{duration(mine.seconds):>9} {mine.resident:>5.0f} MB | {name:<14}"
+        f"{duration(floor.seconds):>9} | {mine.seconds / floor.seconds:.3g}x its time, "
+        f"{mine.private:.0f} MB private (target {target})",
+        flush=True,
+    )
+
+
 def growth(job, small, large):
     print(
         f"{job:<36}{duration(small.seconds):>9} to {duration(large.seconds)} "
@@ -144,7 +170,16 @@ def growth(job, small, large):
 
 
 def main():
-    groups = ["effects", "episodes", "aggregate", "evaluate", "convert", "scaling"]
+    groups = [
+        "admission",
+        "inputs",
+        "effects",
+        "episodes",
+        "aggregate",
+        "evaluate",
+        "convert",
+        "scaling",
+    ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=groups)
     parser.add_argument("--runs", type=int, default=3)

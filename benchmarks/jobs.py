@@ -13,6 +13,19 @@ for structure, episodes in load_benchmark({SUITE!r}).by_structure():
     sum(float((e.y_true - query_obs_levels(e)).mean()) for e in live) / len(live)
 """
 
+# The least that a first open must do: every byte hashed and decoded, on two threads.
+FLOOR = """
+import glob, hashlib, os, pyarrow.parquet as pq
+from concurrent.futures import ThreadPoolExecutor
+def read(path):
+    with open(path, "rb") as file:
+        hashlib.file_digest(file, "md5")
+    shard = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+    for _ in shard.iter_batches(250, use_threads=False):
+        pass
+list(ThreadPoolExecutor(2).map(read, glob.glob(os.environ["DOTIME_CACHE"] + "/dot-*/*.parquet")))
+"""
+
 _OUR_ARMS = f"""
 import dotime, random, time
 import dotime.benchmarks
@@ -52,6 +65,25 @@ print((time.perf_counter() - start) / len(timed))
 
 PASS, DATASETS_PASS = _OUR_ARMS + _PASS, _DATASETS_ARMS + _PASS
 RANDOM, DATASETS_RANDOM = _OUR_ARMS + _RANDOM, _DATASETS_ARMS + _RANDOM
+
+_TIMED_PASS = f"""
+import dotime, numpy, polars, time
+suite = dotime.load_benchmark({SUITE!r})
+start = time.perf_counter()
+{{}}
+print(time.perf_counter() - start)
+"""
+BATCHES = _TIMED_PASS.format("for batch in suite.batches(256): pass")
+FEATURES = _TIMED_PASS.format("suite.features()")
+BARE_BATCHES = _TIMED_PASS.format("""
+for first in range(0, len(suite), 256):
+    episodes = list(suite[first : first + 256])
+    arms = numpy.zeros((2, len(episodes), 200, 10), numpy.float32)
+    for slot, episode in enumerate(episodes):
+        length, n_vars = episode.x_obs.shape
+        arms[0, slot, :length, :n_vars] = episode.x_obs
+        arms[1, slot, :length, :n_vars] = episode.x_int
+""")
 
 AGGREGATE = f"""
 import dotime, time
