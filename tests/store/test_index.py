@@ -8,6 +8,7 @@ import pytest
 
 import dotime
 from dotime.format import limits
+from dotime.format.cells import parse_intervention
 from dotime.store.derived import DECODING_VERSION
 from dotime.views.engine import sql_file
 from dotime.views.source import KEPT_VIEWS
@@ -135,3 +136,16 @@ def test_one_long_text_repeated_in_every_row_is_refused_before_it_is_unpacked(tm
         dotime.open_suite(
             rewritten(write_release(tmp_path, [row()] * 1000), metadata_json=repeated)
         )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_times_are_read_as_json_reads_them(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(300):
+        first = int(rng.choice([0, 5, 95, 990]))
+        times = list(range(first, first + rng.integers(15)))
+        if times and rng.random() < 0.5:
+            times[rng.integers(len(times))] += int(rng.integers(-2, 3))
+        cell = json.loads(intervention(times=times))
+        decoy = {"note": {"times": [1, 2]}} if rng.random() < 0.3 else {}
+        assert list(parse_intervention(json.dumps(decoy | cell))["times"]) == times

@@ -191,12 +191,12 @@ class InterventionSpec:
         return f"InterventionSpec({self.intervention_type}, targets [{targets}], {when}, {what})"
 
 
-def driven_steps(times: list[int], last_step: int | None) -> Sequence[int]:
+def driven_steps(times: Sequence[int], last_step: int | None) -> Sequence[int]:
     """The distinct times in order, as a range if they have no gaps."""
     if len(times) == 1 and last_step is not None:
         return range(times[0], max(times[0], last_step) + 1)
     unbroken = range(times[0], times[0] + len(times)) if times else range(0)
-    return unbroken if times == list(unbroken) else sorted(set(times))
+    return unbroken if isinstance(times, range) or times == list(unbroken) else sorted(set(times))
 
 
 def doubt_about_shape(values: Any, times: Sequence[int], targets: Sequence[int]) -> str | None:

@@ -124,10 +124,11 @@ def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
 
 def md5_of(path: Path) -> str:
     md5 = hashlib.md5(usedforsecurity=False)
-    with path.open("rb") as file:
-        # Large reads, because after each one this thread waits its turn for the GIL.
-        while chunk := file.read(BATCH_BYTES):
-            md5.update(chunk)
+    # Large reads, because after each one this thread waits its turn for the GIL.
+    with path.open("rb", buffering=0) as file:
+        buffer = memoryview(bytearray(min(path.stat().st_size + 1, BATCH_BYTES)))
+        while size := file.readinto(buffer):
+            md5.update(buffer[:size])
     return md5.hexdigest()
 
 
