@@ -9,6 +9,7 @@ import pytest
 import dotime
 from tests.support import (
     EPISODE_VIEWS,
+    ROOT,
     SHARED,
     assert_engines_agree,
     assert_same_views,
@@ -117,3 +118,9 @@ def test_observed_intervals_are_as_wide_as_its_nine_units_warrant():
     by_row = width(results.queries.select(error)["prediction"].to_numpy())
     assert pooled["rmse_ci_high"] - pooled["rmse_ci_low"] == pytest.approx(by_unit, rel=0.1)
     assert by_unit > 2.5 * by_row
+
+
+def test_the_docs_dose_response_is_not_the_treatments_on_itself():
+    sql = next(b for b in (ROOT / "docs" / "sql.md").read_text().split("```") if "regr_slope" in b)
+    slopes = dotime.query(sql.removeprefix("sql"), suites=CONTINUOUS)
+    assert round(slopes.filter(structure="back_door")["slope"].item(), 3) == 0.025
