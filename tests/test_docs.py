@@ -27,7 +27,9 @@ from tests.support import (
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REAL = SHARED / "released" / "dot-Continuous-v1-1.0.0"
-ABSENT_PEERS = [name for name in ("torch", "interfere") if not importlib.util.find_spec(name)]
+ABSENT_PEERS = [
+    name for name in ("torch", "interfere", "lightgbm") if not importlib.util.find_spec(name)
+]
 
 
 def blocks(page, language):

@@ -1,6 +1,7 @@
 """The type of a shard's `intervention_json` cell."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt, TypeAdapter, ValidationError
@@ -34,30 +35,28 @@ class InterventionCell(TypedDict):
     values: Annotated[Scalar | Tensor | Profile, Field(discriminator="kind")]
 
 
-_VALIDATOR = TypeAdapter(InterventionCell).validator
+_parse: Callable[[str], dict[str, Any]] = TypeAdapter(InterventionCell).validator.validate_json
 _COUNTING = ", ".join(map(str, range(1000)))
 _PLACES = {number[0]: number.start() for number in re.finditer("[0-9]+", _COUNTING)}
 
 
 def parse_intervention(text: str | None) -> dict[str, Any]:
     """The cell. Its `times` may be a range."""
-    cell: dict[str, Any]
     # Most of a published cell is a window, step by step, and parsing that slows a first open.
     before, key, rest = (text or "").partition('"times": [')
     times, bracket, after = rest.partition("]")
     if before.count("{") == 1 and (window := _window(times)):
         try:
-            cell = _VALIDATOR.validate_json(before + key + bracket + after)
+            cell = _parse(before + key + bracket + after)
             if not cell["times"]:
                 cell["times"] = window
                 return cell
         except ValidationError:
             pass  # reported below, with its place in the whole text
     try:
-        cell = _VALIDATOR.validate_json(text or "")
+        return _parse(text or "")
     except ValidationError as error:
         raise DataError(f"intervention_json{describe_fault(error.errors()[0])}") from None
-    return cell
 
 
 def _window(times: str) -> range | None:
