@@ -25,6 +25,7 @@ class Regressor:
 
     The estimator gets a NumPy array of finite numbers. Values are in units of each episode's own
     history: less its mean, over its spread, and at most 50 from 0. Predictions are scaled back.
+    It also gets the dose times each correlation of target and treatment.
 
     Args:
         estimator: Any object with scikit-learn's `fit(X, y)` and `predict(X)`.
@@ -140,7 +141,9 @@ class Regressor:
                 matrix += _static_columns(column, self._static.get(name, []))
             elif name in ("dose", "dose_mean"):
                 mean, spread = scales["treatment"]
-                matrix.append(_standard(column, mean * ~columns["soft"], spread))
+                matrix.append(dose := _standard(column, mean * ~columns["soft"], spread))
+                # An effect is about dose times coupling, which a linear model could not form.
+                matrix += [dose * columns[other] for other in columns if other.startswith("corr_")]
             elif is_lag and variable in scales:
                 matrix.append(_standard(column, *scales[variable]))
             elif name not in ("episode", "query", "self_query") and not name.endswith(
