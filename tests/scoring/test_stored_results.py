@@ -56,3 +56,21 @@ def test_a_checkpoint_of_the_first_release_is_refused_and_kept(demo, tmp_path):
     with pytest.raises(dotime.UsageError, match="another release of dotime"):
         dotime.evaluate("Mean", demo, checkpoint=path)
     assert path.read_text() == text
+
+
+def test_results_in_format_2_still_open():
+    results = dotime.Results.load(STORED / "results-format-2.parquet")
+    expected = {
+        "scaled_mae": 1.61177615,
+        "pinball": 0.48653547,
+        "coverage": 0.33333333,
+        "obs_rmse": 1.13945055,
+        "effect_rmse": 0.3320654,
+        "n_failed": 1,
+    }
+    assert {name: results.pooled[name] for name in expected} == pytest.approx(expected)
+    assert (results.run.levels, results.episodes["error"][1]) == (
+        (0.1, 0.5, 0.9),
+        "ValueError without the intervention: no fit",
+    )
+    assert results.by("horizon")["n"].sum() == results.pooled["n"]

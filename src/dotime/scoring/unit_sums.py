@@ -12,7 +12,6 @@ from dotime.scoring.predictions import Floats
 from dotime.scoring.scored_rows import ScoredRows
 
 DRAWS = 1000
-DRAWS_AT_ONCE = 8  # which share one pass over the sums
 
 
 class UnitSums:
@@ -49,12 +48,14 @@ class UnitSums:
     def draws(self, seed: int) -> dict[str, Floats]:
         """Each metric in each resample. Equal units and seeds give equal resamples."""
         rng, n = np.random.default_rng(seed), len(self.units)
-        drawn, counts = np.full((len(self._sums), DRAWS), np.nan), np.empty((DRAWS_AT_ONCE, n))
-        for start in range(0, DRAWS, DRAWS_AT_ONCE) if n > 1 else ():
+        drawn = np.full((len(self._sums), DRAWS), np.nan)
+        # Sums that outgrow the processor's cache are read once for several draws.
+        counts = np.empty((8 if n > 50_000 else 1, n))
+        for start in range(0, DRAWS if n > 1 else 0, len(counts)):
             for row in counts:
                 row[:] = np.bincount(rng.integers(n, size=n), minlength=n)
             with np.errstate(all="ignore"):
-                drawn[:, start : start + DRAWS_AT_ONCE] = self._sums @ counts.T
+                drawn[:, start : start + len(counts)] = self._sums @ counts.T
         return {name: self._value(name, drawn) for name in self.metrics}
 
     def summary(self, seed: int) -> dict[str, float]:
