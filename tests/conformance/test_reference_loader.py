@@ -15,6 +15,7 @@ import pytest
 import dotime
 from dotime.benchmarks import QUERY_TIME_ENCODINGS, query_time_to_index
 from dotime.published.errata import STRUCTURES
+from tests.importers.test_arrays import random_arrays
 from tests.support import SHARED, needs_shared, random_suite, row, write_json, write_release
 
 PYTHON = os.environ.get("DOTIME_REFERENCE_PYTHON")
@@ -158,3 +159,9 @@ def test_query_times_and_versions_resolve_as_it_resolves_them(tmp_path):
         assert list(ours) == list(their)
         for key in set(their) - {"description", "structures", "license"}:  # our own, or made up
             assert ours[key] == their[key], (name, version, key)
+
+
+@pytest.mark.parametrize("arms", [("x_obs",), ("x_int",), ("x_obs", "x_int")])
+def test_it_opens_one_arm_and_schedules_of_their_own(arms, reference):
+    suite = dotime.from_arrays(**random_arrays(1, arms))
+    assert_same_episodes(suite, reference(suite.path), same_dtype=False)

@@ -58,7 +58,8 @@ def test_factual_runs_have_no_other_arm_no_effect_and_nothing_to_score(tmp_path)
     assert suite.query("SELECT DISTINCT regime FROM observations").item() == "obs"
     assert suite.query("SELECT count(*) FROM effects").item() == 0
     assert next(iter(suite.batches(3)))["x_obs"][1, :, 1].tolist() == [10, 11, 12, 13, 14]
-    assert suite.query("FROM queries").is_empty()
+    with pytest.raises(dotime.UsageError, match="no queries"):
+        dotime.evaluate("AR1", suite)
     assert [len(part) for part in suite.split(0.67)] == [2, 1]
     assert len(suite.without(suite[:1])) == 2
     assert_survives(suite, tmp_path)
@@ -131,6 +132,11 @@ def test_plans_stay_together_whatever_units_are_given(units, expected):
         assert not left & right
 
 
+def test_an_episode_with_no_row_does_not_join_the_unit_that_has_its_id():
+    suite = dotime.from_frame(PLANS, DOSES, episodes={"episode": ["c"], "unit": "b"})
+    assert suite.query("SELECT count(DISTINCT unit) FROM episodes").item() == 3
+
+
 def test_no_plan_is_asked_about_a_variable_that_another_plan_treats():
     doses = [
         {"episode": episode, "var": var, "start": 2, "plan": plan}
@@ -184,6 +190,27 @@ def test_only_static_attributes_reach_a_model_with_their_types(tmp_path, place, 
     ]
     assert suite[0].n_vars == 3
     assert set(next(iter(suite.batches(3)))["static"]) == {"age", "site"}
+
+
+def test_a_wide_column_with_one_value_an_episode_is_no_variable_unless_it_is_named(tmp_path):
+    rows = wide().with_columns(died=col("episode") == "b", zero=0)
+    for (episode,), own in rows.partition_by("episode", as_dict=True).items():
+        own.write_csv(tmp_path / f"{episode}.csv")
+    for suite in (dotime.from_frame(rows, DOSES), dotime.convert(tmp_path, interventions=DOSES)):
+        assert suite[0].facts.var_names == ("dose", "level", "rain", "zero")
+        assert [episode.metadata["died"] for episode in suite] == [0, 1, 0]
+        assert not next(iter(suite.problems())).static
+    assert dotime.from_frame(rows, DOSES, drivers="died")[0].n_vars == 5
+    at_the_end = rows.with_columns(pl.when(time=4).then("died"))
+    assert dotime.from_frame(at_the_end, DOSES)[0].n_vars == 5
+
+
+def test_a_wide_csv_may_have_any_letter_case_and_gaps_in_a_static_column(tmp_path):
+    age = pl.when(time=0).then(pl.lit("n/a")).otherwise(pl.lit("41.5"))
+    wide().with_columns(age=age).rename(str.upper).write_csv(tmp_path / "runs.csv")
+    suite = dotime.from_frame(tmp_path / "runs.csv", DOSES, drivers="rain", static="age")
+    assert (suite[0].facts.drivers, suite[0].intervention.targets) == ((2,), [0])
+    assert next(iter(suite.problems())).static == {"age": 41.5}
 
 
 def test_statics_reach_features_and_a_regressor(tmp_path):

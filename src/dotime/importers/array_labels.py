@@ -13,7 +13,7 @@ from dotime.core.metadata import metadata_json
 from dotime.core.tensors import is_tensor, to_numpy
 from dotime.errors import DataError, UsageError
 from dotime.importers.tables.attributes import Attributes
-from dotime.importers.tables.episode_table import episode_table
+from dotime.importers.tables.episode_table import episode_table, stated_units
 from dotime.importers.tables.layout import ATTRIBUTES, Layout
 from dotime.importers.tables.spreadsheet import LINE
 from dotime.importers.tables.table import Table, open_table, typed
@@ -32,7 +32,7 @@ class Labels:
         if len(rows) != n_episodes:
             raise UsageError(f"episodes has {len(rows):,} rows for {n_episodes:,} episodes")
         self._has_plans = "plan" in rows and "episode" in rows
-        self._is_named = False
+        self._is_named, self._units = False, stated_units(table)
         if "episode" in rows:
             keys = pl.struct("episode", "plan") if self._has_plans else col("episode")
             for is_bad, cause in (
@@ -88,7 +88,7 @@ class Labels:
         if (shared_noise := attributes.flag("shared_noise")) is not None:
             facts = facts._replace(shared_noise=shared_noise)
         name = attributes.text("episode") if self._is_named else None
-        facts = attributes.labelled(facts, name, None if plan is None else str(plan))
+        facts = attributes.labelled(facts, name, None if plan is None else str(plan), self._units)
         scm_id = attributes.integer("scm_id")
         return (
             -1 if scm_id is None else scm_id,

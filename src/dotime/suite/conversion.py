@@ -107,6 +107,7 @@ def from_frame(
             variable. `regime` is "obs" or "int"; all the episodes have both arms, or the same
             one. Without it, the rows are "int" if there are interventions, and otherwise "obs".
             `plan` tells several "int" arms of an episode apart, and each becomes an episode.
+            A column that changes between episodes but never within one is an attribute.
         interventions: Has `episode`, `var`, and `time`, `step`, or `start` and `end`. It may have
             `value`, `type` and `plan`. An "int" arm needs it.
         queries: Has `episode`, `var`, and `time` or `step`. It may have `plan`. By default, each

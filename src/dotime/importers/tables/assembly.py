@@ -41,6 +41,7 @@ class Study:
     names_variables: bool  # False if the labels only count from 0
     names_episodes: bool
     absent_arm: Arm | None
+    units: frozenset[str]  # those that the table of episodes states
     layout: Layout
 
 
@@ -91,7 +92,8 @@ def assemble(
         facts = facts._replace(clean_y_obs=tuple(y_obs.tolist()))
     elif not absent and not np.array_equal(y_obs, x_obs[steps, columns], equal_nan=True):
         facts = facts._replace(clean_y_obs=tuple(y_obs.tolist()), measurement_noise=True)
-    facts = attributes.labelled(facts, cells.key if study.names_episodes else None, cells.plan)
+    name = cells.key if study.names_episodes else None
+    facts = attributes.labelled(facts, name, cells.plan, study.units)
     return Episode(
         x_obs,
         x_int,

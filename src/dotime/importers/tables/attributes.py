@@ -1,7 +1,7 @@
 """The optional table of episode attributes."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from dotime.core.facts import Facts
@@ -24,8 +24,6 @@ COMPUTED = (
 )
 # A column that says whether an episode is the only one of its unit.
 ALONE = "is alone in its unit"
-# A column that says whether an episode's key is also what the table calls some unit.
-NAMES_A_UNIT = "is the name of a unit"
 FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _EXPORTED = frozenset({*ATTRIBUTES, *COMPUTED} - {"suite"})
 
@@ -41,7 +39,6 @@ class Attributes:
         self.values, self._fault = values, fault
         values.pop(LINE, None)
         self._is_alone = values.pop(ALONE, True)
-        self._names_a_unit = values.pop(NAMES_A_UNIT, False)
         self.is_exported = is_export(values)
         try:
             self._metadata = parse_metadata(self.text("metadata"))
@@ -57,14 +54,19 @@ class Attributes:
         """The attributes that the row has inside its metadata, missing ones included."""
         return set(self._metadata) - RESERVED_KEYS
 
-    def labelled(self, facts: Facts, name: str | None, plan: str | None) -> Facts:
-        """`name` is the episode's key, unless the keys only count from 0."""
+    def labelled(
+        self, facts: Facts, name: str | None, plan: str | None, units: Collection[str]
+    ) -> Facts:
+        """`name` is the episode's key, unless the keys only count from 0.
+
+        `units` are all that the table states.
+        """
         key, unit, variant = self.text("episode"), self.text("unit"), self.text("variant")
         if plan is not None:
             if variant not in (None, plan):
                 raise self._fault("its plan is its variant; rename the column variant")
             # An episode that the user gave no unit does not join one that has its name.
-            unit = unit or facts.unit or (f"episode {name}" if self._names_a_unit else name)
+            unit = unit or facts.unit or (f"episode {name}" if name in units else name)
         elif self.is_exported and name:  # a selection, whose keys were positions in another suite
             facts, name = facts._replace(source_episode=self.integer("episode")), None
         elif unit == key and self._is_alone and not name:

@@ -7,10 +7,10 @@ import polars as pl
 from polars import col
 
 from dotime.errors import UsageError
-from dotime.importers.tables.attributes import ALONE, NAMES_A_UNIT, is_export
+from dotime.importers.tables.attributes import ALONE, is_export
 from dotime.importers.tables.numbers import is_quantity, parse_numbers
 from dotime.importers.tables.observations import changes
-from dotime.importers.tables.table import Table
+from dotime.importers.tables.table import FILE, Table
 
 KEY = col("episode").cast(pl.String)
 
@@ -21,9 +21,8 @@ def episode_table(
     """`own` is the user's table. `repeated` have the observations' columns of attributes."""
     table = own and _with_statics(own, static)
     if repeated := [part for part in repeated if len(part.columns) > 1]:
-        rows = pl.concat([_one_row_each(part).lazy() for part in repeated], how="diagonal_relaxed")
-        found = replace(repeated[0], rows=rows)
-        found = _with_statics(replace(found, rows=_one_row_each(found).lazy()), static)
+        found = _with_statics(_distinct_rows(repeated), static)
+        found = replace(found, rows=_one_row_each(found).lazy(), files=())
         if table:
             rows = table.rows.with_columns(KEY)
             found = replace(table, rows=rows.join(found.rows, "episode", "full", coalesce=True))
@@ -35,11 +34,27 @@ def episode_table(
         raise UsageError(f"static: no table has the column {absent[0]!r}{has}")
     if table is None:
         return None
-    if {"episode", "unit"} <= {*columns}:
-        names_a_unit = KEY.is_in(col("unit").cast(pl.String).implode())
-        marks = {ALONE: col("unit").is_unique(), NAMES_A_UNIT: names_a_unit}
-        table = replace(table, rows=table.rows.with_columns(**marks))
+    if "unit" in columns:
+        table = replace(table, rows=table.rows.with_columns(col("unit").is_unique().alias(ALONE)))
     return replace(table, rows=table.collect(table.rows).lazy())
+
+
+def stated_units(table: Table | None) -> frozenset[str]:
+    if table is None or "unit" not in table.columns:
+        return frozenset()
+    units = table.rows.select(col("unit").cast(pl.String).unique().drop_nulls())
+    return frozenset(table.collect(units)["unit"])
+
+
+def _distinct_rows(parts: Sequence[Table]) -> Table:
+    """All the parts as one table, so that a column gets the same type in each."""
+    rows = [
+        part.rows.drop_nulls("episode")
+        .unique(part.columns, keep="first", maintain_order=True)
+        .with_columns(KEY, pl.lit(number).alias(FILE))
+        for number, part in enumerate(parts)
+    ]
+    return replace(parts[0], rows=pl.concat(rows, how="diagonal_relaxed"), files=tuple(parts))
 
 
 def _one_row_each(table: Table) -> pl.DataFrame:

@@ -1,6 +1,6 @@
 """What a user says of their tables: their names for our columns, drivers and static attributes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -56,12 +56,20 @@ class Layout:
         """Each driver's position in the first list of the variables' labels that has it."""
         found = set()
         for driver in map(str, self.drivers):
-            labels = next((labels for labels in spellings if driver in labels), None)
+            labels = next((own for own in spellings if as_spelled(driver, own) in own), None)
             if labels is None:
                 known = first_few(list(next(filter(None, spellings))))
                 raise UsageError(f"drivers: there is no variable {driver!r}; there are {known}")
-            found.add(labels.index(driver))
+            found.add(labels.index(as_spelled(driver, labels)))
         return tuple(sorted(found))
+
+
+def as_spelled(name: str, labels: Collection[str]) -> str:
+    """The one label that differs from `name` in case or spacing alone, or else `name`."""
+    if name in labels:
+        return name
+    alike = [label for label in labels if column_key(label) == column_key(name)]
+    return alike[0] if len(alike) == 1 else name
 
 
 def _distinct(names: Any) -> tuple[Any, ...]:

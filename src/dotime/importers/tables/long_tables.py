@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -13,27 +12,22 @@ from dotime.core.episode import Episode
 from dotime.errors import UsageError, first_few
 from dotime.importers.tables.assembly import Arm, Study, assemble
 from dotime.importers.tables.chunks import read_chunks
-from dotime.importers.tables.clock import on_one_clock
-from dotime.importers.tables.episode_table import episode_table
-from dotime.importers.tables.layout import ATTRIBUTES, Layout
-from dotime.importers.tables.observations import LONG, Observations, read_observations
+from dotime.importers.tables.episode_table import stated_units
+from dotime.importers.tables.layout import Layout
 from dotime.importers.tables.parts import NO_LABEL, PLAN_NUMBER, VAR_NUMBER, Block, Part
 from dotime.importers.tables.plans import by_plan, check_one_plan, treated_in_any
-from dotime.importers.tables.table import CLOCK_COLUMNS, Table, open_table, stack, typed
+from dotime.importers.tables.table import Table
+from dotime.importers.tables.table_set import SIDE_NUMBERS, open_tables
 from dotime.progress import progress
 
 CHUNK_ROWS = 4_000_000  # of observations in memory at once
-SIDE_NUMBERS = {
-    "interventions": (*CLOCK_COLUMNS, "step", "value"),
-    "queries": ("time", "step", "query", "y_true", "y_obs"),
-}
 
 
 def read_episodes(
     observations: Sequence[Any], side: Mapping[str, Any], layout: Layout, notes: dict[str, Any]
 ) -> Iterator[Episode]:
     """`side` may have interventions, queries and episodes. `notes` gets any "wide_columns"."""
-    tables = _open(observations, side, layout, notes)
+    tables = open_tables(observations, side, layout, notes)
     values = tables["observations"]
     sizes = dict(values.collect(values.rows.group_by("episode").len()).iter_rows())
     kinds = values.collect(values.rows.select("var", "regime").unique())
@@ -55,6 +49,7 @@ def read_episodes(
         names_variables=variables != _counting(len(variables)),
         names_episodes=bool(plans) or [str(key) for key in ids] != _counting(len(ids)),
         absent_arm=_absent_arm(set(kinds["regime"]), tables),
+        units=stated_units(tables.get("episodes")),
         layout=layout,
     )
     chunks = list(_chunks(ids, sizes))
@@ -82,54 +77,6 @@ def _episodes(parts: dict[str, Part], study: Study, plans: list[str]) -> Iterato
     for role in SIDE_NUMBERS.keys() & parts.keys():
         check_one_plan(parts[role])
     yield assemble(parts, study, None)
-
-
-def _open(
-    observations: Sequence[Any], side: Mapping[str, Any], layout: Layout, notes: dict[str, Any]
-) -> dict[str, Table]:
-    timed, episodes = {}, None
-    for role, numbers in SIDE_NUMBERS.items():
-        if side.get(role) is not None:
-            labels = ["episode", "var", "type", "plan"]
-            table = open_table(side[role], role, labels[:2], [*labels, *numbers], layout.headers)
-            unused = table.rows.drop(set(CLOCK_COLUMNS) - set(numbers), strict=False)
-            timed[role] = typed(replace(table, rows=unused), numbers=numbers, labels=labels)
-    if side.get("episodes") is not None:
-        known = [*ATTRIBUTES, "plan", *layout.static]
-        episodes = open_table(side["episodes"], "episodes", ["episode"], known, layout.headers)
-        episodes = typed(episodes, labels=ATTRIBUTES)
-    described = episodes.columns if episodes else []
-    regime = "int" if "interventions" in timed else "obs"
-    files = [read_observations(one, layout, described, regime) for one in observations]
-    _check_columns(files, [*described, *(n for t in timed.values() for n in t.columns)], layout)
-    if wide := {name for file in files for name in file.wide_columns}:
-        notes["wide_columns"] = _in_order(list(wide))
-    clocked = on_one_clock([file.long for file in files], list(timed.values()))
-    long, columns = clocked[: len(files)], list(LONG)
-    if any("plan" in table.columns for table in long):
-        no_plan = pl.lit(None, pl.String)
-        long = [
-            t if "plan" in t.columns else replace(t, rows=t.rows.with_columns(plan=no_plan))
-            for t in long
-        ]
-        columns.append("plan")
-        episodes = episodes and typed(episodes, labels=["plan"])
-    tables = {"observations": stack(long, columns)}
-    tables |= zip(timed, clocked[len(files) :], strict=True)
-    episodes = episode_table(episodes, [file.attributes for file in files], layout.static)
-    return tables | ({"episodes": episodes} if episodes else {})
-
-
-def _check_columns(files: list[Observations], elsewhere: list[str], layout: Layout) -> None:
-    present = {*elsewhere, *(name for file in files for name in file.headers)}
-    if absent := [theirs for ours, theirs in layout.columns.items() if ours not in present]:
-        raise UsageError(f"columns: no table has the column {absent[0]!r}")
-    if any("regime" in file.headers for file in files):
-        for file in (file for file in files if "regime" not in file.headers):
-            raise file.long.fault(
-                "lacks the column regime, which the other observations have; "
-                "if it holds interventions, give it with --interventions"
-            )
 
 
 def _absent_arm(regimes: set[str], tables: dict[str, Table]) -> Arm | None:

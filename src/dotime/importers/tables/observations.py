@@ -65,6 +65,36 @@ def read_observations(
     )
 
 
+def without_constants(
+    files: list[Observations], named: Collection[str]
+) -> tuple[list[Observations], pl.DataFrame | None]:
+    """Take out the wide columns that change between episodes but never within one.
+
+    These are attributes, such as an age or a final outcome, and are returned with a row an
+    episode. As variables they would reach models and be scored. The `named` ones stay.
+    """
+    if not all(file.wide_columns for file in files):
+        return files, None
+    keys, values = [col("episode").cast(pl.String), col("var")], col("value").cast(pl.Float64)
+    cells = pl.concat(file.long.rows.select(*keys, values) for file in files)
+    grouped = cells.group_by(keys).agg(col("value").first(), is_level=col("value").n_unique() == 1)
+    series = files[0].long.collect(grouped)
+    is_constant = col("is_level").all() & (col("value").n_unique() > 1)
+    found = series.filter(is_constant.over("var"), ~col("var").is_in(list(named)))
+    if found.is_empty() or series["is_level"].all():
+        return files, None
+    constants = found["var"].unique().sort().to_list()
+    rest = [
+        replace(
+            file,
+            long=replace(file.long, rows=file.long.rows.filter(~col("var").is_in(constants))),
+            wide_columns=[name for name in file.wide_columns if name not in constants],
+        )
+        for file in files
+    ]
+    return rest, found.pivot("var", index="episode", values="value").select("episode", *constants)
+
+
 def _sort_columns(
     table: Table, keys: list[str], layout: Layout, described: Collection[str]
 ) -> tuple[list[str], list[str]]:
