@@ -113,7 +113,7 @@ def test_a_crash_earns_nothing(demo):
         assert pooled[name] == pytest.approx(mean[name])
     assert (pooled["dir_acc_level"], pooled["dir_acc_effect"], pooled["n_failed"]) == (0, 0, 200)
     board = dotime.compare(crashed, dotime.evaluate(lambda _: 1e6, demo, name="poor"))
-    assert board.select("rank", "model", "win_rate").rows() == [(1, "poor", 1), (None, "bad", 0)]
+    assert board.select("rank", "model", "win_rate").rows() == [(1, "poor", None), (None, "bad", 0)]
     wide = dotime.evaluate(
         lambda p: {0.1: -1e9, 0.5: 0 / (p.id % 2), 0.9: 1e9}, demo, on_error="record"
     )

@@ -1,9 +1,6 @@
-"""Ranking results on the same data, with paired intervals on their differences."""
+"""Ranking models on one suite or several, with paired intervals on their differences."""
 
-import os
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -11,176 +8,225 @@ import numpy as np
 import polars as pl
 
 from dotime.core.numbers import whole_number
-from dotime.errors import UsageError, unknown
-from dotime.files import StrPath
-from dotime.scoring.results import Results
-from dotime.scoring.unit_sums import UnitSums, interval
+from dotime.errors import UsageError
+from dotime.scoring.entries import Given, SuiteEntries, by_suite, incomparable, loaded
+from dotime.scoring.results import POSITION, Results
+from dotime.scoring.standings import Judge, SuiteStandings, skill
+from dotime.scoring.unit_sums import interval
 
-# A model that failed on more of the episodes has no rank: its score is largely the baseline's.
-MAX_FAILED_SHARE = 0.1
+Key = str | pl.Expr
+SUITE = "position of the suite"
+MARKS = ("self_reported", "in_sample")
+# The types of the columns that are not floats, which may be all null.
+TYPES = {
+    **dict.fromkeys(["rank", "n_seeds", "n_failed", "versus_n_failed"], pl.Int64),
+    **dict.fromkeys(["model", "versus", "metric"], pl.String),
+    **dict.fromkeys([*MARKS, *(f"versus_{mark}" for mark in MARKS)], pl.Boolean),
+}
+COLUMNS = [*TYPES, "skill", "ci_low", "ci_high", "mean_rank", "win_rate", "seed_std"]
+COLUMNS += ["difference", "difference_ci_low", "difference_ci_high"]
 
 
 def compare(
-    *results: Results | StrPath | Iterable[Results | StrPath],
+    *results: Given,
     metric: str | None = None,
+    by: Key | Sequence[Key] = (),
     pairwise: bool = False,
     seed: int = 0,
 ) -> pl.DataFrame:
-    """Rank results on the same data, best first.
+    """Rank models on one suite or several, best first.
+
+    Runs that have one name and different seeds are averaged. Results that share a seed too are
+    not: on one suite they get numbered rows, and on several they are an error.
 
     Args:
-        *results: Results or their saved files, lists of them, or a dict that names them.
-        metric: What to rank by. By default the suite's default metric, or `rmse` if some of the
-            results were saved before that one existed.
+        *results: Results, their saved files or folders of those; lists of any of these; or a dict
+            from a model's name to any of these.
+        metric: What to rank by. By default each suite's default metric; on one suite, `rmse` if
+            some of the results were saved before that one existed. On several suites it must be
+            an error, not an accuracy.
+        by: Columns of `Results.queries`, or Polars expressions of them. Each combination of their
+            values is ranked apart, over the suites that have it, and they come first in the table.
         pairwise: Give a row for each pair of models instead.
         seed: Seeds the bootstrap.
 
     Returns:
-        A row a model, with the metric and its 95% interval. `difference` is from the best, with an
-        interval from resampling the same units for both. `win_rate` is the share of units won,
-        averaged over the other models; a tie is half a win, and a failure a loss. A model that
-        failed on over a tenth of the episodes has no rank, and comes last.
+        A row a model, with `rank`, `model`, and a score with its 95% interval (`ci_low`,
+        `ci_high`). On one suite the score is the metric. On several it is `skill`: 1 minus the
+        geometric mean of the model's metric over Mean's, each ratio clipped to [0.01, 100]; then
+        `mean_rank` and a column for each suite follow, and `metric` says what those columns hold.
+
+        `difference` is from the best model, with an interval from resampling the same units for
+        both. `win_rate` is the share of units won, averaged over the other ranked models and the
+        suites; a tie is half a win, and a failure a loss. `seed_std` is the standard deviation of
+        the score over `n_seeds` runs. `self_reported` and `in_sample` mark a model that has any
+        such result. A model that failed on over a tenth of a suite's episodes has no rank, and
+        comes last; `n_failed` counts its failures in all runs.
 
     Raises:
-        UsageError: The results differ in data, queries, selection, settings or baseline, or one of
-            them lacks the metric.
+        UsageError: A model lacks a suite or the metric; or results on one suite differ in data,
+            queries, settings or baseline, or are of selections that overlap.
 
     Example:
         >>> board = dotime.compare(dotime.evaluate(name, "demo") for name in ("Zero", "Mean"))
         >>> board.columns[:3]
         ['rank', 'model', 'scaled_mae']
+        >>> parts = dotime.load_benchmark("demo").split([0.5, 0.5])
+        >>> board = dotime.compare(dotime.evaluate(m, s) for m in ("VARX", "Mean") for s in parts)
+        >>> board.select("rank", "model", "skill").row(1)
+        (2, 'Mean', 0.0)
     """
-    runs, seed = _loaded(results), whole_number("seed", seed)
-    _check_comparable(runs)
-    metric = _ranking_metric(runs, metric)
-    sums = [_sums_for(run, metric) for run in runs]
-    names, sign = _distinct([run.model for run in runs]), sums[0].metrics[metric].sign
-    totals = [own.total(metric) for own in sums]
-    draws = [own.draws(seed)[metric] for own in sums]
-    losses = [np.where(own.has_failure, np.inf, sign * own.by_unit(metric)) for own in sums]
-    failed = [run._episodes["error"].count() for run in runs]
-    ranked = [i for i, run in enumerate(runs) if failed[i] <= MAX_FAILED_SHARE * len(run._episodes)]
-    order = sorted(range(len(runs)), key=lambda i: (i not in ranked, sign * totals[i]))
-
-    def win_rate(i: int, j: int) -> float:
-        both = ~np.isnan(losses[i]) & ~np.isnan(losses[j])
-        own, other = losses[i][both], losses[j][both]
-        return float(np.mean((own < other) + 0.5 * (own == other))) if both.any() else np.nan
-
-    def difference(i: int, j: int) -> dict[str, float]:
-        low, high = interval(draws[i] - draws[j])
-        return {
-            "difference": totals[i] - totals[j],
-            "difference_ci_low": low,
-            "difference_ci_high": high,
-        }
-
-    def rank(i: int) -> int | None:
-        return 1 + sum(sign * totals[j] < sign * totals[i] for j in ranked) if i in ranked else None
-
-    rows: list[dict[str, Any]]
-    if pairwise:
-        rows = [
-            {"model": names[i], "versus": names[j], "metric": metric}
-            | {**difference(i, j), "win_rate": win_rate(i, j)}
-            for i, j in combinations(order, 2)
+    runs, seed = loaded(results), whole_number("seed", seed)
+    keys = [by] if isinstance(by, Key) else list(by or ())
+    key_names = _cells_of(runs[0], keys).columns[:-1] if runs else []
+    suites = by_suite(runs, taken=[*COLUMNS, *key_names])
+    if pairwise and len(suites[0].by_model) < 2:
+        raise UsageError("a table of pairs needs two models or more")
+    judges = [Judge(suite, metric, seed, among_several=len(suites) > 1) for suite in suites]
+    cells = _cells(suites, keys)
+    rows: list[dict[str, Any]] = []
+    cell_of_row: list[int] = []
+    for number, cell in enumerate(cells.select(SUITE, POSITION).iter_slices(1)):
+        found = [
+            judges[suite].standings(positions.to_numpy(), "self_query" in key_names)
+            for suite, positions in zip(cell[SUITE][0], cell[POSITION][0], strict=True)
         ]
-    else:
-        rows = [
-            {
-                "rank": rank(i),
-                "model": names[i],
-            }
-            | dict(
-                zip((metric, "ci_low", "ci_high"), (totals[i], *interval(draws[i])), strict=True)
-            )
-            | difference(i, order[0])
-            | {"win_rate": float(np.mean([win_rate(i, j) for j in order if j != i]))}
-            | {"n_failed": failed[i]}
-            | {"self_reported": runs[i].run.self_reported, "in_sample": runs[i].run.in_sample}
-            for i in order
-        ]
-    return pl.DataFrame(rows).fill_nan(None)
-
-
-def _loaded(given: Iterable[Results | StrPath | Iterable[Results | StrPath]]) -> list[Results]:
-    runs = []
-    for item in given:
-        if isinstance(item, Results):
-            runs.append(item)
-        elif isinstance(item, Mapping):
-            for name, results in zip(item, _loaded(item.values()), strict=True):
-                runs.append(replace(results, run=replace(results.run, model=str(name))))
-        elif isinstance(item, str | os.PathLike):
-            runs.append(Results.load(item))
-        else:
-            runs += _loaded(item)
-    return runs
-
-
-def _check_comparable(runs: list[Results]) -> None:
-    if len(runs) < 2:
-        raise UsageError("compare needs two results or more")
-    for pair in combinations(runs, 2):
-        first, other = (results.run for results in pair)
-        if other.fingerprint != first.fingerprint and not _is_rewritten(*pair):
-            cause = f"data ({first.suite}, {first.fingerprint}; {other.suite}, {other.fingerprint})"
-        elif _conflict(first.settings, other.settings):
-            cause = f"settings ({first.settings}; {other.settings})"
-        elif other.queries != first.queries:
-            cause = f"queries of {first.suite}"
-        elif other.selection != first.selection:
-            cause = f"selections of {first.suite}"
-        else:
-            continue
-        raise UsageError(
-            f"cannot compare {first.model} and {other.model}: they have different {cause}"
-        )
-
-
-def _is_rewritten(first: Results, other: Results) -> bool:
-    """Whether two releases made one suite, such as a converted archive, in different bytes."""
-    truths = ["episode", "query", "var", "step", "time", "y_true", "y_obs"]
-    labels = ["episode", "name", "unit", "n_vars", "length", "onset_step"]
-    return (
-        first.run.version != other.run.version
-        and first.run.suite == other.run.suite
-        and first._queries[truths].equals(other._queries[truths])
-        and first._episodes[labels].equals(other._episodes[labels])
+        if standings := [own for own in found if own]:
+            ranking = _Ranking(judges, standings)
+            rows += ranking.pairs() if pairwise else ranking.rows()
+            cell_of_row += [number] * (len(rows) - len(cell_of_row))
+    if not rows:
+        raise UsageError("these results have no scored query to compare")
+    board = pl.DataFrame(rows, {name: TYPES.get(name, pl.Float64) for name in rows[0]})
+    if clash := [name for name in key_names if name in board]:
+        raise UsageError(f"the table has its own {clash[0]}; use pl.col({clash[0]!r}).alias(...)")
+    return pl.DataFrame(
+        [*(cells[name].gather(cell_of_row) for name in key_names), *board.fill_nan(None)]
     )
 
 
-def _ranking_metric(runs: list[Results], asked: str | None) -> str:
-    first, *others = (run._pooled_sums.metrics for run in runs)
-    shared = [name for name in first if first[name].sign and all(name in own for own in others)]
-    name = asked or (runs[0].default_metric if runs[0].default_metric in shared else "rmse")
-    if name not in shared:
-        raise unknown("metric", name, shared)
-    for one, other in combinations(runs, 2):
-        if name.endswith("relative_rmse") and one.run.baseline != other.run.baseline:
-            cause = f"baselines ({one.run.baseline}; {other.run.baseline})"
-        elif name.endswith("pinball") and one.run.levels != other.run.levels:
-            cause = f"quantile levels ({list(one.run.levels)}; {list(other.run.levels)})"
-        else:
-            continue
-        raise UsageError(
-            f"cannot compare {one.model} and {other.model} on {name}: they have different "
-            f"{cause}; score them again, or choose another metric"
-        )
-    return name
+class _Ranking:
+    """The models in order, on all the queries or on one cell of a breakdown."""
+
+    def __init__(self, judges: list[Judge], suites: list[SuiteStandings]) -> None:
+        self.judges, self.suites, self.is_skill = judges, suites, len(judges) > 1
+        first = suites[0]
+        self.name = "skill" if self.is_skill else first.metric.name
+        self.scores = {
+            model: skill(suites, model) if self.is_skill else standing.score
+            for model, standing in first.by_model.items()
+        }
+        sign = -1 if self.is_skill else first.metric.sign
+        self.losses = {model: sign * score.value for model, score in self.scores.items()}
+        self.ranked = [
+            model
+            for model, loss in self.losses.items()
+            if not np.isnan(loss) and not any(own.by_model[model].failed_often for own in suites)
+        ]
+        self.order = sorted(self.losses, key=lambda m: (m not in self.ranked, self.losses[m]))
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for model in self.order:
+            score, is_ranked = self.scores[model], model in self.ranked
+            better = sum(self.losses[other] < self.losses[model] for other in self.ranked)
+            low, high = interval(score.draws)
+            row: dict[str, Any] = {"rank": 1 + better if is_ranked else None, "model": model}
+            row |= {self.name: score.value, "ci_low": low, "ci_high": high}
+            wins = [self._win_rate(model, other) for other in self.ranked if other != model]
+            win_rate = {"win_rate": float(np.mean(wins)) if wins else None}
+            difference = self._difference(model, self.order[0])
+            if self.is_skill:
+                mean_rank = {"mean_rank": self._mean_rank(model) if is_ranked else None}
+                middle = mean_rank | win_rate | difference
+            else:
+                middle = difference | win_rate
+            yield row | middle | self._record(model) | self._seeds(model) | self._by_suite(model)
+
+    def pairs(self) -> Iterator[dict[str, Any]]:
+        for model, other in combinations(self.order, 2):
+            yield {
+                "model": model,
+                "versus": other,
+                "metric": self.name,
+                **self._difference(model, other),
+                "win_rate": self._win_rate(model, other),
+                **self._record(model),
+                **{f"versus_{name}": value for name, value in self._record(other).items()},
+            }
+
+    def _difference(self, model: str, other: str) -> dict[str, Any]:
+        own, theirs = self.scores[model], self.scores[other]
+        with np.errstate(invalid="ignore"):
+            low, high = interval(own.draws - theirs.draws)
+        difference = own.value - theirs.value
+        return {"difference": difference, "difference_ci_low": low, "difference_ci_high": high}
+
+    def _win_rate(self, model: str, other: str) -> float:
+        rates = [own.by_model[model].win_rate(own.by_model[other]) for own in self.suites]
+        return float(np.mean(rates))
+
+    def _mean_rank(self, model: str) -> float:
+        """Models that tie on a suite share the mean of their places."""
+        places = []
+        for suite in self.suites:
+            own = suite.by_model[model].score.value
+            errors = np.array([suite.by_model[other].score.value for other in self.ranked])
+            places.append((errors < own).sum() + ((errors == own).sum() + 1) / 2)
+        return float(np.mean(places))
+
+    def _record(self, model: str) -> dict[str, Any]:
+        runs = [run.run for judge in self.judges for run in judge.suite.by_model[model]]
+        marks = {mark: any(getattr(run, mark) for run in runs) for mark in MARKS}
+        return {"n_failed": sum(own.by_model[model].n_failed for own in self.suites), **marks}
+
+    def _seeds(self, model: str) -> dict[str, Any]:
+        scores = list(self.scores[model].by_seed.values())
+        with np.errstate(all="ignore"):
+            spread = float(np.subtract(scores, scores[0]).std(ddof=1)) if len(scores) > 1 else None
+        fewest = min(len(own.by_model[model].losses) for own in self.suites)
+        return {"n_seeds": fewest, "seed_std": spread}
+
+    def _by_suite(self, model: str) -> dict[str, Any]:
+        if not self.is_skill:
+            return {}
+        metrics = {judge.suite.label: judge.metric.name for judge in self.judges}
+        values = {own.label: own.by_model[model].score.value for own in self.suites}
+        return {"metric": _described(metrics)} | {label: values.get(label) for label in metrics}
 
 
-def _sums_for(results: Results, metric: str) -> UnitSums:
-    """Stage errors can add units, which must not count for a metric that other models have too."""
-    is_of_queries = results._stages and metric.partition("_")[0] not in results._stages
-    return results._sums([]) if is_of_queries else results._pooled_sums
+def _described(metrics: dict[str, str]) -> str:
+    """As "scaled_mae; relative_rmse on interfere"."""
+    names = list(metrics.values())
+    usual = max(names, key=names.count)
+    others = [f"{name} on {label}" for label, name in metrics.items() if name != usual]
+    return "; ".join([usual, *others])
 
 
-def _conflict(first: dict[str, Any], other: dict[str, Any]) -> bool:
-    """A setting that is unknown, as what a self-reported model saw is, fits any other."""
-    return any(len({first[key], other[key]} - {None}) > 1 for key in first)
+def _cells(suites: list[SuiteEntries], keys: list[Key]) -> pl.DataFrame:
+    """A row for each combination of the keys: the suites that have it, and its queries in each."""
+    parts = []
+    for number, suite in enumerate(suites):
+        first, *others = suite.runs
+        cells = _cells_of(first, keys)
+        for other in others if keys else ():
+            if not cells.equals(_cells_of(other, keys)):
+                shown = ", ".join(cells.columns[:-1])
+                raise incomparable(first, other, f"values of {shown}, so no cell holds both")
+        parts.append(cells.with_columns(pl.lit(number).alias(SUITE)))
+    if not keys:
+        return pl.concat(parts).select(pl.all().implode())
+    names = parts[0].columns[:-2]
+    try:
+        joined = pl.concat(parts, how="vertical_relaxed")
+    except pl.exceptions.PolarsError:
+        raise UsageError(f"{', '.join(names)} has another type in each suite") from None
+    return joined.group_by(names).agg(SUITE, POSITION).sort(names, nulls_last=True)
 
 
-def _distinct(names: list[str]) -> list[str]:
-    counts = Counter(names)
-    return [f"{name} #{i}" if counts[name] > 1 else name for i, name in enumerate(names, 1)]
+def _cells_of(results: Results, keys: list[Key]) -> pl.DataFrame:
+    if not keys:
+        return pl.select(pl.int_range(len(results._queries)).implode().alias(POSITION))
+    try:
+        return results._cells(keys)
+    except UsageError as error:
+        raise UsageError(f"{results.model} on {results.run.suite}: {error}") from None

@@ -1,6 +1,6 @@
 """Scores, with a record of what was scored and how."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -171,13 +171,8 @@ class Results:
         """
         if not keys:
             raise UsageError("by() needs a column or an expression; `pooled` has the totals")
-        rows = self._joined(self.episodes).with_columns(horizon=HORIZON)
-        try:
-            cells = rows.select(pl.int_range(pl.len()).alias(POSITION), *keys).collect()
-        except pl.exceptions.PolarsError as error:
-            raise UsageError(str(error).partition("\n\n")[0]) from None
-        names, scored = cells.columns[1:], self._scored(with_self_queries="self_query" in cells)
-        groups = cells.group_by(names).agg(POSITION).sort(names, nulls_last=True)
+        groups = self._cells(keys)
+        names, scored = groups.columns[:-1], self._scored(with_self_queries="self_query" in groups)
         summaries = []
         for members in groups[POSITION]:
             positions = np.sort(members.to_numpy())
@@ -228,6 +223,16 @@ class Results:
         return self._queries.lazy().join(
             episodes.lazy(), on="episode", how="left", maintain_order="left"
         )
+
+    def _cells(self, keys: Iterable[str | pl.Expr]) -> pl.DataFrame:
+        """A row for each combination of the keys, and last, the positions of its queries."""
+        rows = self._joined(self.episodes).with_columns(horizon=HORIZON)
+        try:
+            cells = rows.select(pl.int_range(pl.len()).alias(POSITION), *keys).collect()
+        except pl.exceptions.PolarsError as error:
+            raise UsageError(str(error).partition("\n\n")[0]) from None
+        names = cells.columns[1:]
+        return cells.group_by(names).agg(POSITION).sort(names, nulls_last=True)
 
     @property
     def _stages(self) -> list[str]:
