@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dotime.core.episode import Episode, asks_only_treated
 from dotime.core.intervention import InterventionSpec
+from dotime.core.ragged import Ragged
 from dotime.core.tensors import Array
 from dotime.inputs.visibility import Inputs, hidden_in_x_obs, static_values, visible
 from dotime.store.chunk import Chunk, narrowed
@@ -150,6 +152,9 @@ def problems_in(
     is_whole = n_shown == inputs["onset"] * (rows.n_vars - hidden.sum(axis=1)) + n_future
     hidden_vars, asked, steps = hidden.sum(axis=1).tolist(), rows.query_var, rows.query_step
     stored_times = asked.like(narrowed(rows.stored_query_time.values, chunk.dtype))
+    distinct = cache(_distinct_names)
+    nodes = zip(rows.node_names.tuples(), rows.n_vars.tolist(), strict=True)
+    var_names = [distinct(names[:n_vars]).copy() for names, n_vars in nodes]
     columns = zip(
         *(rows.arrow(name).to_pylist() for name in ("length", "n_vars", "scm_id", "episode")),
         inputs["onset"].tolist(),
@@ -157,9 +162,9 @@ def problems_in(
         chunk.interventions(),
         chunk.clocks(),
         rows.drivers.tuples(),
-        rows.node_names.tuples(),
+        var_names,
         static_values(chunk),
-        _graphs(chunk),
+        _graphs(chunk, var_names),
         strict=True,
     )
     for slot, own in enumerate(columns):
@@ -187,7 +192,7 @@ def problems_in(
             structure,
             scm_id,
             id,
-            _distinct_names(names[:n_vars]),
+            names,
             static,
             graph,
         )
@@ -202,25 +207,24 @@ def filled(x: Array, onset: int) -> Array:
     return np.where(latest >= 0, np.take_along_axis(x, latest, axis=0), mean).astype(x.dtype)
 
 
-def _graphs(chunk: Chunk) -> list[dict[str, Any] | None]:
+def _graphs(chunk: Chunk, names: list[list[str]]) -> Iterator[dict[str, Any] | None]:
     """A structure's name tells its graph anyway. A random graph is for the model to find."""
-    rows, graphs = chunk.rows, []
-    for slot, structure in enumerate(rows.structure):
-        edges = structure and rows.arrow("edges")[slot].as_py()
-        graph = None
-        if edges:
-            names, n_vars = rows.node_names[slot].tolist(), rows.n_vars[slot]
-            graph = {
-                "columns": _distinct_names(names[:n_vars]),
-                "latent": names[n_vars:],
-                "hidden": rows.hidden[slot].tolist(),
-                "edges": edges,
-            }
-        graphs.append(graph)
-    return graphs
+    rows, edges = chunk.rows, chunk.rows.arrow("edges")
+    triples = edges.flatten().flatten().to_numpy().reshape(-1, 3)
+    own_edges = Ragged(triples, edges.value_lengths().fill_null(0).to_numpy())
+    for slot, (structure, columns) in enumerate(zip(rows.structure, names, strict=True)):
+        if not structure or not own_edges.sizes[slot]:
+            yield None
+            continue
+        yield {
+            "columns": columns.copy(),
+            "latent": rows.node_names[slot][len(columns) :].tolist(),
+            "hidden": rows.hidden[slot].tolist(),
+            "edges": own_edges[slot].tolist(),
+        }
 
 
-def _distinct_names(names: Any) -> list[str]:
+def _distinct_names(names: tuple[Any, ...]) -> list[str]:
     if len(set(names)) == len(names) and None not in names:
         return list(names)
     return [f"{name}_{var}" if name else f"x{var}" for var, name in enumerate(names)]
