@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -17,6 +18,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".dotime-partial"
 LOCK_SUFFIX = ".lock"
+UNLOCKED_DRAFT_SECONDS = 24 * 3600
 
 
 @contextmanager
@@ -41,11 +43,20 @@ def remove_abandoned(folder: Path) -> int:
     with suppress(OSError):
         names = {name.removesuffix(LOCK_SUFFIX) for name in os.listdir(folder)}  # noqa: PTH208
         for draft in (folder / name for name in names if is_draft(name)):
+            if _may_be_in_use_unlocked(draft):
+                continue
             with suppress(OSError), locked(draft, wait=False) as is_abandoned:
                 if is_abandoned and _lock_excludes_others(draft):
                     freed += size_of(draft)
                     _delete(draft)
     return freed
+
+
+def _may_be_in_use_unlocked(draft: Path) -> bool:
+    """dotime 0.3.0 can share a cache, and does not lock its drafts."""
+    changed = stamp(draft)[1:2]
+    is_recent = bool(changed) and time.time_ns() - changed[0] < UNLOCKED_DRAFT_SECONDS * 1e9
+    return is_recent and not Path(f"{draft}{LOCK_SUFFIX}").exists()
 
 
 def _lock_excludes_others(path: Path) -> bool:

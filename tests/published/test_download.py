@@ -19,6 +19,7 @@ from dotime.published.download.pool import obtain
 from dotime.published.download.services import ask_zenodo
 from dotime.published.registry import get_release, releases
 from dotime.store.inventory import clean
+from tests.published import server
 from tests.published.server import (
     Services,
     cut,
@@ -29,7 +30,6 @@ from tests.published.server import (
     stall,
     status,
 )
-from tests.store import server
 from tests.support import (
     ROOT,
     SHARED,

@@ -77,6 +77,7 @@ def test_cleaning_the_cache_spares_live_writers(demo, cache):
     for place in places:
         with staging_folder(place / "x") as live:
             (dead := place / ".0.dotime-partial").write_text("half")
+            os.utime(dead, (0, 0))
             inventory.clean(cache)
             assert (live.exists(), dead.exists()) == (True, False)
 
