@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dotime.inputs.batches import collate
     from dotime.inputs.problem import Problem
     from dotime.interfere.scenario import Scenario
-    from dotime.plotting.episode import plot
+    from dotime.plotting.picture import plot
     from dotime.published.registry import SuiteMetadata, available_suites
     from dotime.scoring.evaluation import evaluate
     from dotime.scoring.leaderboard import compare
@@ -58,7 +58,7 @@ _HOMES = {
     "from_frame": "suite.conversion",
     "load_benchmark": "suite.opening",
     "open_suite": "suite.opening",
-    "plot": "plotting.episode",
+    "plot": "plotting.picture",
     "query": "suite.sql",
     "score": "scoring.self_reported",
     "validate": "suite.validation",

@@ -1,6 +1,7 @@
 """The command that draws pictures."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,45 +11,103 @@ from dotime.cli.suites import announce
 from dotime.errors import UsageError
 from dotime.files import atomic_file
 
+if TYPE_CHECKING:
+    from dotime.core.episode import Episode
+    from dotime.suite.benchmark_suite import BenchmarkSuite
+
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("suite")
-@click.argument("episode")
-@click.option("-o", "--output", type=FILE, help="A .png, .svg or .pdf. Default: episode-N.png.")
+@click.argument("arguments", nargs=-1, required=True, metavar="SUITE [EPISODE]")
+@click.option(
+    "-o",
+    "--output",
+    type=FILE,
+    help="A .png, .svg or .pdf. Default: suite.png, episode-ID.png or leaderboard.png.",
+)
+@click.option("--id", "episode_id", type=click.IntRange(0), help="The episode, by its id from 0.")
+@click.option("--name", help="The episode, by its name or your own id.")
 @click.option(
     "--predictions", type=FILE, help="Saved results, or a file that `dotime score` takes."
 )
 @click.option(
-    "--var", "variables", multiple=True, help="A name or an index. Repeatable. Default: all."
+    "--var", "variables", multiple=True, help="A name or an index. Repeatable. Default: not hidden."
 )
 @click.option("--history", type=click.IntRange(0), help="Rows to show before the onset.")
+@click.option("--compare", is_flag=True, help="The arguments are saved results: rank them.")
+@click.option("--metric", help="What --compare ranks by.")
 def plot(
-    suite: str,
-    episode: str,
+    arguments: tuple[str, ...],
     output: Path | None,
-    predictions: Path | None,
-    variables: tuple[str, ...],
-    history: int | None,
+    episode_id: int | None,
+    name: str | None,
+    compare: bool,
+    metric: str | None,
+    **options: Any,
 ) -> None:
-    """Draw one episode, given by number or name.
+    """Draw a suite's effects, one episode, or a leaderboard.
+
+    EPISODE is an id or a name. Where it could be either, use --id or --name.
 
     \b
     Examples:
+      dotime plot demo -o effects.pdf
       dotime plot demo 7 -o seven.png
       dotime plot interfere Deterministic/Lorenz1 --predictions sindy.parquet
+      dotime plot --compare mean.parquet mine.parquet
     """
-    from dotime.suite.opening import as_suite
-
-    opened = as_suite(suite)
-    announce(opened.source)
-    chosen = opened.take([int(episode) if episode.isdecimal() else episode])[0]
-    output = output or Path(f"episode-{chosen.id}.png")
-    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
+    if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"{output}: a picture's extension must be .png, .svg or .pdf")
-    check_outputs({"output": output, "predictions": predictions, "suite": suite})  # the default too
-    figure = dotime.plot(chosen, predictions, variables=variables or None, history=history)
+    if metric and not compare:
+        raise UsageError("--metric is for --compare")
+    options["variables"] = options["variables"] or None
+    keys = [key for key in (episode_id, name) if key is not None]
+    if not keys and (compare or len(arguments) == 1):
+        if any(option is not None for option in options.values()):
+            raise UsageError("--predictions, --var and --history are for one episode; name one")
+    elif compare or len(keys) + len(arguments) > 2:
+        raise UsageError("give a suite and at most one episode, or --compare and saved results")
+    subject: Any
+    if compare:
+        inputs: dict[str, Any] = {"results": tuple(map(Path, arguments))}
+        subject, default = dotime.compare(arguments, metric=metric), "leaderboard.png"
+    else:
+        from dotime.suite.opening import as_suite
+
+        inputs = {"suite": arguments[0], "predictions": options["predictions"]}
+        subject, default = as_suite(arguments[0]), "suite.png"
+        announce(subject.source)
+        if keys or len(arguments) > 1:
+            subject = _episode(subject, keys[0] if keys else _id_or_name(subject, arguments[1]))
+            default = f"episode-{subject.id}.png"
+    output = output or Path(default)
+    check_outputs({"output": output, **inputs})
+    figure = dotime.plot(subject, **options)
     with atomic_file(output) as draft:
-        figure.savefig(draft, format=output.suffix[1:].lower(), dpi=130)
+        figure.savefig(draft, format=output.suffix[1:].lower(), dpi=200)
     click.echo(output)
+
+    from matplotlib import pyplot  # `plot` has said so if it is missing
+
+    pyplot.close(figure)
+
+
+def _id_or_name(suite: "BenchmarkSuite", text: str) -> int | str:
+    if not text.isdecimal():
+        return text
+    named = suite.where("name = ?", [text]).ids
+    number = int(text)
+    if named and number in suite.ids and list(named) != [number]:
+        raise UsageError(
+            f"{text} is one episode's id and another's name; say --id {number} or --name {text}"
+        )
+    return text if named else number
+
+
+def _episode(suite: "BenchmarkSuite", key: int | str) -> "Episode":
+    if isinstance(key, str):
+        return suite[key]
+    if key not in suite.ids:
+        raise UsageError(f"{suite!r} has no episode {key}")
+    return suite[suite.ids.index(key)]

@@ -1,0 +1,55 @@
+import io
+
+import numpy as np
+import polars as pl
+import pytest
+
+import dotime
+
+
+@pytest.fixture(scope="module")
+def results(demo):
+    return [dotime.evaluate(name, demo) for name in ("Zero", "Mean", "AR1")]
+
+
+def drawn(axes):
+    """A row a model: its label, its score and the ends of its interval."""
+    scores, intervals = (
+        [line.get_xdata().tolist() for line in axes.lines if line.get_gid() == kind]
+        for kind in ("score", "interval")
+    )
+    rows = zip(axes.get_yticklabels(), scores, intervals, strict=True)
+    return [(label.get_text(), *score, *ends) for label, score, ends in rows]
+
+
+@pytest.mark.parametrize(("metric", "better"), [("mae", "lower"), ("dir_acc_effect", "higher")])
+def test_scores_and_intervals_are_drawn_best_first(results, metric, better):
+    board = dotime.compare(results, metric=metric)
+    (axes,) = dotime.plot(board).axes
+    assert drawn(axes) == board["model", metric, "ci_low", "ci_high"].rows()
+    assert axes.yaxis_inverted()
+    assert axes.get_xlabel() == f"{metric} ({better} is better)"
+
+
+def test_pairs_show_their_difference(results):
+    board = dotime.compare(results, pairwise=True)
+    (axes,) = dotime.plot(board).axes
+    name = pl.format("{} vs {}", "model", "versus")
+    assert drawn(axes) == board.select(name, pl.col("^difference.*$")).rows()
+    assert "below 0, the first is better" in axes.get_xlabel()
+
+
+def test_unranked_and_self_reported_models_are_marked(demo, results):
+    crashed = dotime.evaluate(lambda _: [np.nan], demo, on_error="record", name="crashes")
+    told = dotime.score(results[0].queries["episode", "prediction"], demo, name=r"$\mine$")
+    figure = dotime.plot(dotime.compare(crashed, told, results[1]))
+    figure.savefig(io.BytesIO(), dpi=30)
+    labels = {row[0] for row in drawn(figure.axes[0])}
+    assert labels == {"Mean", r"$\mine$ (self-reported)", "crashes (unranked)"}
+
+
+def test_another_frame_is_refused(results):
+    board = dotime.compare(results)
+    for frame in (results[0].queries, board.drop("ci_low"), board.drop("scaled_mae"), board[:0]):
+        with pytest.raises(dotime.UsageError, match=r"frame from compare|no rows"):
+            dotime.plot(frame)
