@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 import dotime
-from dotime.interfere import sources
+from dotime.interfere import discovery
 from tests.support import interfere_document, write_json
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -35,7 +35,7 @@ def test_huge_metadata_is_refused(tmp_path):
 
 
 def test_an_archive_of_too_many_members_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_ARCHIVE_MEMBERS", 3)
+    monkeypatch.setattr(discovery, "MAX_ARCHIVE_MEMBERS", 3)
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for number in range(4):
             archive.writestr(f"{number}.json", "")

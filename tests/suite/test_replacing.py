@@ -12,8 +12,7 @@ import dotime
 from dotime.files import staging_folder
 from dotime.format import writer
 from dotime.format.replacement import publish
-from dotime.store import arrays, index, inventory
-from dotime.store import creation as create
+from dotime.store import arrays, creation, index, inventory
 from tests.support import python_command, snapshot
 
 
@@ -95,7 +94,7 @@ def once_after(monkeypatch, module, name, act, *, before=False):
 
 
 def test_a_save_never_returns_the_next_writers_suite(demo, tmp_path, monkeypatch):
-    once_after(monkeypatch, create, "publish", lambda: demo[2:4].save(tmp_path, overwrite=True))
+    once_after(monkeypatch, creation, "publish", lambda: demo[2:4].save(tmp_path, overwrite=True))
     saved = demo[:2].save(tmp_path)
     with pytest.raises(dotime.DataError, match="was replaced"):
         saved.query("FROM queries")
