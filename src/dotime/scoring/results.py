@@ -18,6 +18,7 @@ from dotime.scoring.metrics import metrics_for
 from dotime.scoring.results_file import read_results, write_results
 from dotime.scoring.run_record import Run
 from dotime.scoring.scored_rows import ScoredRows
+from dotime.scoring.submission import submission
 from dotime.scoring.summary import summary_text
 from dotime.scoring.unit_sums import UnitSums
 
@@ -35,6 +36,8 @@ class Results:
     Attributes:
         run: The record of what was scored and how, with `suite`, `seed`, `levels` (of the
             quantiles), `whole_suite`, `self_reported`, `in_sample` and `n_unscored_cells`.
+        _queries: For dotime's own use; read `queries`.
+        _episodes: For dotime's own use; read `episodes`.
 
     Example:
         >>> results = dotime.evaluate("Mean", "demo")
@@ -181,6 +184,27 @@ class Results:
             summaries.append(self._summary(self._sums_of(own), episodes))
         metrics = pl.DataFrame(summaries).fill_nan(None).drop(names, strict=False)
         return groups.select(names).hstack(metrics).filter(col("n_episodes") > 0)
+
+    def to_submission(self) -> dict[str, Any]:
+        """Make an entry for the DoTime authors' leaderboard.
+
+        A model that gives quantiles is entered with its median.
+
+        Returns:
+            A dict in their schema `ctp-submission/1`, ready for `json.dump`. It also has
+            `self_reported` if the results are, and `suite_version` if a newer one is published.
+
+        Raises:
+            UsageError: The results are not of the published protocol on a whole suite with its
+                own queries, the suite is not the published one of its name, or the model failed
+                on an episode or was scored in sample.
+
+        Example:
+            >>> entry = dotime.evaluate("Mean", "demo", protocol="published").to_submission()
+            >>> entry["schema"], entry["n_episodes"]
+            ('ctp-submission/1', 200)
+        """
+        return submission(self)
 
     def save(self, path: StrPath) -> None:
         """Write one Parquet file, a row a query, with the run in its metadata.

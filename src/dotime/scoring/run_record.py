@@ -21,6 +21,7 @@ class Run:
     shared_noise: bool  # so effects are counterfactual, and their direction is scored
     queries: str | None = None  # a digest of the queries, if they are not the stored ones
     whole_suite: bool | None = None  # every episode, with its stored queries
+    official: bool = False  # the shards are a published release's
     levels: Levels = ()  # of the quantiles
     baseline: str = LAST_ROW  # what the relative metrics divide by
     self_reported: bool = False  # made elsewhere, so what the model saw is unknown

@@ -130,6 +130,7 @@ class Selection:
             n_diverged=len(self.all_episodes) - len(self.ids),
             shared_noise=bool(len(shared) and shared.all()),
             whole_suite=is_whole and not self.source.questions,
+            official=self.source.stored.official,
             levels=predictions.levels,
             version=VERSION,
             **run,
