@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dotime.published.registry import SuiteMetadata, available_suites
     from dotime.scoring.evaluation import evaluate
     from dotime.scoring.leaderboard import compare
+    from dotime.scoring.paper_table import format_table
     from dotime.scoring.results import Results
     from dotime.scoring.self_reported import score
     from dotime.suite.benchmark_suite import BenchmarkSuite
@@ -54,6 +55,7 @@ _HOMES = {
     "convert": "suite.conversion",
     "evaluate": "scoring.evaluation",
     "export": "suite.export",
+    "format_table": "scoring.paper_table",
     "from_arrays": "suite.conversion",
     "from_frame": "suite.conversion",
     "load_benchmark": "suite.opening",
@@ -89,6 +91,7 @@ __all__ = [
     "convert",
     "evaluate",
     "export",
+    "format_table",
     "from_arrays",
     "from_frame",
     "interfere",
