@@ -23,15 +23,16 @@ def guarded(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def check_outputs(arguments: Mapping[str, Any]) -> None:
     """Any path that is not one of `OUTPUTS` is an input, as is a file named in SQL."""
-    outputs = [(f"--{name}", Path(arguments[name])) for name in OUTPUTS if arguments.get(name)]
-    if not outputs:
-        return
-    from dotime.suite.protection import refuse_overwrite
-    from dotime.views.named_files import files_named
 
     def values(*names: str) -> list[Any]:
         given = filter(None, map(arguments.get, names))
         return [one for value in given for one in (value if isinstance(value, tuple) else [value])]
+
+    outputs = [(f"--{name}", Path(path)) for name in OUTPUTS for path in values(name) if path]
+    if not outputs:
+        return
+    from dotime.suite.protection import refuse_overwrite
+    from dotime.views.named_files import files_named
 
     paths = [path for path in values(*arguments.keys() - set(OUTPUTS)) if isinstance(path, Path)]
     in_sql = files_named("\n".join(values("sql", "where")), values("params"))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
@@ -13,7 +14,14 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-FILE_FORMATS = (".csv", ".json", ".parquet")
+FILE_FORMATS = {
+    ".csv": "csv",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".md": "markdown",
+    ".tex": "latex",
+}
+PAPER_FORMATS = ("markdown", "latex")
 TABLE_ROWS = 100
 CELL_WIDTH = 100
 
@@ -25,9 +33,13 @@ def output_options(command: Command) -> Command:
         return path
 
     file = click.Path(dir_okay=False, path_type=Path)
-    formats = click.Choice(["table", "csv", "json"])
+    formats = click.Choice(list(_TEXT))
     command = click.option(
-        "-o", "--output", type=file, callback=check, help="Write a .csv, .json or .parquet file."
+        "-o",
+        "--output",
+        type=file,
+        callback=check,
+        help=f"Write a file: {', '.join(FILE_FORMATS)}.",
     )(command)
     return click.option("--format", type=formats, default="table", help="What to print.")(command)
 
@@ -55,7 +67,7 @@ def emit(frames: "pl.DataFrame | Iterator[pl.DataFrame]", format: str, output: P
     from dotime.files import atomic_file
 
     with atomic_file(output) as draft, draft.open("wb") as file:
-        if (kind := output.suffix.lower()[1:]) == "parquet":
+        if (kind := FILE_FORMATS[output.suffix.lower()]) == "parquet":
             _write_parquet(frames, file)
         else:
             file.writelines(text.encode() for text in _TEXT[kind](frames))
@@ -145,4 +157,29 @@ def _dumps(value: Any) -> str:
     return to_json(value, inf_nan_mode="null", bytes_mode="hex").decode()
 
 
-_TEXT = {"table": _table, "csv": _csv, "json": _json}
+def _paper(format: Any, frames: "Iterator[pl.DataFrame]") -> Iterator[str]:
+    import polars as pl
+
+    from dotime.cli.cells import python_values
+    from dotime.scoring.paper_table import MAX_ROWS, format_table
+
+    def as_text(column: pl.Series) -> pl.Series:
+        if column.dtype.is_numeric() or column.dtype == pl.Boolean:
+            return column
+        texts = [value if value is None else str(value) for value in python_values(column)]
+        return pl.Series(column.name, texts, pl.String)
+
+    table = next(frames)
+    while len(table) <= MAX_ROWS and (more := next(frames, None)) is not None:
+        table = table.vstack(more)
+    yield format_table(
+        pl.DataFrame([as_text(column) for column in table.head(MAX_ROWS + 1)]), format
+    )
+
+
+_TEXT: "dict[str, Callable[[Iterator[pl.DataFrame]], Iterator[str]]]" = {
+    "table": _table,
+    "csv": _csv,
+    "json": _json,
+    **{format: partial(_paper, format) for format in PAPER_FORMATS},
+}

@@ -1,16 +1,26 @@
-"""Commands about models: evaluate, score and compare."""
+"""Commands about models: evaluate and score."""
 
 import pkgutil
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import dotime
-from dotime.cli.output import Command, emit, note, output_options, printable_lines
+from dotime.cli.guard import check_outputs
+from dotime.cli.output import (
+    FILE_FORMATS,
+    PAPER_FORMATS,
+    Command,
+    emit,
+    note,
+    output_options,
+    printable_lines,
+)
+from dotime.cli.run_files import checkpoint_paths, file_stem, results_paths
 from dotime.cli.suites import announce
 from dotime.errors import ModelError, UsageError
 
@@ -19,21 +29,17 @@ if TYPE_CHECKING:
     from dotime.suite.benchmark_suite import BenchmarkSuite
 
 FILE = click.Path(dir_okay=False, path_type=Path)
+FILE_OR_FOLDER = click.Path(path_type=Path)
 
 
 def scoring_options(command: Command) -> Command:
     for option in (
         output_options,
-        click.option("--save", type=FILE, help="Save the results (Parquet), for `dotime compare`."),
         click.option(
-            "--by", multiple=True, metavar="COLUMN", help="Break the scores down. Repeatable."
+            "--save", type=FILE_OR_FOLDER, help="A .parquet file or a folder, for `dotime compare`."
         ),
         click.option(
-            "--seed",
-            type=click.IntRange(0),
-            default=0,
-            show_default=True,
-            help="For the bootstrap, and a method's generators.",
+            "--by", multiple=True, metavar="COLUMN", help="Break the scores down. Repeatable."
         ),
         click.option(
             "--observed-future", is_flag=True, help="The model sees the whole observational arm."
@@ -46,22 +52,44 @@ def scoring_options(command: Command) -> Command:
             help="published: every episode and query, arrays as stored.",
         ),
         click.option("--where", metavar="SQL", help="A condition on the episodes view."),
-        click.option("--name", help="The model's name in the results."),
     ):
         command = option(command)
     return command
 
 
 @click.command()
-@click.argument("suite")
-@click.option("-m", "--model", required=True, help="A baseline's name, or package.module:Name.")
+@click.argument("suites", nargs=-1, required=True)
+@click.option(
+    "-m",
+    "--model",
+    "models",
+    multiple=True,
+    required=True,
+    help="A baseline's name, or package.module:Name. Repeatable.",
+)
+@click.option(
+    "--name", "names", multiple=True, help="A model's name in the results. One for each --model."
+)
+@click.option(
+    "--seed",
+    "seeds",
+    multiple=True,
+    type=click.IntRange(0),
+    default=[0],
+    show_default=True,
+    help="For the bootstrap, and a method's generators. Repeatable.",
+)
 @click.option("--torch", is_flag=True, help="Give the model Tensors.")
 @click.option("--workers", type=click.IntRange(1), default=1, help="The number of processes.")
 @click.option(
     "--batch-size", type=click.IntRange(1), default=64, help="Problems for each predict_batch."
 )
 @click.option("--in-sample", is_flag=True, help="Allow runs that the model was trained on.")
-@click.option("--checkpoint", type=FILE, help="Keep progress here, and resume from it.")
+@click.option(
+    "--checkpoint",
+    type=FILE_OR_FOLDER,
+    help="Keep progress in this file, and resume from it. A folder for several runs.",
+)
 @click.option(
     "--on-error",
     type=click.Choice(["raise", "record"]),
@@ -70,36 +98,72 @@ def scoring_options(command: Command) -> Command:
 )
 @scoring_options
 def evaluate(
-    suite: str,
-    model: str,
+    suites: tuple[str, ...],
+    models: tuple[str, ...],
+    names: tuple[str, ...],
+    seeds: tuple[int, ...],
     torch: bool,
     where: str | None,
     by: tuple[str, ...],
     save: Path | None,
+    checkpoint: Path | None,
     format: str,
     output: Path | None,
     **options: Any,
 ) -> None:
-    """Run a model on a suite, and score it.
+    """Run models on suites, and score them. Several runs give a leaderboard.
 
     \b
     Examples:
       dotime evaluate demo --model Mean --by structure
       dotime evaluate interfere --model interfere:SINDy --workers 2 --save sindy.parquet
+      dotime evaluate dot-Continuous-v1 interfere -m VARX -m Mean --save runs --format latex
     """
-    opened = _open(suite, where).with_format("torch" if torch else "numpy")
+    from dotime.scoring.entries import renamed
 
-    def run() -> "Results":
-        with redirect_stdout(sys.stderr):  # what the model prints is no result
-            found = _import_model(model) if ":" in model else model
-            return dotime.evaluate(found, opened, **options)
-
-    _report(run, by, save, format, output)
+    if names and not len(models) == len(names) == len(set(names)):
+        raise UsageError("give each --model its own --name, in the same order, or give none")
+    # All that can be checked comes before the first run, which may take hours.
+    opened = {one.source.stored.fingerprint: one for one in (_open(s, where) for s in suites)}
+    with redirect_stdout(sys.stderr):  # what a model prints is no result
+        found = {model: _find_model(model) for model in models}
+    entries = dict.fromkeys(zip(models, names or [None] * len(models), strict=True))
+    runs = list(product(entries, opened.values(), dict.fromkeys(seeds)))
+    stems = [
+        _stem(name or model, suite, seed, where, options) for (model, name), suite, seed in runs
+    ]
+    files, checkpoints = results_paths(save, stems), checkpoint_paths(checkpoint, stems)
+    paths = {"save": tuple(files), "checkpoint": tuple(checkpoints), "output": output}
+    check_outputs(paths | {"suites": suites, "where": where})
+    finished, owners = [], dict[str, str]()
+    for ((model, name), suite, seed), file, kept in zip(runs, files, checkpoints, strict=True):
+        suite = suite.with_format("torch" if torch else "numpy")
+        with redirect_stdout(sys.stderr):
+            results = dotime.evaluate(
+                found[model], suite, name=name, seed=seed, checkpoint=kept, **options
+            )
+        if len(runs) == 1:
+            _report(results, by, file, format, output)
+            return
+        if owners.setdefault(results.model, model) != model:  # as for a:Net and b:Net
+            results = renamed(results, model)
+        note(repr(results))  # now, since a later run may fail
+        _save(results, file)
+        finished.append(results)
+    emit(dotime.compare(finished, by=by, seed=seeds[0]), format, output)
 
 
 @click.command()
 @click.argument("predictions", type=FILE)
 @click.argument("suite")
+@click.option("--name", help="The model's name in the results.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    show_default=True,
+    help="For the bootstrap, and to tell a model's runs apart.",
+)
 @scoring_options
 def score(
     predictions: Path,
@@ -120,27 +184,11 @@ def score(
     Example:
       dotime score predictions.csv demo --save mine.parquet
     """
-    _report(
-        lambda: dotime.score(predictions, _open(suite, where), **options), by, save, format, output
-    )
-
-
-@click.command()
-@click.argument("results", nargs=-1, required=True, type=FILE)
-@click.option("--metric", help="Default: the suite's default metric.")
-@click.option("--pairwise", is_flag=True, help="A row for each pair of models.")
-@click.option(
-    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the bootstrap."
-)
-@output_options
-def compare(results: tuple[Path, ...], format: str, output: Path | None, **options: Any) -> None:
-    """Rank saved results, with paired intervals and win rates.
-
-    \b
-    Example:
-      dotime compare mean.parquet mine.parquet
-    """
-    emit(dotime.compare(results, **options), format, output)
+    opened = _open(suite, where)
+    stem = _stem(options["name"] or str(predictions), opened, options["seed"], where, options)
+    (file,) = results_paths(save, [stem])
+    check_outputs({"save": file, "output": output, "predictions": predictions, "suite": suite})
+    _report(dotime.score(predictions, opened, **options), by, file, format, output)
 
 
 def _open(suite: str, where: str | None) -> "BenchmarkSuite":
@@ -151,7 +199,9 @@ def _open(suite: str, where: str | None) -> "BenchmarkSuite":
     return opened
 
 
-def _import_model(path: str) -> Any:
+def _find_model(path: str) -> Any:
+    if ":" not in path:
+        return dotime.baselines.get(path)
     sys.path.insert(0, str(Path.cwd()))  # as `python -m` does, for a model in the working folder
     try:
         return pkgutil.resolve_name(path)
@@ -161,22 +211,28 @@ def _import_model(path: str) -> Any:
         raise ModelError(f"importing {path} raised {type(error).__name__}: {error}") from None
 
 
+def _stem(
+    model: str, suite: "BenchmarkSuite", seed: int, where: str | None, options: dict[str, Any]
+) -> str:
+    stored = suite.source.stored
+    settings = [options.get(name) for name in ("protocol", "observed_future", "both_arms")]
+    return file_stem(model, str(stored), seed, stored.fingerprint, where, *settings)
+
+
+def _save(results: "Results", file: Path | None) -> None:
+    if file:
+        try:
+            results.save(file)
+        except OSError as error:
+            raise OSError(f"cannot save the results to {file}: {error.strerror or error}") from None
+        note(f"saved the results to {file}")
+
+
 def _report(
-    run: Callable[[], "Results"],
-    by: tuple[str, ...],
-    save: Path | None,
-    format: str,
-    output: Path | None,
+    results: "Results", by: tuple[str, ...], file: Path | None, format: str, output: Path | None
 ) -> None:
-    if save and save.suffix.lower() not in (".parquet", ".pq"):
-        raise UsageError("--save takes a .parquet file")
-    results = run()
     try:
-        if save:
-            results.save(save)
-            note(f"saved the results to {save}")
-    except OSError as error:
-        raise OSError(f"cannot save the results to {save}: {error.strerror or error}") from None
+        _save(results, file)
     finally:
         _show(results, by, format, output)  # whatever happened: the run may have taken hours
 
@@ -184,11 +240,18 @@ def _report(
 def _show(results: "Results", by: tuple[str, ...], format: str, output: Path | None) -> None:
     import polars as pl
 
-    summary = printable_lines(repr(results))
+    summary, run = printable_lines(repr(results)), results.run
     try:
         table = results.by(*by) if by else pl.DataFrame([results.pooled]).fill_nan(None)
         if format != "table" or output:
-            emit(table, format, output)
+            if (FILE_FORMATS[output.suffix.lower()] if output else format) in PAPER_FORMATS:
+                names = [
+                    f"{n}{end}" for n in results.headline for end in ("", "_ci_low", "_ci_high")
+                ]
+                shown = [name for name in (*by, "n", *names, "n_failed") if name in table]
+                table = table.select(pl.lit(run.model).alias("model"), *shown)
+            marks = {"self_reported": run.self_reported, "in_sample": run.in_sample}
+            emit(table.with_columns(**marks), format, output)
             return
     except (UsageError, OSError):
         note(summary)

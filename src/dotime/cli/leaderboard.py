@@ -1,0 +1,63 @@
+"""Commands about saved results: compare and submission."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dotime
+from dotime.cli.guard import check_outputs
+from dotime.cli.output import emit, note, output_options
+from dotime.errors import UsageError
+from dotime.files import atomic_file
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("results", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--metric", help="Default: each suite's default metric.")
+@click.option("--by", multiple=True, metavar="COLUMN", help="Rank each value apart. Repeatable.")
+@click.option("--pairwise", is_flag=True, help="A row for each pair of models.")
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the bootstrap."
+)
+@output_options
+def compare(results: tuple[Path, ...], format: str, output: Path | None, **options: Any) -> None:
+    """Rank saved results, given as files or folders, on one suite or several.
+
+    \b
+    Examples:
+      dotime compare mean.parquet mine.parquet
+      dotime compare runs --by structure --output table.tex
+    """
+    from dotime.scoring.entries import results_files
+
+    files = tuple(dict.fromkeys(file for path in results for file in results_files(path)))
+    check_outputs({"output": output, "results": files})
+    emit(dotime.compare(files, **options), format, output)
+
+
+@click.command()
+@click.argument("results", type=FILE)
+@click.option("-o", "--output", type=FILE, help="Write a .json file. Default: print it.")
+def submission(results: Path, output: Path | None) -> None:
+    """Turn saved results into an entry for the DoTime authors' leaderboard.
+
+    They must be of a whole suite, under the published protocol.
+
+    \b
+    Example:
+      dotime evaluate dot-Continuous-v1 --model Mean --protocol published --save mean.parquet
+      dotime submission mean.parquet --output submission.json
+    """
+    if output and output.suffix.lower() != ".json":
+        raise UsageError(f"{output}: a submission's extension must be .json")
+    text = json.dumps(dotime.Results.load(results).to_submission(), indent=2)
+    if output is None:
+        click.echo(text)
+        return
+    with atomic_file(output) as draft:
+        draft.write_text(text + "\n")
+    note(f"wrote {output}")
