@@ -14,6 +14,8 @@ def kept_view(source: Source, view: str) -> Path:
 
     def write(draft: Path) -> None:
         with new_connection() as connection:
+            # To keep the order, several threads would hold most of the rows in memory.
+            connection.execute("SET threads = 1")
             index = f"read_parquet({file_literal(source.index)}, hive_partitioning = false)"
             connection.execute(f"CREATE VIEW stored.index AS FROM {index}")
             copy_to_parquet(connection, sql_file(view), draft)
