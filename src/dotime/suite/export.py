@@ -12,7 +12,7 @@ from dotime.progress import progress
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 from dotime.suite.protection import refuse_overwrite
-from dotime.views.connection import reading
+from dotime.views.connection import Catalog, current
 from dotime.views.engine import copy_to_parquet
 from dotime.views.source import VIEWS, Source
 
@@ -74,10 +74,10 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
         if view not in VIEWS:
             raise unknown("view", view, VIEWS)
     with (
-        reading([source]) as catalog,
+        current([source]) as sources,
+        Catalog(sources).add(views) as connection,
         progress("Exporting", len(views), "views") as done,
     ):
-        connection = catalog.add(views)
         # Keeping the order would buffer whole shards.
         connection.execute("SET preserve_insertion_order = false")
         for view in views:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import duckdb
 
+from dotime.files import stamp
 from dotime.views.engine import file_literal, literal, new_connection, sql_file
 from dotime.views.kept import kept_view
 from dotime.views.source import KEPT_VIEWS, VIEWS, Source
@@ -28,6 +29,15 @@ class Catalog:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.connection, self._sources, self._made = new_connection(), sources, set[str]()
         self._selections = [_selection(self.connection, *each) for each in enumerate(sources)]
+        self._stamps: dict[Path, list[int]] = {}  # of the derived files that its views read
+        self.is_reusable = False
+
+    def is_over(self, sources: Sequence[Source]) -> bool:
+        """Whether these sources, as they are on disk now, would give the same views."""
+        return list(map(_identity, sources)) == list(map(_identity, self._sources))
+
+    def files_changed(self) -> bool:
+        return any(stamp(path) != before for path, before in self._stamps.items())
 
     def add(self, views: Iterable[str]) -> duckdb.DuckDBPyConnection:
         """The connection, with these views in it."""
@@ -52,26 +62,26 @@ class Catalog:
         )
 
     def _rows_of(self, path_of: Callable[[Source], Path]) -> list[str]:
+        paths = list(map(path_of, self._sources))
+        self._stamps |= {path: stamp(path) for path in paths}
         return [
             sql_file("stored_rows").format(
-                suite=literal(source.label), file=file_literal(path_of(source)), selected=selected
+                suite=literal(source.label), file=file_literal(path), selected=selected
             )
-            for source, selected in zip(self._sources, self._selections, strict=True)
+            for source, path, selected in zip(self._sources, paths, self._selections, strict=True)
         ]
 
 
 def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
-    with ExitStack() as stack:
-        return Catalog(_current(sources, stack)).add(VIEWS)
+    with current(sources) as sources:
+        return Catalog(sources).add(VIEWS)
 
 
 @contextmanager
-def reading(sources: Sequence[Source]) -> Iterator[Catalog]:
-    """A catalog for one block. If a suite's replacement makes that fail, the error says so."""
+def current(sources: Sequence[Source]) -> Iterator[list[Source]]:
+    """The sources, checked on disk. If a replacement makes the block fail, the error says so."""
     with ExitStack() as stack:
-        catalog = Catalog(_current(sources, stack))
-        with catalog.connection:
-            yield catalog
+        yield [replace(one, stored=stack.enter_context(one.stored.reading())) for one in sources]
 
 
 def views_named(sql: str) -> Sequence[str]:
@@ -81,8 +91,9 @@ def views_named(sql: str) -> Sequence[str]:
     return [view for view in VIEWS if lists_tables or view in words]
 
 
-def _current(sources: Sequence[Source], stack: ExitStack) -> list[Source]:
-    return [replace(one, stored=stack.enter_context(one.stored.reading())) for one in sources]
+def _identity(source: Source) -> tuple[object, ...]:
+    stored = source.stored
+    return source.label, source.key, stored.folder, stored.root, stored.stamps, source.episodes
 
 
 def _selection(connection: duckdb.DuckDBPyConnection, number: int, source: Source) -> str:

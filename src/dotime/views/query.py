@@ -9,11 +9,13 @@ import duckdb
 import polars as pl
 
 from dotime.errors import UsageError
-from dotime.views.connection import Catalog, reading, views_named
+from dotime.views.connection import Catalog, views_named
 from dotime.views.engine import identifier
 from dotime.views.frames import for_polars
 from dotime.views.grouping import with_group_by_all
+from dotime.views.pool import borrowed
 from dotime.views.source import VIEWS, Source
+from dotime.views.syntax import only_reads
 
 Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
 Tables: TypeAlias = Mapping[str, Any] | None
@@ -25,7 +27,7 @@ STREAM_ROWS = 1 << 17
 def run_query(
     sources: Sequence[Source], sql: str, params: Params, tables: Tables, limit: int | None = None
 ) -> pl.DataFrame:
-    with _answer(sources, sql, params, tables) as relation:
+    with _answer(sources, sql, params, tables, reuse=not tables) as relation:
         if relation is None:
             return pl.DataFrame()
         relation, restore = for_polars(relation if limit is None else relation.limit(limit))
@@ -59,18 +61,23 @@ def _answer(
     params: Params,
     tables: Tables,
     check_files: CheckFiles = None,
+    *,
+    reuse: bool = False,
 ) -> Iterator[duckdb.DuckDBPyRelation | None]:
-    """The last statement's result, on a connection that no other thread or fork shares."""
+    """The last statement's result, on a connection that no other thread or fork shares.
+
+    With `reuse`, a later query may have that connection, if this one only reads.
+    """
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
     if re.search("[\ud800-\udfff]", sql):
         raise UsageError("the query is not UTF-8 text")
-    with reading(sources) as catalog:
+    with borrowed(sources) as catalog:
         connection = catalog.add(views_named(sql))
         try:
             if check_files:
                 connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")
-            connection.execute("SET python_enable_replacements = false")  # our variables
+            catalog.is_reusable = reuse and only_reads(connection, sql)
             for name, frame in (tables or {}).items():
                 _add_table(connection, name, frame)
             statements = [_bare(one.query) for one in connection.extract_statements(sql)]
