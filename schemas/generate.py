@@ -31,6 +31,7 @@ def published():
     """The text of each file in this folder."""
     tables = {f"view-{name}": model for name, model in contracts.VIEW_CONTRACTS.items()}
     tables |= {"shard-schema-1": contracts.Schema1Rows, "shard-schema-2": contracts.ReleaseRows}
+    tables |= {"index": contracts.IndexRows}
     types = {
         "intervention_json": InterventionCell,
         "metadata_json": MetadataCell,

@@ -17,6 +17,7 @@ from polars.testing import assert_frame_equal
 
 from dotime import BenchmarkSuite, Episode, InterventionSpec, SuiteMetadata
 from dotime.core import profiles
+from dotime.format.contracts import VIEW_CONTRACTS
 from dotime.views.source import VIEWS
 
 ROOT = Path(__file__).parents[1]
@@ -150,8 +151,11 @@ def assert_same_rows(left, right):
 
 
 def assert_engines_agree(suite):
+    """SQL and Polars give the same rows, and those meet the views' contracts."""
     for view in VIEWS:
-        assert_same_rows(suite.query(f"FROM {view}"), suite.scan(view).collect())
+        rows = suite.scan(view).collect()
+        assert_same_rows(suite.query(f"FROM {view}"), rows)
+        VIEW_CONTRACTS[view].validate(rows)
 
 
 def assert_same_views(left, right, ignore=("suite",)):

@@ -4,8 +4,11 @@ import polars as pl
 import pytest
 
 import dotime
-from dotime.format.contracts import Effects, Observations
+from dotime.format import shards
+from dotime.format.contracts import Effects, IndexRows, Observations
 from dotime.format.report import Report
+from dotime.store import admission
+from dotime.views.scans import scan_index
 from tests.support import row, write_release
 
 
@@ -72,8 +75,64 @@ def test_view_contracts_check_values(demo, view, contract, column, value, rule):
     assert summary(report) == [(rule, 1, [2])]
 
 
-def test_every_row_of_every_view_is_checked(demo):
-    checked = dotime.validate("demo").rows_checked
-    assert checked.pop("release") == 200
-    assert checked == {view: demo.scan(view).select(pl.len()).collect().item() for view in checked}
-    assert len(checked) == 7
+@pytest.mark.parametrize(
+    ("column", "value", "rule"),
+    [
+        ("n_queries", 7, "query_lists_have_an_entry_a_query"),
+        ("hidden", [99], "variables_exist"),
+        ("obs_blank", [-1], "variables_exist"),
+        ("driven_steps", [9999], "steps_exist"),
+        ("driven_times", [None, 1.0], "times_are_finite"),
+        ("levels", [None, math.inf], "numbers_are_finite"),
+        ("query_effect", [99.0], "effect_is_the_difference"),
+        ("edges", [[0, 1, 0], [0, 1, -1]], "edges_are_not_negative"),
+        ("edges", [[1, 1, 1], [1, 1, 0]], "no_instant_self_edge"),
+        ("last_step", 9999, "window_is_inside_the_trajectory"),
+    ],
+)
+def test_the_index_contract_checks_values(tmp_path, column, value, rule):
+    suite = dotime.open_suite(write_release(tmp_path, [row(0), row(1), row(2)]))
+    rows = scan_index(suite.source).collect()
+    values = pl.Series(column, [*rows[column][:2].to_list(), value], rows[column].dtype)
+    report = Report("s", ["shard"], [0])
+    report.check("index", IndexRows, rows.with_columns(values))
+    assert summary(report) == [(rule, 1, [2])]
+
+
+def test_every_episode_is_checked_as_stored_and_as_decoded(demo):
+    asked = demo[:9].with_queries("SELECT episode, 0 AS var, length - 1 AS step FROM episodes")
+    for suite in (demo, demo[5:50:3], asked):
+        report = dotime.validate(suite)
+        assert report.ok
+        assert report.rows_checked == {"release": len(suite), "index": len(suite)}
+    assert dotime.validate(demo[:0]).rows_checked == {"release": 0}
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 3000])
+def test_faults_keep_their_episodes_when_a_shard_is_cut_up(tmp_path, monkeypatch, piece_bytes):
+    monkeypatch.setattr("dotime.format.shards.BATCH_BYTES", 1000)
+    monkeypatch.setattr("dotime.suite.validation.PIECE_BYTES", piece_bytes)
+    rows = [row(0), row(1), row(2, y_true=[9.0]), row(3), row(4), spoilt(5)]
+    suite = dotime.open_suite(write_release(tmp_path, rows, rows))
+    wrong, nan = "y_true_is_the_value_in_x_int", "x_obs_is_finite"
+    assert summary(dotime.validate(suite)) == [(wrong, 2, [2, 8]), (nan, 2, [5, 11])]
+    assert summary(dotime.validate(suite.take([11, 0, 8]))) == [(wrong, 1, [8]), (nan, 1, [11])]
+
+
+def test_each_shard_is_hashed_once_whether_or_not_it_was_opened(tmp_path, monkeypatch):
+    folder, hashed, md5_of = write_release(tmp_path, [row(0)], [row(1)]), [], shards.md5_of
+    monkeypatch.setattr(shards, "md5_of", lambda path: hashed.append(path.name) or md5_of(path))
+    for times in (1, 2):
+        assert dotime.validate(folder)
+        assert sorted(hashed) == ["shard-0000.parquet"] * times + ["shard-0001.parquet"] * times
+
+
+@pytest.mark.parametrize(("file", "message"), [("shard", "its md5 is"), ("index", "is damaged")])
+def test_damage_that_left_the_stamps_alone_is_found(tmp_path, monkeypatch, file, message):
+    stored = dotime.open_suite(write_release(tmp_path, [row(0)], [row(1)])).source.stored
+    monkeypatch.setattr(admission, "_stamps", lambda *_: stored.stamps)
+    with (stored.index if file == "index" else stored.shards[1]).open("r+b") as damaged:
+        damaged.seek(40)
+        damaged.write(b"\xff" * 100)
+    with pytest.raises(dotime.DataError, match=message):
+        dotime.validate(tmp_path)

@@ -1,4 +1,4 @@
-"""The pandera contracts of a shard's rows and of each view.
+"""The pandera contracts of a shard's rows, of the index and of each view.
 
 A check returns one boolean a row, and its name is the rule that a report shows.
 """
@@ -36,7 +36,14 @@ def _fills_shape(column: str) -> pl.Expr:
     return col(column).list.len() == col("length") * col("n_vars")
 
 
+def _below(limit: str, *columns: str) -> pl.Expr:
+    """Every entry of these lists is at least 0 and less than `limit`."""
+    lists = col(*columns).list
+    return pl.all_horizontal((lists.min() >= 0) & (lists.max() < col(limit)))
+
+
 _is_number = pl.element().is_finite().fill_null(False)
+_src, _dst, _lag = (pl.element().list.get(place) for place in range(3))
 
 
 class ReleaseRows(pa.DataFrameModel):
@@ -132,6 +139,52 @@ class Episodes(_OfEpisode):
     )
     effect_is_finite = Rule(_finite("effect"))
     diverged_has_no_effect = Rule(~col("diverged") | col("effect").is_null())
+
+
+class IndexRows(Episodes):
+    """An episode as it was decoded. The views are worked out from this and the stored arrays."""
+
+    query_var: list[int]
+    query_step: list[int]
+    query_time: list[float]
+    y_true: list[float]
+    y_obs: list[float]
+    query_effect: list[float]
+    driven_steps: list[int] = Field(nullable=True)
+    driven_times: list[float] = Field(nullable=True)
+    levels: list[float] = Field(nullable=True)
+    obs_blank: list[int] = Field(nullable=True)
+    int_blank: list[int] = Field(nullable=True)
+    obs_columns: list[int] = Field(nullable=True)
+    absent_arm: str = Field(isin=["obs", "int"], nullable=True)
+    hidden: list[int] = Field(nullable=True)
+    drivers: list[int] = Field(nullable=True)
+    edges: list[list[int]] = Field(nullable=True)
+
+    query_lists_have_an_entry_a_query = Rule(
+        pl.all_horizontal(
+            col(
+                "query_var", "query_step", "query_time", "y_true", "y_obs", "query_effect"
+            ).list.len()
+            == col("n_queries")
+        )
+    )
+    variables_exist = Rule(
+        _below("n_vars", "query_var", "obs_blank", "int_blank", "obs_columns", "hidden", "drivers")
+    )
+    steps_exist = Rule(_below("length", "query_step", "driven_steps"))
+    times_are_finite = Rule(_all("query_time", _is_number) & _all("driven_times", _is_number))
+    numbers_are_finite = Rule(
+        pl.all_horizontal(
+            _all(column, pl.element().is_finite())
+            for column in ("y_true", "y_obs", "query_effect", "levels")
+        )
+    )
+    effect_is_the_difference = Rule(
+        (col("y_true") - col("y_obs") - col("query_effect")).list.eval(pl.element() == 0).list.all()
+    )
+    edges_are_not_negative = Rule(_all("edges", pl.element().list.min() >= 0))
+    no_instant_self_edge = Rule(_all("edges", (_src != _dst) | (_lag > 0)))
 
 
 class Queries(_OfEpisode):

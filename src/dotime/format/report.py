@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ _pandera_lock = threading.Lock()  # pandera fills its registries on first use, u
 
 @dataclass
 class Failure:
-    table: str  # a view, or "release" for the stored rows
+    table: str  # "release" for the stored rows, or "index"
     rule: str
     count: int  # of rows in that table
     episodes: list[int]  # the first few
@@ -40,7 +40,8 @@ class Report:
         suite: The suite, as name@version.
         shards: Its files.
         starts: The first episode of each.
-        rows_checked: The number of rows that each table had.
+        rows_checked: The number of rows checked, one an episode: the stored ones under
+            "release", and what was decoded from them under "index".
         failures: Each rule that failed, with its `table`, `rule`, `count`, first `episodes` and
             their `file`.
 
@@ -71,13 +72,21 @@ class Report:
 
     def add(self, table: str, rule: str, episodes: "pl.Series") -> None:
         """For dotime's own use: count one failure for each entry of `episodes`."""
-        if episodes.is_empty():
-            return
+        if not episodes.is_empty():
+            self._count(table, rule, len(episodes), episodes.unique().sort().head(FIRST_EPISODES))
+
+    def include(self, other: "Report") -> None:
+        """For dotime's own use: add what was found in another part of the same suite."""
+        for table, count in other.rows_checked.items():
+            self.rows_checked[table] = self.rows_checked.get(table, 0) + count
+        for failure in other.failures:
+            self._count(failure.table, failure.rule, failure.count, failure.episodes)
+
+    def _count(self, table: str, rule: str, count: int, first: Iterable[int]) -> None:
         failure = next((f for f in self.failures if (f.table, f.rule) == (table, rule)), None)
         if failure is None:
             self.failures.append(failure := Failure(table, rule, 0, [], ""))
-        failure.count += len(episodes)
-        first = episodes.unique().sort().head(FIRST_EPISODES)
+        failure.count += count
         failure.episodes = sorted({*failure.episodes, *first})[:FIRST_EPISODES]
         failure.file = str(self.shards[bisect_right(self.starts, failure.episodes[0]) - 1])
 

@@ -36,6 +36,7 @@ class Admitted:
     fits_float32: bool
     repaired: bool
     misfit: str | None  # the first episode that would be refused if it were written today
+    is_first_open: bool = False  # so its checksums were verified just now
 
     @cached_property
     def shards(self) -> list[Path]:
@@ -152,7 +153,7 @@ def admit_verified(
     receipt = {**facts, "manifest": digest(suite.manifest.document)}
     with atomic_file(writable_derived(root, _receipt(folder, repair))) as draft:
         draft.write_text(json.dumps(receipt, default=str))
-    return Admitted(folder, root, repair, suite.manifest, **facts)
+    return Admitted(folder, root, repair, suite.manifest, **facts, is_first_open=True)
 
 
 def _replaced(folder: Path) -> DataError:

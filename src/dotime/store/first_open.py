@@ -54,13 +54,13 @@ def ensure_index(
             finally:
                 verify()  # a wrong checksum explains whatever else went wrong
 
-        index = derive(root, f"index/{key}.parquet", build, _is_sound)
+        index = derive(root, f"index/{key}.parquet", build, is_sound)
         verify()
     summary = json.loads(pq.read_metadata(index).metadata[b"dotime"])
     return dict(summary, key=key, index=index, md5s=md5s, counts=counts, extended=extended)
 
 
-def _is_sound(index: Path) -> bool:
+def is_sound(index: Path) -> bool:
     try:
         with pq.ParquetFile(index, page_checksum_verification=True) as file:
             for group in range(file.num_row_groups):
