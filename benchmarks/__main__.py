@@ -80,12 +80,47 @@ class Bench:
         versus("avg(value) by regime and var", view, "bare unnest", by_hand, "0.67x")
         versus("the same, 512 MB memory limit", limited, "bare unnest", by_hand, "to finish")
 
-    def evaluate(self):
+    def continuous(self):
         folder, name = self.work / "continuous", "dot-Continuous-v1-1.0.0"
         if not folder.exists():
             shutil.copytree(
                 self.data / "released" / name, folder / name, copy_function=shutil.copyfile
             )
+        return folder
+
+    def floors(self):
+        folder = self.generic()
+        programs = [
+            ours(jobs.VALIDATE, folder, forget(folder / ".derived")),
+            ours(jobs.VALIDATE, folder),
+            ours(jobs.FLOOR, folder),
+        ]
+        cold, warm, floor = interleaved(programs, self.runs)
+        over_floor("validate, never opened", cold, "md5, decoding", floor, "3x, 600 MB")
+        over_floor("validate", warm, "md5, decoding", floor, "3x, 600 MB")
+        programs = [
+            ours(jobs.EXPORT, folder, forget(folder / ".derived" / "views")),
+            ours(jobs.BARE_EXPORT, folder),
+        ]
+        export, bare = interleaved(programs, self.runs)
+        over_floor("export", export, "bare COPY", bare, "600 MB")
+        ours(jobs.PASS, folder).run()  # builds the array copies
+        chosen = (jobs.EVALUATE_GENERIC, jobs.BARE_BATCHES)
+        mean, bare = interleaved([ours(job, folder) for job in chosen], self.runs)
+        over_floor("evaluate Mean", mean, "bare loop", bare, "500 MB")
+        if self.data.exists():
+            self.small_queries()
+
+    def small_queries(self):
+        folder = self.continuous()
+        for label, *query in jobs.SMALL_QUERIES:
+            programs = [ours(job, folder) for job in jobs.query_loops(*query)]
+            method, function, held = interleaved(programs, self.runs)
+            over_floor(f"suite.query: {label}", method, "held connect", held, "3x")
+            over_floor(f"dotime.query: {label}", function, "held connect", held, "3x")
+
+    def evaluate(self):
+        folder = self.continuous()
         programs = [
             ours(jobs.EVALUATE, folder),
             Program(reference_python(), jobs.REFERENCE_EVALUATE, folder),
@@ -179,6 +214,7 @@ def main():
         "evaluate",
         "convert",
         "scaling",
+        "floors",
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=groups)

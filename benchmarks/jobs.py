@@ -125,6 +125,52 @@ with tempfile.TemporaryDirectory(dir=os.environ["DOTIME_CACHE"]) as out:
     dotime.export({SUITE!r}, out)
 """
 
+# The least that an export must do: the two long views written by DuckDB, with no cleaning.
+BARE_EXPORT = """
+import duckdb, os, tempfile
+def cells(first, *arms):
+    values = ", ".join(f"unnest(x_{arm}[{first} + 1:]) AS x_{arm}" for arm in arms)
+    return f'''SELECT * EXCLUDE (cell, n_vars), cell % n_vars AS var, cell // n_vars AS step FROM (
+        SELECT scm_id, n_vars, {values}, unnest(range({first}, len(x_obs))) AS cell
+        FROM read_parquet($1))'''
+both = f"{cells(0, 'obs')} UNION ALL {cells(0, 'int')}"
+duckdb.execute("SET enable_progress_bar = false; SET preserve_insertion_order = false")
+cache = os.environ["DOTIME_CACHE"]
+with tempfile.TemporaryDirectory(dir=cache) as out:
+    for number, rows in enumerate([both, cells("len(x_obs) // 2", "obs", "int")]):
+        duckdb.execute(f"COPY ({rows}) TO $2", [cache + "/dot-*/*.parquet", f"{out}/{number}"])
+"""
+
+EVALUATE_GENERIC = (
+    f"import dotime; dotime.evaluate('Mean', dotime.load_benchmark({SUITE!r})).pooled"
+)
+
+# A label, a suite, SQL and its parameters.
+SMALL_QUERIES = [
+    ("episodes", "suite", f"{MAIN_JOB} GROUP BY ALL", None),
+    ("queries, a parameter", "suite", "FROM queries WHERE episode = ?", [7]),
+    ("a selection", "suite[::3]", "SELECT count(*) FROM episodes", None),
+    ("observations", "suite", "FROM observations WHERE episode = 7", None),
+]
+_IN_A_LOOP = """
+import dotime, statistics, timeit
+suite = dotime.load_benchmark("dot-Continuous-v1")
+suite, sql, params = {}, {!r}, {!r}
+held = dotime.connect(suite)
+print(statistics.median(timeit.repeat(lambda: {}, number=1, repeat=50)))
+"""
+
+
+def query_loops(suite, sql, params):
+    """The same query by way of the suite, of `dotime.query`, and of a held connection."""
+    calls = (
+        "suite.query(sql, params)",
+        "dotime.query(sql, params, suites=suite)",
+        "held.sql(sql, params=params).pl()",
+    )
+    return [_IN_A_LOOP.format(suite, sql, params, call) for call in calls]
+
+
 EVALUATE = """
 import dotime
 suite = dotime.load_benchmark("dot-Continuous-v1")
