@@ -129,8 +129,13 @@ def _observations(runs: pl.LazyFrame, source: Source) -> pl.LazyFrame:
         .then(pl.lit("initial"))
         .otherwise(pl.lit("train"))
     )
+
+    def first_step(arm: str) -> pl.Expr:
+        # An absent arm has no steps. With a filter instead, Polars would no longer skip shards.
+        return pl.when(col("absent_arm") == arm).then("length").otherwise(0)
+
     return pl.concat(
-        _cells(runs.filter(col("absent_arm").ne_missing(arm)), source, pl.lit(0), arm).select(
+        _cells(runs, source, first_step(arm), arm).select(
             *KEYS,
             "time",
             "var",
