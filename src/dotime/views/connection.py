@@ -31,6 +31,7 @@ class Catalog:
         self._selections = [_selection(self.connection, *each) for each in enumerate(sources)]
         self._stamps: dict[Path, list[int]] = {}  # of the derived files that its views read
         self.is_reusable = False
+        self.last_sql: str | None = None  # which only read, if this catalog was reused
 
     def is_over(self, sources: Sequence[Source]) -> bool:
         """Whether these sources, as they are on disk now, would give the same views."""

@@ -77,7 +77,8 @@ def _answer(
         try:
             if check_files:
                 connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")
-            catalog.is_reusable = reuse and only_reads(connection, sql)
+            catalog.is_reusable = reuse and (sql == catalog.last_sql or only_reads(connection, sql))
+            catalog.last_sql = sql
             for name, frame in (tables or {}).items():
                 _add_table(connection, name, frame)
             statements = [_bare(one.query) for one in connection.extract_statements(sql)]
