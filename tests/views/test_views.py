@@ -52,6 +52,16 @@ def test_effects_are_the_difference_of_observations_from_the_onset_on():
     assert_same_rows(suite.query(view), suite.query(by_hand))
 
 
+@pytest.mark.parametrize("arm", ["obs", "int"])
+def test_an_absent_arm_has_no_rows(arm):
+    values, driven = np.arange(24.0).reshape(2, 4, 3), np.zeros((2, 4, 3), bool)
+    values[0, 1, 1], driven[:, 2, 0] = np.nan, True
+    given = {"x_obs": values} if arm == "obs" else {"x_int": values, "driven": driven}
+    suite = dotime.from_arrays(**given, times=np.tile([0, 0.5, 2, 3], (2, 1)))
+    assert_engines_agree(suite)
+    assert suite.scan("observations").collect()["regime"].to_list() == [arm] * 24
+
+
 def test_the_demo_has_its_known_effects(demo):
     """Holding A at v moves Y towards v * 0.4 / (1 - 0.5), and not at all where A has no path."""
     slopes = demo.query("""

@@ -80,6 +80,9 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
     ):
         # Keeping the order would buffer whole shards.
         connection.execute("SET preserve_insertion_order = false")
+        # Without these, DuckDB holds a shard's columns whole, and keeps the memory that it frees.
+        connection.execute("SET disable_parquet_prefetching = true")
+        connection.execute("SET allocator_bulk_deallocation_flush_threshold = '16MB'")
         for view in views:
             # Not every engine reads Parquet's JSON type.
             columns = "* REPLACE (metadata::VARCHAR AS metadata)" if view == "episodes" else "*"
