@@ -46,6 +46,8 @@ def test_unranked_and_self_reported_models_are_marked(demo, results):
     figure.savefig(io.BytesIO(), dpi=30)
     labels = {row[0] for row in drawn(figure.axes[0])}
     assert labels == {"Mean", r"$\mine$ (self-reported)", "crashes (unranked)"}
+    ((pair, *_),) = drawn(dotime.plot(dotime.compare(crashed, told, pairwise=True)).axes[0])
+    assert pair == r"$\mine$ (self-reported) vs crashes (200 failed)"
 
 
 def test_another_frame_is_refused(results):
@@ -53,3 +55,16 @@ def test_another_frame_is_refused(results):
     for frame in (results[0].queries, board.drop("ci_low"), board.drop("scaled_mae"), board[:0]):
         with pytest.raises(dotime.UsageError, match=r"frame from compare|no rows"):
             dotime.plot(frame)
+
+
+def test_several_suites_show_skill_with_a_panel_for_each_cell(demo):
+    halves = demo.split([0.5, 0.5], stratify="structure")
+    runs = [dotime.evaluate(name, half) for name in ("Zero", "Mean") for half in halves]
+    board = dotime.compare(runs, by="structure")
+    panels = dotime.plot(board).axes
+    for axes, part in zip(panels, board.partition_by("structure"), strict=True):
+        assert axes.get_title("left") == f"structure: {part['structure'][0]}"
+        assert drawn(axes) == part["model", "skill", "ci_low", "ci_high"].rows()
+    assert panels[-1].get_xlabel() == "skill (higher is better)"
+    (pairs,) = dotime.plot(dotime.compare(runs, pairwise=True)).axes
+    assert pairs.get_xlabel() == "difference in skill (above 0, the first is better)"

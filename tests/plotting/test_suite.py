@@ -160,3 +160,21 @@ def test_what_cannot_be_drawn_is_refused(demo):
     ]:
         with pytest.raises(dotime.UsageError, match=message):
             dotime.plot(*arguments)
+
+
+def test_reading_in_parts_changes_nothing(demo, monkeypatch):
+    def numbers():
+        figure = dotime.plot(demo.take(range(199, 0, -3)))
+        return np.concatenate([line.get_xydata() for axes in figure.axes for line in axes.lines])
+
+    whole = numbers()
+    monkeypatch.setattr("dotime.plotting.suite_means.PART_SIZE", 30)
+    np.testing.assert_allclose(numbers(), whole)
+
+
+def test_a_part_with_no_effect_does_not_stop_the_others(demo, monkeypatch):
+    episodes = list(demo[:4])
+    episodes[0].metadata["diverged"] = episodes[1].metadata["diverged"] = True
+    monkeypatch.setattr("dotime.plotting.suite_means.PART_SIZE", 2)
+    suite = dotime.BenchmarkSuite(demo.meta, episodes)
+    assert means(dotime.plot(suite)) == means(dotime.plot(demo[2:4]))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from dotime.errors import UsageError
 from dotime.plotting.canvas import BLUE, PLAIN, add_caption, name_rows, new_figure, short, style
@@ -41,7 +42,8 @@ def draw_board(board: pl.DataFrame) -> "Figure":
     n_columns = 1 if len(panels) < 5 else 2
     n_rows = ceil(len(panels) / n_columns)
     height = 0.9 + n_rows * (0.5 + 0.24 * max(map(len, panels)))
-    figure = new_figure(2 + 4.5 * n_columns, height, "")
+    label_width = 0.065 * max(len(_label(row)) for row in board.iter_rows(named=True))
+    figure = new_figure(max(n_columns * (4 + label_width), 6), height, "")
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(n_rows, n_columns, number)
         title = ", ".join(f"{short(key)}: {short(panel[key][0])}" for key in keys)
@@ -52,10 +54,12 @@ def draw_board(board: pl.DataFrame) -> "Figure":
     notes = ["95% intervals resample independent units."]
     if not is_pairwise:
         notes.append("Models whose intervals overlap may still differ.")
-    if metric == "skill":
+    if metric == "skill" and not is_pairwise:
         notes.append("The Mean baseline has a skill of 0.")
     if "rank" in board and board["rank"].has_nulls():
         notes.append("An unranked model failed too often, so its score is partly a baseline's.")
+    if len(panels) > 1:
+        notes.append("Each panel has its own scale.")
     add_caption(figure, notes)
     return figure
 
@@ -67,9 +71,8 @@ def _draw_rows(axes: "Axes", panel: pl.DataFrame, figures: list[str]) -> None:
         zip(panel.iter_rows(named=True), numbers, strict=True)
     ):
         is_unranked = row.get("rank", 1) is None
-        marks = ["unranked"] * is_unranked + [mark for key, mark in MARKS.items() if row.get(key)]
         colour = "0.55" if is_unranked else BLUE
-        face = "w" if marks else colour
+        face = "w" if _marks(row, "") or _marks(row, "versus_") else colour
         axes.plot([low, high], [place, place], color=colour, linewidth=1.5, gid="interval")
         axes.plot(value, place, "o", color=colour, markerfacecolor=face, markersize=5, gid="score")
         axes.annotate(
@@ -80,15 +83,37 @@ def _draw_rows(axes: "Axes", panel: pl.DataFrame, figures: list[str]) -> None:
             fontsize=8,
             **PLAIN,
         )
-        labels.append(_name(row) + (f" ({', '.join(marks)})" if marks else ""))
+        labels.append(_label(row))
     name_rows(axes, labels)
-    scores = numbers[np.isfinite(numbers[:, 0]), 0]
-    if "versus" not in panel and len(scores) and 0 < 30 * np.nanmin(numbers) < scores.max():
-        axes.set_xscale("log")  # or one wild model would hide what separates the others
+    _make_room(axes, figures[0], numbers[np.isfinite(numbers[:, 0])])
 
 
-def _name(row: dict[str, Any]) -> str:
-    return " vs ".join(short(row[key]) for key in ("model", "versus") if key in row)
+def _make_room(axes: "Axes", column: str, numbers: NDArray[np.float64]) -> None:
+    """Use a log scale where one wild model would hide what separates the others."""
+    if not len(numbers) or column == "difference":
+        return
+    if column == "skill" and numbers[:, 0].min() < -3:
+        axes.set_xscale("symlog", linthresh=1, linscale=3, subs=range(2, 10))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_xlim(1.5 * np.nanmin(numbers), 1)  # no skill is over 1
+    elif _sign(column) > 0 and 0 < 30 * np.nanmin(numbers) < numbers[:, 0].max():
+        axes.set_xscale("log")
+
+
+def _label(row: dict[str, Any]) -> str:
+    sides = [(row["model"], _marks(row, ""))]
+    if "versus" in row:
+        sides.append((row["versus"], _marks(row, "versus_")))
+    return " vs ".join(short(name) + (f" ({marks})" if marks else "") for name, marks in sides)
+
+
+def _marks(row: dict[str, Any], prefix: str) -> str:
+    marks = [mark for key, mark in MARKS.items() if row.get(prefix + key)]
+    if "versus" in row and (n_failed := row.get(f"{prefix}n_failed")):  # pairs have no rank
+        marks.append(f"{n_failed:,} failed")
+    if not prefix and row.get("rank", 1) is None:
+        marks.append("unranked")
+    return ", ".join(marks)
 
 
 def _columns(board: pl.DataFrame, is_pairwise: bool) -> tuple[str, list[str]]:

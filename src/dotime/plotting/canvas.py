@@ -17,14 +17,19 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 LONGEST_NAME = 44
 
 
-def new_figure(width: float, height: float, title: str) -> "Figure":
+def require_matplotlib() -> Any:
+    """Its `pyplot`."""
     try:
         from matplotlib import pyplot
     except ModuleNotFoundError:
         raise UsageError(
             "plots need matplotlib, from the 'plot' extra: pip install matplotlib"
         ) from None
-    figure = pyplot.figure(figsize=(width, height), layout="constrained")
+    return pyplot
+
+
+def new_figure(width: float, height: float, title: str) -> "Figure":
+    figure: Figure = require_matplotlib().figure(figsize=(width, height), layout="constrained")
     figure.suptitle(textwrap.fill(title, int(width * 11)), fontsize=11, **PLAIN)
     return figure
 

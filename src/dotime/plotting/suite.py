@@ -16,6 +16,7 @@ from dotime.plotting.canvas import (
     add_legend,
     name_rows,
     new_figure,
+    require_matplotlib,
     short,
     style,
 )
@@ -34,6 +35,7 @@ NOISE: dict[str, Any] = {"marker": "D", "markersize": 4, "markerfacecolor": "w",
 
 
 def draw_suite(suite: BenchmarkSuite) -> "Figure":
+    require_matplotlib()  # before a large suite is read
     episodes, key = suite_means.grouped_episodes(suite)
     if episodes.is_empty():
         cause = "every episode diverged" if len(suite) else "it has no episodes"
@@ -135,6 +137,8 @@ def _scale_sizes(by_group: "Axes", over_time: "Axes", means: pl.Series) -> None:
         for axis in (by_group.xaxis, over_time.yaxis):
             axis.set_major_formatter("{x:g}")
             axis.label.set_text(f"{SIZE}\n(log scale above 1)")
+    else:
+        by_group.locator_params(axis="x", nbins=5)
     by_group.update_datalim([(0, 0)])
     over_time.update_datalim([(0, 0)])
     by_group.autoscale_view(scaley=False)
@@ -181,7 +185,7 @@ def _draw_values(suite: BenchmarkSuite, episodes: pl.DataFrame) -> tuple["Figure
 def _draw_line(axes: "Axes", line: pl.DataFrame, colour: str, label: str, dashes: str = "-") -> Any:
     steps, mean, low, high = (line[name].to_numpy() for name in ("step", "mean", "low", "high"))
     axes.fill_between(steps, low, high, color=colour, alpha=0.14, linewidth=0)
-    dots = "." if line["mean"].count() < 20 else ""
+    dots = "." if line["mean"].count() <= suite_means.MIN_RESPONSE else ""
     return axes.plot(steps, mean, dashes, color=colour, linewidth=1.2, marker=dots, label=label)[0]
 
 

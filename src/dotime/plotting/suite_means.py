@@ -10,6 +10,7 @@ from polars import col
 from dotime.scoring.unit_sums import DRAWS, interval
 from dotime.suite.benchmark_suite import BenchmarkSuite
 
+PART_SIZE = 5000  # episodes that one query reads, which bounds its memory
 MAX_GROUPS = 80
 MAX_POINTS = 100  # of a line; a longer one averages neighbouring steps
 MAX_BUNDLES = 200  # more units than this are resampled in bundles of whole units
@@ -83,12 +84,13 @@ def find_outcomes(suite: BenchmarkSuite) -> Outcomes:
     """)
     are_queried = candidates["is_asked"].any()
     outcomes = candidates.filter("is_asked") if are_queried else candidates
-    return Outcomes(suite.query(_SCALES, tables={"outcomes": outcomes}), are_queried)
+    return Outcomes(_in_parts(suite, _SCALES, outcomes=outcomes), are_queried)
 
 
 def effect_sizes(suite: BenchmarkSuite, episodes: pl.DataFrame, outcomes: Outcomes) -> pl.DataFrame:
     """The episodes with an effect: its mean `size`, the `noise` before it, and `last_asked`."""
-    sizes = suite.query(
+    sizes = _in_parts(
+        suite,
         f"""
         SELECT episode, avg(abs(effect) / scale) AS size, avg(noise) AS noise,
             max(step) AS last_asked
@@ -96,7 +98,8 @@ def effect_sizes(suite: BenchmarkSuite, episodes: pl.DataFrame, outcomes: Outcom
         JOIN scales USING (episode, var) JOIN kept USING (episode)
         WHERE step >= onset_step AND effect IS NOT NULL GROUP BY ALL
         """,
-        tables={"scales": outcomes.scales, "kept": episodes},
+        scales=outcomes.scales,
+        kept=episodes,
     )
     return episodes.join(sizes, on="episode", maintain_order="left")
 
@@ -125,7 +128,8 @@ def responses(
     followed = pl.max_horizontal(followed, col("last_asked") - col("onset_step") + 1)
     end = _typical(episodes, pl.min_horizontal(followed, col("length") - col("onset_step")))
     cells = outcomes.scales.join(_bundled(episodes), on="episode")
-    sums = suite.query(
+    sums = _in_parts(
+        suite,
         """
         SELECT
             "group", bundle, steps_since_onset // $width * $width AS step,
@@ -135,7 +139,7 @@ def responses(
         WHERE effect IS NOT NULL AND steps_since_onset < $end GROUP BY 1, 2, 3
         """,
         {"end": end, "width": ceil(end / MAX_POINTS)},
-        tables={"cells": cells.select("episode", "var", "scale", "weight", "group", "bundle")},
+        cells=cells.select("episode", "var", "scale", "weight", "group", "bundle"),
     )
     means = _means(sums, "group")
     window = sums.group_by("step").agg(
@@ -161,7 +165,8 @@ def mean_values(
     cells = variables.filter(col("name").is_in(names[:n_variables].implode()))
     cells = cells.join(_bundled(episodes), on="episode")
     end = _typical(episodes, col("length") - col("origin"))
-    sums = suite.query(
+    sums = _in_parts(
+        suite,
         """
         SELECT
             name, regime, "group", bundle,
@@ -172,10 +177,23 @@ def mean_values(
         GROUP BY 1, 2, 3, 4, 5
         """,
         {"start": -SHOWN_HISTORY, "end": end, "width": ceil(end / MAX_POINTS)},
-        tables={"cells": cells.select("episode", "var", "name", "origin", "group", "bundle")},
+        cells=cells.select("episode", "var", "name", "origin", "group", "bundle"),
     )
     means = _means(sums, "name", "regime", "group")
     return names.to_frame().join(means, on="name", maintain_order="left_right"), len(names)
+
+
+def _in_parts(
+    suite: BenchmarkSuite, sql: str, params: dict[str, int] | None = None, **tables: pl.DataFrame
+) -> pl.DataFrame:
+    """The rows that each part of the suite gives. Every table has an `episode` column."""
+    ids, results = sorted(suite.ids), []
+    for start in range(0, len(ids), PART_SIZE):
+        bounds = ids[start], ids[min(start + PART_SIZE, len(ids)) - 1]
+        own = {name: t.filter(col("episode").is_between(*bounds)) for name, t in tables.items()}
+        part = suite.where("episode BETWEEN ? AND ?", bounds)
+        results.append(part.query(sql, params, tables=own))
+    return pl.concat(results)
 
 
 def _typical(episodes: pl.DataFrame, steps: pl.Expr) -> int:
@@ -200,7 +218,8 @@ def _means(sums: pl.DataFrame, *keys: str) -> pl.DataFrame:
         steps, column = np.unique(own["step"].to_numpy(), return_inverse=True)
         bundles, row = np.unique(own["bundle"].to_numpy(), return_inverse=True)
         totals, weights = np.zeros((2, n := len(bundles), len(steps)))
-        totals[row, column], weights[row, column] = own["total"], own["weight"]
+        np.add.at(totals, (row, column), own["total"].to_numpy())
+        np.add.at(weights, (row, column), own["weight"].to_numpy())
         counts = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), DRAWS).astype(float)
         with np.errstate(all="ignore"):
             means, draws = totals.sum(0) / weights.sum(0), (counts @ totals) / (counts @ weights)
