@@ -86,6 +86,8 @@ def test_models_that_share_a_name_and_a_seed_are_never_averaged(suites):
 def test_a_model_that_lacks_a_suite_is_named(suites):
     with pytest.raises(dotime.UsageError, match="AR1 has no results on bench"):
         dotime.compare(on_each(suites, "Mean", "AR1")[:3])
+    with pytest.raises(dotime.UsageError, match="mine has no results"):
+        dotime.compare({"mine": [], "Mean": on_each(suites, "Mean")})
 
 
 def test_a_model_that_crashes_on_one_suite_changes_no_other_row(suites):

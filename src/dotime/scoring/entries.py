@@ -33,7 +33,10 @@ def loaded(given: Given) -> list[Results]:
     if isinstance(given, str | os.PathLike):
         return [Results.load(path) for path in results_files(Path(given).expanduser())]
     if isinstance(given, Mapping):
-        return [renamed(run, str(name)) for name, own in given.items() for run in loaded(own)]
+        named = {name: loaded(own) for name, own in given.items()}
+        if empty := [name for name, runs in named.items() if not runs]:
+            raise UsageError(f"cannot compare: {empty[0]} has no results")
+        return [renamed(run, str(name)) for name, runs in named.items() for run in runs]
     if not isinstance(given, Iterable):
         raise UsageError(f"compare takes results, their files or folders, not {given!r:.60}")
     return [run for item in given for run in loaded(item)]
