@@ -83,7 +83,8 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
         # Without these, DuckDB holds a shard's columns whole, and keeps the memory that it frees.
         connection.execute("SET disable_parquet_prefetching = true")
         connection.execute("SET allocator_bulk_deallocation_flush_threshold = '16MB'")
-        for view in views:
+        # `effects` needs the most memory, so it goes before the others leave theirs behind.
+        for view in sorted(views, key=lambda view: view != "effects"):
             # Not every engine reads Parquet's JSON type.
             columns = "* REPLACE (metadata::VARCHAR AS metadata)" if view == "episodes" else "*"
             copy_to_parquet(connection, f"SELECT {columns} FROM {view}", folder / f"{view}.parquet")
