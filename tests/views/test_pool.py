@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import dotime
-from dotime.views import pool
+from dotime.views import pool, query
 from tests.support import row, run_python, write_release
 
 STATE = """
@@ -28,6 +28,7 @@ STATE = """
 
 @pytest.fixture(autouse=True)
 def idle(monkeypatch):
+    monkeypatch.setattr(query, "SMALL_QUERY_CPU_SECONDS", 1000)
     monkeypatch.setattr(pool, "_idle", catalogs := [])
     return catalogs
 
@@ -43,6 +44,13 @@ def test_queries_that_only_read_share_a_connection(suite, idle):
     assert suite[::2].query("SELECT episode FROM queries WHERE episode > ?", [0]).item() == 2
     assert len(dotime.query("SELECT regime, avg(value) FROM observations", suites=suite[::2])) == 2
     assert idle == [first]
+
+
+def test_a_large_query_gives_its_memory_back(suite, idle, monkeypatch):
+    suite.query("FROM episodes")
+    monkeypatch.setattr(query, "SMALL_QUERY_CPU_SECONDS", 0)
+    assert suite.query("SELECT median(range) FROM range(1000001)").item() == 500000
+    assert not idle
 
 
 def test_selections_labels_and_queries_are_not_mixed_up(suite, idle):
@@ -140,7 +148,8 @@ def test_a_cache_that_was_cleaned_is_filled_again(suite, cache, folder):
 def test_a_fork_inherits_no_idle_connection_and_both_processes_exit(suite):
     program = """
         import os, sys, dotime
-        from dotime.views import pool
+        from dotime.views import pool, query
+        query.SMALL_QUERY_CPU_SECONDS = 1000
         suite = dotime.open_suite(sys.argv[1])
         count = lambda: suite.query("SELECT count(*) FROM observations").item()
         print(count(), len(pool._idle), flush=True)

@@ -1,6 +1,7 @@
 """Running SQL over the views, for a Polars frame."""
 
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -22,6 +23,8 @@ Tables: TypeAlias = Mapping[str, Any] | None
 CheckFiles: TypeAlias = Callable[[list[str]], None] | None
 
 STREAM_ROWS = 1 << 17
+# A connection keeps the memory that its largest query used, and a long query gains little by reuse.
+SMALL_QUERY_CPU_SECONDS = 0.1
 
 
 def run_query(
@@ -66,14 +69,14 @@ def _answer(
 ) -> Iterator[duckdb.DuckDBPyRelation | None]:
     """The last statement's result, on a connection that no other thread or fork shares.
 
-    With `reuse`, a later query may have that connection, if this one only reads.
+    With `reuse`, a later query may have that connection, if this one is small and only reads.
     """
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
     if re.search("[\ud800-\udfff]", sql):
         raise UsageError("the query is not UTF-8 text")
     with borrowed(sources) as catalog:
-        connection = catalog.add(views_named(sql))
+        connection, start = catalog.add(views_named(sql)), time.process_time()
         try:
             if check_files:
                 connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")
@@ -87,6 +90,7 @@ def _answer(
             for statement in statements[:-1]:
                 _run(catalog, statement, None)
             yield _run(catalog, statements[-1], _plain(params))
+            catalog.is_reusable &= time.process_time() - start <= SMALL_QUERY_CPU_SECONDS
             if check_files:
                 opened = "SELECT DISTINCT path FROM duckdb_logs_parsed('FileSystem')"
                 check_files([path for (path,) in connection.execute(opened).fetchall()])
