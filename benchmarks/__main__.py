@@ -9,7 +9,7 @@ import zipfile
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks import jobs
+from benchmarks import jobs, tumour
 from benchmarks.measure import Program, interleaved
 
 ROOT = Path(__file__).parents[1]
@@ -145,6 +145,14 @@ class Bench:
         versus("the same, in a process each", mine, "json.load", peer, "none")
         growth("convert, 180 to 1,800 files", mine, tenfold)
 
+    def tumour(self):
+        chosen = [tumour.import_and_score(self.data, n) for n in (5, tumour.FULL_SIZE)]
+        programs = [ours(job, self.work) for job in (*chosen, tumour.arrays_alone(self.data))]
+        small, full, arrays = interleaved(programs, self.runs)
+        growth("import and score, 56k to 560k", small, full)
+        beyond = full.resident - arrays.resident
+        print(f"{'the same, beyond the arrays':<36}{beyond:.0f} MB (target 1,500)")
+
     def scaling(self):
         folders = [self.generic(10_000), self.generic()]
         for label, job in (
@@ -215,6 +223,7 @@ def main():
         "convert",
         "scaling",
         "floors",
+        "tumour",
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=groups)
@@ -227,7 +236,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         bench = Bench((options.work or Path(temporary)).resolve(), options.data, options.runs)
         for group in options.only or groups:
-            if group in ("evaluate", "convert") and not options.data.exists():
+            if group in ("evaluate", "convert", "tumour") and not options.data.exists():
                 print(f"{group}: skipped, since {options.data} is not there")
             else:
                 getattr(bench, group)()
