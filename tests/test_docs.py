@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from matplotlib import pyplot
 
 import dotime
 from dotime.cli import main
@@ -18,6 +19,7 @@ from tests.support import (
     ROOT,
     SHARED,
     interfere_document,
+    needs_shared,
     row,
     run_python,
     snapshot,
@@ -133,3 +135,12 @@ def test_links_resolve_and_no_page_installs_the_reference_by_mistake(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
     assert "pip install dotime" not in page.read_text()
+
+
+@needs_shared
+@pytest.mark.usefixtures("reader")
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_readme_shows_the_table_that_the_tutorial_makes(page):
+    exec("\n".join(blocks(ROOT / page, "python")), names := {})
+    pyplot.close("all")
+    assert names["table"].strip() in (ROOT / "README.md").read_text()
