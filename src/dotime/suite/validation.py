@@ -145,7 +145,9 @@ def _pieces(shard: Path, first: int) -> Iterator[pl.DataFrame]:
 
 def _wrong_answers(rows: pl.DataFrame) -> pl.Series:
     cells = col("query_step") * col("n_vars") + col("query_target")
-    arm = pl.when(col("absent_arm") == "int").then("x_obs").otherwise("x_int")
-    answers = rows.select("episode", "y_true", stored=arm.list.gather(cells))
+    # Gathered before one is chosen, since choosing between the arms would copy them.
+    x_obs, x_int = (col(arm).list.gather(cells) for arm in ("x_obs", "x_int"))
+    stored = pl.when(col("absent_arm") == "int").then(x_obs).otherwise(x_int)
+    answers = rows.select("episode", "y_true", stored=stored)
     agree = (col("y_true") == col("stored")) | col("y_true").is_close("stored", rel_tol=1e-6)
     return answers.explode("y_true", "stored").filter(~agree)["episode"].unique()
