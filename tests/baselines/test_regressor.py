@@ -71,3 +71,27 @@ def test_misuse_is_explained(demo):
         Regressor(Ridge()).fit(
             demo.with_queries("SELECT episode, 0 AS var, 50 AS step FROM episodes")
         )
+
+
+def with_static(suite, **columns):
+    return suite_of(
+        [
+            dataclasses.replace(
+                episode,
+                metadata=episode.metadata
+                | dict(zip(columns, values, strict=True))
+                | {"dotime": {"static": list(columns)}},
+            )
+            for episode, *values in zip(suite, *columns.values(), strict=True)
+        ]
+    )
+
+
+def test_static_attributes_are_matched_by_name(demo):
+    age, weight = np.random.default_rng(0).normal(size=(2, 200)).tolist()
+    train = with_static(demo, age=age, weight=weight)
+    model = Regressor(Ridge(), 1).fit(train)
+    reordered = with_static(demo, weight=weight, site=["a"] * 200, age=age)
+    assert model.predict(next(reordered.problems())) == model.predict(next(train.problems()))
+    with pytest.raises(dotime.UsageError, match="numbers in static_age, which has text"):
+        model.predict(next(with_static(demo[:1], age=["old"], weight=[1]).problems()))

@@ -138,8 +138,8 @@ class Regressor:
         for name, column in columns.items():
             variable, is_lag, _ = name.partition("_lag_")
             if name.startswith("static_"):
-                matrix += _static_columns(column, self._static.get(name, []))
-            elif name in ("dose", "dose_mean"):
+                continue
+            if name in ("dose", "dose_mean"):
                 mean, spread = scales["treatment"]
                 matrix.append(dose := _standard(column, mean * ~columns["soft"], spread))
                 # An effect is about dose times coupling, which a linear model could not form.
@@ -150,6 +150,9 @@ class Regressor:
                 ("_mean", "_std")
             ):
                 matrix.append(column)
+        # In the order of training, since another suite may declare them in another.
+        for name, in_training in self._static.items():
+            matrix += _static_columns(name, columns[name], in_training)
         numbers = np.nan_to_num(np.column_stack(matrix).astype(np.float64), posinf=0, neginf=0)
         return numbers, *scales["target"]
 
@@ -164,8 +167,10 @@ def _standard(values: Array, mean: Array, spread: Array) -> Array:
     return scaled
 
 
-def _static_columns(values: Array, in_training: Any) -> list[Array]:
+def _static_columns(name: str, values: Array, in_training: Any) -> list[Array]:
     """A flag for each label seen in training, or a number with its training mean where missing."""
     if isinstance(in_training, list):
         return [values == label for label in in_training]
+    if values.dtype == object:
+        raise UsageError(f"this Regressor was fitted with numbers in {name}, which has text here")
     return [np.where(np.isnan(values), in_training, values)]
