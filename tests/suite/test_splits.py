@@ -96,3 +96,10 @@ def test_the_published_overlaps_are_found():
     regular = dropped(sample("ContinuousIrregular-v1-1.0.0"), sample("Continuous-v1-1.0.0"))
     assert regular.query("SELECT variant, count(*) FROM episodes").rows() == [("regular", 19)]
     assert not dropped(sample("SeasonalTrend-v1-1.0.0"), latest)
+
+
+def test_the_seed_matters_however_small_the_strata_are(demo):
+    tests = [demo.split(0.8, seed=seed, stratify=["structure", "scm_id"])[1] for seed in range(4)]
+    assert len({tuple(test.ids) for test in tests}) == 4
+    for test in tests:
+        assert [len(part) for _, part in test.by_structure()] == [10] * 4

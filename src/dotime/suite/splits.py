@@ -1,6 +1,7 @@
 """Dividing a suite's units into parts."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,16 +24,23 @@ def checked_shares(fraction: Any) -> list[float]:
 
 
 def assign_parts(
-    units: Sequence[str], strata: Sequence[Any] | None, shares: list[float], seed: int | None
+    units: Sequence[str],
+    strata: Sequence[tuple[Any, ...]] | None,
+    shares: list[float],
+    seed: int | None,
 ) -> list[int]:
     """The part of each episode, given its unit and stratum. Every part gets a unit at least."""
     names = sorted(set(units))
     if len(names) < len(shares):
         raise UsageError(f"{len(shares)} parts need as many units, but there are {len(names)}")
-    shuffled = [names[number] for number in generator(seed).permutation(len(names))]
+    random = generator(seed)
+    shuffled = [names[number] for number in random.permutation(len(names))]
     parts = np.repeat(np.arange(len(shares)), _sizes(shares, len(names)))
     if strata is not None:
-        stratum = _strata_of_units(units, strata)
+        stratum = _strata_of_units(units, map(repr, strata))
+        if min(Counter(stratum.values()).values()) * min(shares) < 1 - 1e-6:
+            # A stratum too small to reach every part would go to the same ones for every seed.
+            stratum = _strata_of_units(units, _random_ranks(strata, random))
         shuffled.sort(key=stratum.__getitem__)
         parts = _interleaved(parts)
     part_of = dict(zip(shuffled, parts.tolist(), strict=True))
@@ -53,9 +61,19 @@ def _interleaved(parts: Array) -> Array:
     return parts[np.argsort((rank + 0.5) / sizes[parts], kind="stable")]
 
 
-def _strata_of_units(units: Sequence[str], strata: Sequence[Any]) -> Mapping[str, list[str]]:
+def _strata_of_units(units: Sequence[str], strata: Iterable[Any]) -> Mapping[str, tuple[Any, ...]]:
     """A unit whose episodes are in several strata goes with the units that have the same mix."""
-    found: dict[str, set[str]] = {}
+    found: dict[str, set[Any]] = {}
     for unit, stratum in zip(units, strata, strict=True):
-        found.setdefault(unit, set()).add(repr(stratum))
-    return {unit: sorted(labels) for unit, labels in found.items()}
+        found.setdefault(unit, set()).add(stratum)
+    return {unit: tuple(sorted(labels)) for unit, labels in found.items()}
+
+
+def _random_ranks(strata: Sequence[tuple[Any, ...]], random: np.random.Generator) -> Iterable[Any]:
+    """The strata, with each column's values replaced by their places in a random order."""
+    columns = []
+    for values in zip(*strata, strict=True):
+        labels = sorted(set(map(repr, values)))
+        rank = dict(zip(labels, random.permutation(len(labels)).tolist(), strict=True))
+        columns.append([rank[repr(value)] for value in values])
+    return zip(*columns, strict=True)
