@@ -56,8 +56,10 @@ def _rows_on_clock(fractions: NDArray[Any], times: NDArray[Any]) -> list[int] | 
     """The rows at these fractions of the time span, or None if one falls between rows."""
     elapsed = times - times[0]
     clock = elapsed / elapsed[-1] if elapsed[-1] > 0 else np.zeros(len(times))
-    distance = np.abs(clock - fractions[:, None])
-    return distance.argmin(1).tolist() if (distance.min(1) <= SPAN_TOLERANCE).all() else None
+    after = np.searchsorted(clock, fractions).clip(max=len(clock) - 1)
+    before = (after - 1).clip(min=0)
+    rows = np.where(fractions - clock[before] <= clock[after] - fractions, before, after)
+    return rows.tolist() if (np.abs(clock[rows] - fractions) <= SPAN_TOLERANCE).all() else None
 
 
 def settle_encoding(episodes: Iterable[Queries]) -> str:
