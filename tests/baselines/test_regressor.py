@@ -95,3 +95,11 @@ def test_static_attributes_are_matched_by_name(demo):
     assert model.predict(next(reordered.problems())) == model.predict(next(train.problems()))
     with pytest.raises(dotime.UsageError, match="numbers in static_age, which has text"):
         model.predict(next(with_static(demo[:1], age=["old"], weight=[1]).problems()))
+
+
+def test_a_static_attribute_may_mix_text_and_numbers(demo):
+    suite = with_static(demo, ward=[7, "B", None, 7.0] * 50)
+    assert suite.features(1)["static_ward"][:4].to_list() == ["7.0", "B", None, "7.0"]
+    model, problems = Regressor(Ridge(), 1).fit(suite), list(suite[:4].problems())
+    for problem, together in zip(problems, model.predict_batch(problems), strict=True):
+        assert together == pytest.approx(model.predict(problem))

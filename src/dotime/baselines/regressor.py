@@ -11,7 +11,7 @@ from dotime.core.ragged import Array
 from dotime.errors import UsageError
 from dotime.files import StrPath
 from dotime.inputs.batches import inputs_of
-from dotime.inputs.features import feature_columns
+from dotime.inputs.features import as_labels, feature_columns
 from dotime.inputs.problem import Problem
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
@@ -170,7 +170,8 @@ def _standard(values: Array, mean: Array, spread: Array) -> Array:
 def _static_columns(name: str, values: Array, in_training: Any) -> list[Array]:
     """A flag for each label seen in training, or a number with its training mean where missing."""
     if isinstance(in_training, list):
-        return [values == label for label in in_training]
+        labels = as_labels(values)
+        return [labels == label for label in in_training]
     if values.dtype == object:
         raise UsageError(f"this Regressor was fitted with numbers in {name}, which has text here")
     return [np.where(np.isnan(values), in_training, values)]

@@ -1,5 +1,6 @@
 """A row of numbers for each query, computed from a batch's inputs alone."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,21 @@ def feature_columns(inputs: Inputs, lags: int) -> dict[str, Any]:
         "time_varying": inputs["time_varying"][slot],
         "self_query": given_away(inputs)[slot, query],
         **{
-            f"static_{name}": np.array(column, object if isinstance(column, list) else float)[slot]
+            f"static_{name}": (as_labels(column) if isinstance(column, list) else column)[slot]
             for name, column in inputs["static"].items()
         },
     }
+
+
+def as_labels(values: Iterable[Any]) -> Array:
+    """Text, or None where missing. An attribute that is text in one episode is text in all."""
+
+    def label(value: Any) -> str | None:
+        if value is None or isinstance(value, str):
+            return value
+        return None if np.isnan(number := float(value)) else str(number)
+
+    return np.array(list(map(label, values)), object)
 
 
 class _History:
