@@ -103,3 +103,11 @@ def test_a_static_attribute_may_mix_text_and_numbers(demo):
     model, problems = Regressor(Ridge(), 1).fit(suite), list(suite[:4].problems())
     for problem, together in zip(problems, model.predict_batch(problems), strict=True):
         assert together == pytest.approx(model.predict(problem))
+
+
+def test_a_static_id_adds_a_bounded_number_of_columns(demo):
+    plain, named = (
+        Regressor(Ridge(), 1).fit(suite).estimator.X
+        for suite in (demo, with_static(demo, patient=[f"p{i}" for i in range(200)]))
+    )
+    assert named.shape[1] == plain.shape[1] + 100

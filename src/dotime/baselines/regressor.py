@@ -1,6 +1,7 @@
 """Any scikit-learn style regressor as a model."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
 
@@ -18,6 +19,8 @@ from dotime.suite.opening import as_suite
 
 # A flat history has no spread to divide by, and one that is nearly flat would give huge numbers.
 MAX_SCALED = 50
+# A flag for each value of an id would take memory for the square of the episodes.
+MAX_LABELS = 100
 
 
 class Regressor:
@@ -25,7 +28,8 @@ class Regressor:
 
     The estimator gets a NumPy array of finite numbers. Values are in units of each episode's own
     history: less its mean, over its spread, and at most 50 from 0. Predictions are scaled back.
-    It also gets the dose times each correlation of target and treatment.
+    It also gets the dose times each correlation of target and treatment. A static attribute that
+    is text becomes a flag for each of its 100 commonest values.
 
     Args:
         estimator: Any object with scikit-learn's `fit(X, y)` and `predict(X)`.
@@ -81,9 +85,7 @@ class Regressor:
         if rows.is_empty():
             raise UsageError(f"{opened!r} has no query to train on; add some with with_queries")
         self._static = {
-            column.name: column.drop_nulls().unique().sort().to_list()
-            if not column.dtype.is_numeric()
-            else column.mean() or 0.0
+            column.name: (column.mean() or 0.0) if column.dtype.is_numeric() else _commonest(column)
             for column in rows
             if column.name.startswith("static_")
         }
@@ -165,6 +167,11 @@ def _scale(columns: Mapping[str, Array], name: str) -> tuple[Array, Array]:
 def _standard(values: Array, mean: Array, spread: Array) -> Array:
     scaled: Array = ((values - mean) / spread).clip(-MAX_SCALED, MAX_SCALED)
     return scaled
+
+
+def _commonest(labels: Iterable[str | None]) -> list[str]:
+    counts = Counter(label for label in labels if label is not None)
+    return sorted(label for label, _ in counts.most_common(MAX_LABELS))
 
 
 def _static_columns(name: str, values: Array, in_training: Any) -> list[Array]:
