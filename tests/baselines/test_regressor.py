@@ -1,4 +1,5 @@
 import dataclasses
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -111,3 +112,28 @@ def test_a_static_id_adds_a_bounded_number_of_columns(demo):
         for suite in (demo, with_static(demo, patient=[f"p{i}" for i in range(200)]))
     )
     assert named.shape[1] == plain.shape[1] + 100
+
+
+def test_small_problems_are_not_padded_to_a_huge_one(demo):
+    tiled = {arm: np.tile(getattr(demo[0], arm), (2000, 1)) for arm in ("x_obs", "x_int")}
+    huge = dotime.Problem.from_episode(dataclasses.replace(demo[0], **tiled))
+    model, small = Regressor(Ridge(), 1).fit(demo), list(demo[:60].problems())
+    problems = [*small[:30], huge, *small[30:]]
+    tracemalloc.start()
+    try:
+        together = model.predict_batch(problems)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 50 << 20
+    assert np.concatenate(together) == pytest.approx([model.predict(p)[0] for p in problems])
+
+
+def test_predicting_checks_what_it_is_given_and_what_the_estimator_gives(demo):
+    model = Regressor(Ridge(), 1).fit(demo)
+    assert model.predict_batch([]) == []
+    with pytest.raises(dotime.UsageError, match="predicts Problems"):
+        model.predict(demo[0])
+    model.estimator.predict = lambda X: np.zeros(1)
+    with pytest.raises(dotime.UsageError, match="Ridge gave 1 numbers for 3 rows"):
+        model.predict_batch(list(demo[:3].problems()))

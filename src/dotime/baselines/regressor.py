@@ -1,7 +1,7 @@
 """Any scikit-learn style regressor as a model."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from dotime.files import StrPath
 from dotime.inputs.batches import inputs_of
 from dotime.inputs.features import as_labels, feature_columns
 from dotime.inputs.problem import Problem
+from dotime.store.reader import CHUNK_CELLS
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 
@@ -124,10 +125,20 @@ class Regressor:
         Raises:
             UsageError: The model is not fitted, or was fitted with other static attributes.
         """
-        inputs = inputs_of(problems)
-        matrix, mean, spread = self._scaled(feature_columns(inputs, self.lags))
+        if not all(isinstance(problem, Problem) for problem in problems):
+            raise UsageError("a Regressor predicts Problems; get them from suite.problems()")
+        if not problems:
+            return []
+        parts = (
+            self._scaled(feature_columns(inputs_of(group), self.lags))
+            for group in _groups(problems)
+        )
+        matrix, mean, spread = map(np.concatenate, zip(*parts, strict=True))
         scaled = real_array(self.estimator.predict(matrix)).ravel() if len(matrix) else mean
-        return np.split(mean + spread * scaled, np.cumsum(inputs["n_queries"])[:-1])
+        if len(scaled) != len(matrix):
+            raise UsageError(f"{self.name} gave {len(scaled):,} numbers for {len(matrix):,} rows")
+        ends = np.cumsum([len(problem.query_target) for problem in problems])
+        return np.split(mean + spread * scaled, ends[:-1])
 
     def _scaled(self, columns: Mapping[str, Array]) -> tuple[Array, Array, Array]:
         """The estimator's matrix, and the mean and spread of each query's variable."""
@@ -157,6 +168,17 @@ class Regressor:
             matrix += _static_columns(name, columns[name], in_training)
         numbers = np.nan_to_num(np.column_stack(matrix).astype(np.float64), posinf=0, neginf=0)
         return numbers, *scales["target"]
+
+
+def _groups(problems: Sequence[Problem]) -> Iterator[Sequence[Problem]]:
+    """Consecutive Problems that are small even when padded to the largest among them."""
+    start = length = width = 0
+    for end, problem in enumerate(problems):
+        length, width = max(length, problem.length), max(width, problem.n_vars)
+        if end > start and (end + 1 - start) * length * width > CHUNK_CELLS:
+            yield problems[start:end]
+            start, length, width = end, problem.length, problem.n_vars
+    yield problems[start:]
 
 
 def _scale(columns: Mapping[str, Array], name: str) -> tuple[Array, Array]:
