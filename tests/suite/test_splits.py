@@ -55,6 +55,10 @@ def test_each_stratum_gets_its_share(grouped, seed):
         (lambda suite: suite.split("half"), "between 0 and 1"),
         (lambda suite: suite[:2].split([0.5, 0.25, 0.25]), "3 parts need as many units"),
         (lambda suite: suite.folds(1), "2 or more"),
+        (lambda suite: suite.split(0.5, stratify=np.arange(200) % 2), "names of columns"),
+        (lambda suite: suite.sample(0.5), "cannot sample 0.5"),
+        (lambda suite: suite.take("12"), r"such as \['12'\]"),
+        (lambda suite: suite.take([1, None]), "ids or names, not None"),
         (lambda suite: suite.split(0.5, stratify="structur"), "did you mean structure"),
     ],
 )

@@ -171,6 +171,8 @@ class BenchmarkSuite:
             5
         """
         keys: Any = self._ids_in(episodes) if hasattr(episodes, "collect_schema") else episodes
+        if isinstance(keys, str | int | np.integer):  # a name would be read letter by letter
+            raise UsageError(f"take() wants a list of ids or names, such as [{keys!r}]")
         keys = list(keys)
         ids = [self._id_of(key) for key in keys]
         if not _has_view_keys(episodes) and not any(isinstance(key, str) for key in keys):
@@ -226,8 +228,8 @@ class BenchmarkSuite:
             >>> len(dotime.load_benchmark("demo").sample(10, seed=1))
             10
         """
-        if not 0 <= n <= len(self):
-            raise UsageError(f"cannot sample {n} of {len(self)} episodes")
+        if not isinstance(n, int | np.integer) or not 0 <= n <= len(self):
+            raise UsageError(f"cannot sample {n!r} of {len(self)} episodes")
         positions = generator(seed).choice(len(self), n, replace=False)
         return self._subset([self.ids[position] for position in sorted(positions.tolist())])
 
@@ -564,7 +566,10 @@ class BenchmarkSuite:
         return self._subset(list(compress(self.ids, kept)))
 
     def _parts(self, shares: list[float], seed: int | None, stratify: Any) -> list[int]:
-        names = [stratify] if isinstance(stratify, str) else list(stratify or ())
+        is_several = isinstance(stratify, Iterable) and not isinstance(stratify, str)
+        names = list(stratify) if is_several else [] if stratify is None else [stratify]
+        if not all(isinstance(name, str) for name in names):
+            raise UsageError("stratify takes the names of columns, not their values")
         strata = list(zip(*map(self._column, names), strict=True)) if names else None
         return assign_parts(self._column("unit"), strata, shares, seed)
 
@@ -586,7 +591,10 @@ class BenchmarkSuite:
         if isinstance(name, bool | np.bool_):
             raise UsageError("take() wants ids or names, not a mask; select with where()")
         if not isinstance(name, str):
-            return operator.index(name)
+            try:
+                return operator.index(name)
+            except TypeError:
+                raise UsageError(f"take() wants ids or names, not {name!r}") from None
         if name not in self._named:
             raise unknown("episode name", name, self._named)
         if len(ids := self._named[name]) > 1:
