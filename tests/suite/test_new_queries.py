@@ -128,3 +128,10 @@ def test_numbers_that_could_be_ids_or_names_are_refused():
     assert suite.take(["1", "2"]).ids == range(2)
     assert suite.take(suite.query("FROM episodes WHERE episode > 0")).ids == range(1, 3)
     assert suite.take(suite.ids).ids == range(3)
+
+
+def test_ids_may_come_as_floats_or_from_a_csv_file(demo, tmp_path):
+    cells = pl.DataFrame({"episode": [0, 1], "var": [2, 1], "step": [40, 41]})
+    cells.write_csv(tmp_path / "cells.csv")
+    for same in (cells.cast(pl.Float64), tmp_path / "cells.csv"):
+        assert list(demo[:2].with_queries(same)) == list(demo[:2].with_queries(cells))

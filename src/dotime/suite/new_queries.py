@@ -39,6 +39,11 @@ def read_questions(cells: Any, source: Source) -> tuple[Questions, bool]:
         if rows[key].dtype == pl.String:
             scope = ["episode"] * (key == "var")
             names = known.select(*scope, col("name").alias(key), number=key).collect()
+            # Ids come as text from a CSV file or a column of floats.
+            numbers = rows[key].cast(pl.Int64, strict=False)
+            if not numbers.has_nulls() and not names[key].str.contains(r"^\d+$").any():
+                rows, by_number = rows.with_columns(numbers), by_number or key == "episode"
+                continue
             names = names.filter(pl.struct(*scope, key).is_unique())
             rows = rows.join(names, on=[*scope, key], how="left")
             refuse(rows.filter(col("number").is_null()), f"has an unknown or ambiguous {key}")
