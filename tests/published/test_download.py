@@ -383,14 +383,14 @@ def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
 
 
 def test_a_download_finishes_though_another_process_deletes_its_part(services, tmp_path, files):
-    offer = ask_zenodo(services.release)
+    remote_suite = ask_zenodo(services.release)
 
     def delete_parts(_):
         for part in tmp_path.glob("*.part"):
             part.unlink()
 
     services.fail("zenodo", FIRST, cut)
-    found = obtain(offer.shards[0], tmp_path, None, offer.client, delete_parts)
+    found = obtain(remote_suite.shards[0], tmp_path, None, remote_suite.client, delete_parts)
     assert snapshot(tmp_path) == {found.name: files[FIRST]}
     assert len(services.asked("zenodo", FIRST)) == 2
 

@@ -1,6 +1,6 @@
 """An episode's metadata: the only module that knows its keys.
 
-Metadata is free-form. Our own keys are under "dotime", and overrule the publisher's.
+Metadata is free-form. The keys that dotime adds are under "dotime", and overrule the publisher's.
 """
 
 from collections.abc import Mapping
@@ -61,7 +61,7 @@ class MetadataCell(TypedDict, total=False):
 
 _VALIDATOR = TypeAdapter(MetadataCell).validator
 
-# Where each fact is written. The others are read only.
+# The key under which each fact is written, if it is not in the "dotime" section.
 _TOP_KEYS = {
     "tier": "tier",
     "source_episode": "source_episode",
@@ -194,7 +194,7 @@ def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) ->
 
 
 def without_query_notes(metadata: Metadata) -> dict[str, Any]:
-    """For an episode whose queries are replaced."""
+    """The metadata without the publisher's notes on queries that are being replaced."""
     return {key: value for key, value in metadata.items() if key not in _QUERY_NOTES}
 
 
@@ -205,12 +205,12 @@ def published_effect(metadata: Metadata) -> Any:
 
 def file_layout(metadata: Metadata) -> dict[str, Any] | None:
     layout = metadata.get(FILE_LAYOUT)
-    is_ours = isinstance(layout, dict) and layout.keys() >= {"document", "rows", "displaced"}
-    return layout if is_ours else None
+    is_layout = isinstance(layout, dict) and layout.keys() >= {"document", "rows", "displaced"}
+    return layout if is_layout else None
 
 
 def with_onset(metadata: Metadata, onset: int | None) -> dict[str, Any]:
-    """Less a file's layout, if an edit has moved the onset and so the rows are not the file's."""
+    """The metadata, without its Interfere file's layout if an edit has moved the onset."""
     layout = file_layout(metadata)
     is_stale = layout and sum(layout["rows"].values()) != onset
     return {key: value for key, value in metadata.items() if not (is_stale and key == FILE_LAYOUT)}

@@ -14,7 +14,7 @@ from dotime.errors import DataError, UsageError, describe_fault
 
 MANIFEST = "manifest.json"
 SCHEMA_VERSIONS = ("1", "2")
-FORMAT_VERSION = 1  # of the "dotime" sections that we add to manifests and metadata
+FORMAT_VERSION = 1  # of the "dotime" sections that are added to manifests and metadata
 STRUCTURE_ALIASES = {"rct_no_confounding": "bi_variate"}
 MAX_MANIFEST_BYTES = 16 << 20
 

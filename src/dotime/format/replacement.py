@@ -168,7 +168,7 @@ def _finish(folder: Path) -> int:
         return 0
     kept, freed = {folder / file for file in (MANIFEST, *_shards_in(folder))}, 0
     if (folder / MANIFEST).exists() and not _is_readable(folder):
-        return 0  # nothing says which of them are needed
+        return 0  # with the manifest unreadable, any of the shards may still be needed
     for path in {folder / file for file in files if stays_inside(file)} - kept:
         with suppress(OSError):  # Windows does not delete a file that a reader has open
             freed += size_of(path)

@@ -14,7 +14,7 @@ def feature_columns(inputs: Inputs, lags: int) -> dict[str, Any]:
     queries = spans(0, inputs["n_queries"])
     slot, query = queries.rows, queries.values
     var, step = inputs["query_target"][slot, query], inputs["query_time_idx"][slot, query]
-    # An episode can have hundreds of queries of one variable, which share these.
+    # An episode can have hundreds of queries of one variable, so summarise each history once.
     width = inputs["x_obs"].shape[2]
     pairs, pair = np.unique(slot * width + var, return_inverse=True)
     of_pair = pairs // width

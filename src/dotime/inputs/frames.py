@@ -37,7 +37,7 @@ def past_and_future(problem: "Problem") -> tuple[pl.DataFrame, pl.DataFrame]:
         else:
             future[names[var]] = dose
     end = int(to_numpy(problem.query_time_idx).max(initial=onset - 1)) + 1
-    # Variables in one order in both, since some forecasters match covariates by position.
+    # Both have their columns in the same order: some forecasters match covariates by position.
     return (
         pl.DataFrame({name: column[:onset] for name, column in past.items()}, nan_to_null=True),
         pl.DataFrame({n: future[n][onset:end] for n in past if n in future}, nan_to_null=True),

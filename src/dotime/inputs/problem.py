@@ -208,7 +208,7 @@ def filled(x: Array, onset: int) -> Array:
 
 
 def _graphs(chunk: Chunk, names: list[list[str]]) -> Iterator[dict[str, Any] | None]:
-    """A structure's name tells its graph anyway. A random graph is for the model to find."""
+    """Only a named structure's graph is shown, since its name gives that away already."""
     rows, edges = chunk.rows, chunk.rows.arrow("edges")
     triples = edges.flatten().flatten().to_numpy().reshape(-1, 3)
     own_edges = Ragged(triples, edges.value_lengths().fill_null(0).to_numpy())

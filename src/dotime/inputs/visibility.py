@@ -21,7 +21,7 @@ def visible(chunk: Chunk, observed_future: bool) -> Inputs:
     rows = chunk.rows
     length, n_vars, onset = rows.length, rows.n_vars, _onsets(chunk)
     shape = (len(chunk), int(length.max()), int(n_vars.max()))
-    # An episode with only a plan's arm has its history there, and no other future to show.
+    # Where only x_int was run, the history comes from it, and there is no observational future.
     is_plan = rows.absent_arm == "obs"
     grids = chunk.grids("x_obs")
     if is_plan.any():
@@ -45,7 +45,7 @@ def visible(chunk: Chunk, observed_future: bool) -> Inputs:
     has_future = exists & (drivers | (observed_future & ~is_plan)[:, None])
     is_shown = in_bands(shape[1], (onset, exists), (length, has_future)) & is_observed
     x_obs = np.where(is_shown, x_obs, 0)
-    # A diverged run's zeros are no observations. Only shown cells may decide that.
+    # A diverged run's zeros are not observations. Test only the shown cells, or the mask leaks.
     diverged = np.flatnonzero(rows.diverged)
     is_shown[diverged[~x_obs[diverged].any(axis=(1, 2))]] = False
     times = np.arange(shape[1], dtype=np.float64) * (np.arange(shape[1]) < length[:, None])
@@ -82,7 +82,7 @@ def given_away(inputs: Inputs) -> Array:
 
 
 def hidden_in_x_obs(chunk: Chunk) -> Array:
-    """(episodes, variables). An x_obs that awaits its repair has none."""
+    """(episodes, variables), True where hidden. An unrepaired x_obs hides no variable."""
     rows = chunk.rows
     return flags(rows.hidden.keep(rows.obs_blank.contains(rows.hidden)), int(rows.n_vars.max()))
 
@@ -109,7 +109,7 @@ def static_inputs(episodes: list[dict[str, Any]]) -> dict[str, Any]:
 def intervention_inputs(
     x_obs: Array, kinds: Array, treated: Ragged, steps: Ragged, levels: Ragged
 ) -> Inputs:
-    """An episode's `levels` are one in all, one a step, or one a step and treated variable."""
+    """`levels` has an episode's doses: a single one, one per step, or one per step and target."""
     n_episodes, length, width = x_obs.shape
     driven, values = np.zeros(x_obs.size, bool), np.zeros(x_obs.size, x_obs.dtype)
     each_step = steps.take(treated.rows)  # a row for each treated variable

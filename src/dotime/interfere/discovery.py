@@ -81,7 +81,7 @@ def _is_litter(name: str) -> bool:
 
 
 def _count_members(path: Path) -> int:
-    """About how many there are. zipfile would build an object for each before it could tell."""
+    """Estimate an archive's members without zipfile, which builds an object for each."""
     with path.open("rb") as file:
         return sum(block.count(MEMBER_MARK) for block in iter(lambda: file.read(1 << 20), b""))
 

@@ -84,7 +84,7 @@ def _check_size(size: int) -> None:
 
 
 def _check_counts(content: bytes) -> None:
-    """Count by punctuation, before anything is built. That inside text counts too."""
+    """Estimate the counts from the punctuation, even inside text, before parsing the file."""
     for what, marks, limit in (
         ("rows, lists and objects", b"[{", MAX_CONTAINERS),
         ("values", b",", MAX_VALUES),
@@ -95,7 +95,7 @@ def _check_counts(content: bytes) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Thousands of short-lived rows would have it scan the heap, for a third of the time."""
+    """Pause the garbage collector, which would otherwise take a third of the parsing time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

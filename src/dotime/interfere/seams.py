@@ -46,7 +46,7 @@ def join_segments(document: Mapping[str, Any]) -> Arms:
         return np.concatenate([*history, document[f"{future}_{part}"]], dtype=np.float64)
 
     layout = {
-        # Arrays leave a gap, so that keys come back in their order.
+        # An array's key is kept without its value, so that the keys come back in their order.
         "document": {key: None if key in ARRAY_KEYS else value for key, value in document.items()},
         "integers": [key for key in ARRAY_KEYS if document[key].dtype.kind == "i"],
         "rows": rows,

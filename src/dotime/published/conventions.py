@@ -68,7 +68,7 @@ class Conventions:
             raise RowError(unstated[0], error) from None
         times = rows.query_time
         found = times.like(rows_on_grid(times.values, times.each(rows.length), encoding))
-        # A clock differs from row to row, and a time between rows needs its error.
+        # Episodes with their own clock are read singly, as are those that must raise an error.
         one_by_one = (found.any(found.values < 0) | (rows.obs_times.sizes > 0)).tolist()
         on_grid = found.tuples()
         for row in unstated:

@@ -138,7 +138,7 @@ def _admit(folder: Path, root: Path, repair: bool) -> Admitted:
             if is_same and facts["stamps"] == _stamps(folder, manifest, facts["index"]):
                 return Admitted(folder, root, repair, manifest, **facts)
 
-    from dotime.store.first_open import ensure_index  # pyarrow, which a warm open spares
+    from dotime.store.first_open import ensure_index  # imports pyarrow, which is slow
 
     before = Published(manifest, suite_stamps(folder, manifest))
     facts = ensure_index(folder, manifest, root, repair=repair, hashed=False)

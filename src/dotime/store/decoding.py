@@ -38,7 +38,7 @@ class EpisodeError(DataError):
 def decode(
     batch: pa.RecordBatch, implied: Callable[[Rows], Implied], *, repair: bool
 ) -> pa.RecordBatch:
-    """The index less its three keys. Raises RowError for the first row that has a fault."""
+    """Rows of the index, without its three keys. Raises RowError for the first faulty row."""
     try:
         rows = Rows(batch)
         columns = _columns(rows, _Explained(rows, implied(rows)), repair)
@@ -51,7 +51,7 @@ def decode(
 
 
 class _Explained:
-    """Each row's facts, stated and implied. Most rows of a large suite have the same as another."""
+    """Each row's facts, stated and implied. Rows with equal facts share one entry of `distinct`."""
 
     def __init__(self, rows: Rows, implied: Implied) -> None:
         tiers = [
@@ -186,7 +186,7 @@ def _observed_at_queries(rows: Rows, facts: _Explained) -> tuple[Array, Array, A
     masked = asked.each((rows.obs_mask.sizes > 0) & ~has_clean)
     is_observed[masked] = rows.obs_mask.at(cells.keep(masked))
     y_obs[asked.each(has_clean)] = clean.values
-    # One arm has nothing to be compared with, so no effect.
+    # An episode with only one arm has no effect.
     y_obs[asked.each(facts.each(lambda known: known.absent_arm is not None))] = np.nan
     times, clocked = steps.values.astype(np.float64), asked.each(rows.obs_times.sizes > 0)
     times[clocked] = rows.obs_times.at(steps.keep(clocked))

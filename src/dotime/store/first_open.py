@@ -1,4 +1,4 @@
-"""The first sight of a suite: checksum its shards, and see that it has an index."""
+"""Opening a suite for the first time: checksum its shards, and build its index."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

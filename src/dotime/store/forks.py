@@ -1,4 +1,4 @@
-"""Polars hangs in a process forked after its threads started. An error is kinder."""
+"""Polars hangs in a process forked after its threads started. This raises an error instead."""
 
 import os
 import sys

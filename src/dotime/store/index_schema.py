@@ -66,6 +66,6 @@ INDEX = pa.schema(
         "default_metric": _text,
         "attributes": _text,  # a JSON object
         "static": _texts,
-        "misfit": _text,  # what in the row fits nothing, and so may be misread
+        "misfit": _text,  # a complaint about a graph or intervention values that may be misread
     }
 )

@@ -50,7 +50,7 @@ class EpisodeReader:
             size = max(
                 1, int((np.arange(1, len(ahead) + 1) * length * n_vars <= CHUNK_CELLS).sum())
             )
-            if is_one_pass:  # let go of the shard before, whose pages count as this process's
+            if is_one_pass:  # unmap the previous shard, which counts towards memory use
                 self._mapped.pop(self.suite.shard_of(ahead[0]) - 1, None)
             yield self.chunk(ahead[:size].tolist())
             start += size

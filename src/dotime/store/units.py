@@ -9,7 +9,7 @@ from dotime.core.metadata import metadata_json, parse_metadata, read_facts, with
 
 
 class Units:
-    """Such a unit is named by the episode's id, unless other episodes state that name."""
+    """Names each such unit after its episode's id, unless a stated unit has that name."""
 
     def __init__(self) -> None:
         self._stated: set[str] = set()

@@ -574,7 +574,7 @@ class BenchmarkSuite:
         return assign_parts(self._column("unit"), strata, shares, seed)
 
     def _column(self, name: str) -> list[Any]:
-        """Of the `episodes` view, or an attribute. Read without Polars, for forked workers."""
+        """A column of `episodes`, or an attribute. Read without Polars, for forked workers."""
         return episode_column(self.reader.index.take(np.asarray(self.ids)), name)
 
     def _groups(self, column: str) -> dict[str, list[int]]:
@@ -627,7 +627,7 @@ class BenchmarkSuite:
 
 
 def _has_view_keys(frame: Any) -> bool:
-    """With either of these beside it, as in the views, `episode` holds ids."""
+    """Whether it has `suite` or `name`, as the views do, so that its `episode` holds ids."""
     columns = (
         frame.collect_schema()
         if hasattr(frame, "collect_schema")

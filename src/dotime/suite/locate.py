@@ -67,7 +67,7 @@ def not_cached(name: str, version: str, root: Path) -> NotFoundError:
 
 
 def admit_whole(folder: Path, root: Path, *, repair: bool = True) -> Source:
-    """A fault in a downloaded suite comes with its cure."""
+    """Open a suite. If a downloaded one is damaged, the error says how to fetch it again."""
     try:
         return Source.whole(admit(folder, root, repair=repair))
     except DataError as error:

@@ -23,8 +23,8 @@ def demo_folder(root: Path) -> Path:
         from dotime.importers.synthetic import demo_episodes
 
         header = {"name": DEMO, "version": DEMO_VERSION, "seed": 0, "license": "MIT"}
-        ours = {"description": "Built in: a small linear system with known effects"}
-        write_suite(demo_episodes(DEMO_EPISODES), folder, header, ours)
+        section = {"description": "Built in: a small linear system with known effects"}
+        write_suite(demo_episodes(DEMO_EPISODES), folder, header, section)
 
     return _made_once(root, f"{DEMO}-{DEMO_VERSION}", write)
 

@@ -52,7 +52,7 @@ def _release_of(record: Record) -> Release:
         query_time_encoding="",
         zenodo_record_id=record.id,
         n_episodes=manifest.document.get("n_episodes") or 0,
-        shard_md5={shard.file: shard.md5 for shard in record.offer.shards},
+        shard_md5={shard.file: shard.md5 for shard in record.remote_suite.shards},
     )
 
 

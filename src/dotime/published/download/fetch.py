@@ -15,7 +15,7 @@ from dotime.progress import progress
 from dotime.published.download import DOWNLOADS
 from dotime.published.download.http import ServiceError, offline_variable
 from dotime.published.download.pool import obtain
-from dotime.published.download.services import SERVICES, TITLES, Offer, RemoteShard
+from dotime.published.download.services import SERVICES, TITLES, RemoteShard, RemoteSuite
 from dotime.published.registry import Release
 
 CONNECTIONS = 4
@@ -44,7 +44,7 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
     pool = root / DOWNLOADS / name
     try:
         with one_at_a_time(pool):
-            replace = folder.exists()  # looked at first: a folder that comes later is a good one
+            replace = folder.exists()  # checked first: a folder that appears later is complete
             if not arrived():
                 _try_each(
                     release, [source] if source else list(SERVICES), pool, folder, force, replace
@@ -74,7 +74,7 @@ def _refuse_offline(release: Release, folder: Path) -> None:
 
 
 def _refuse_namesake(folder: Path, release: Release) -> None:
-    """A stranger's manifest chose this folder, so not even `force` replaces other data in it."""
+    """Anyone's DOI can name this folder, so even `force` must not replace other data in it."""
     if not folder.exists():
         return
     try:
@@ -92,7 +92,7 @@ def _refuse_namesake(folder: Path, release: Release) -> None:
 
 
 def _refuse_other_data(folder: Path, release: Release, md5s: list[str] | None = None) -> None:
-    """Only the start of this same download is completed. Anything else may be irreplaceable."""
+    """Refuse a folder with anything but a part of this download: it may be the user's data."""
     with suppress(DataError):
         found = read_manifest(folder)
         is_ours = (found.name, found.version) == (release.name, release.version)
@@ -109,13 +109,13 @@ def _try_each(
     failures = []
     for service in services:
         try:
-            offer = SERVICES[service](release)
+            remote_suite = SERVICES[service](release)
             if not force and release.is_registered:
-                _refuse_other_data(folder, release, [shard.md5 for shard in offer.shards])
+                _refuse_other_data(folder, release, [shard.md5 for shard in remote_suite.shards])
             pool.mkdir(parents=True, exist_ok=True)
-            shards = _obtain_all(offer, pool, None if force else folder, str(release))
+            shards = _obtain_all(remote_suite, pool, None if force else folder, str(release))
             with staging_folder(folder) as staged:
-                _assemble(offer, shards, staged)
+                _assemble(remote_suite, shards, staged)
                 if not release.is_registered:
                     _refuse_namesake(folder, release)  # the download may have taken long
                 publish(staged, folder, replace=replace)
@@ -125,30 +125,32 @@ def _try_each(
     raise DownloadError("\n  ".join([f"could not download {release}:", *failures]))
 
 
-def _obtain_all(offer: Offer, pool: Path, partial: Path | None, label: str) -> list[Path]:
-    total = sum(shard.size or 0 for shard in offer.shards)  # the mirror gives no sizes
+def _obtain_all(
+    remote_suite: RemoteSuite, pool: Path, partial: Path | None, label: str
+) -> list[Path]:
+    total = sum(shard.size or 0 for shard in remote_suite.shards)  # the mirror gives no sizes
     # This pool's threads are daemons, so a stalled one does not hold up Ctrl-C.
     with progress(label, total, "B") as advance, ThreadPool(CONNECTIONS) as threads:
 
         def job(shard: RemoteShard) -> tuple[str, Path]:
             leftover = partial and partial / shard.file
-            return shard.file, obtain(shard, pool, leftover, offer.client, advance)
+            return shard.file, obtain(shard, pool, leftover, remote_suite.client, advance)
 
         try:
-            found = dict(threads.imap_unordered(job, offer.shards))
+            found = dict(threads.imap_unordered(job, remote_suite.shards))
         except Exception:
-            offer.client.cancelled.set()
+            remote_suite.client.cancelled.set()
             threads.close()
             threads.join()  # before another service's threads take over their files
             raise
         finally:
-            offer.client.cancelled.set()
-    return [found[shard.file] for shard in offer.shards]
+            remote_suite.client.cancelled.set()
+    return [found[shard.file] for shard in remote_suite.shards]
 
 
-def _assemble(offer: Offer, shards: list[Path], staged: Path) -> None:
-    (staged / MANIFEST).write_bytes(offer.manifest)
-    for remote, path in zip(offer.shards, shards, strict=True):
+def _assemble(remote_suite: RemoteSuite, shards: list[Path], staged: Path) -> None:
+    (staged / MANIFEST).write_bytes(remote_suite.manifest)
+    for remote, path in zip(remote_suite.shards, shards, strict=True):
         target = staged / remote.file
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -27,7 +27,9 @@ class RemoteShard(NamedTuple):
     size: int | None
 
 
-class Offer(NamedTuple):
+class RemoteSuite(NamedTuple):
+    """A release's files at one service, and the client that can fetch them."""
+
     client: Client
     manifest: bytes
     shards: list[RemoteShard]
@@ -39,7 +41,7 @@ class Record(NamedTuple):
     id: str
     concept_doi: str | None  # shared by all versions
     manifest: Manifest
-    offer: Offer
+    remote_suite: RemoteSuite
 
 
 def read_record(record_id: str) -> Record:
@@ -62,24 +64,26 @@ def read_record(record_id: str) -> Record:
     for shard in manifest.shards:
         if shard.md5 not in (None, remote(shard.file).md5):
             raise ServiceError(f"the record and the manifest give {shard.file!r} different md5s")
-    offer = Offer(client, content, [remote(shard.file) for shard in manifest.shards])
-    return Record(version_id, listing.concept_doi, manifest, offer)
+    remote_suite = RemoteSuite(client, content, [remote(shard.file) for shard in manifest.shards])
+    return Record(version_id, listing.concept_doi, manifest, remote_suite)
 
 
 def require_published_md5s(record: Record, release: Release) -> None:
-    if [(shard.file, shard.md5) for shard in record.offer.shards] != [*release.shard_md5.items()]:
+    if [(shard.file, shard.md5) for shard in record.remote_suite.shards] != [
+        *release.shard_md5.items()
+    ]:
         raise ServiceError(f"record {record.id} holds other data than was published as {release}")
 
 
-def ask_zenodo(release: Release) -> Offer:
+def ask_zenodo(release: Release) -> RemoteSuite:
     """A record's files can be edited, so they count only if they have the published md5s."""
     record = read_record(release.zenodo_record_id)
     _require_name(record.manifest, release)
     require_published_md5s(record, release)
-    return record.offer
+    return record.remote_suite
 
 
-def ask_mirror(release: Release) -> Offer:
+def ask_mirror(release: Release) -> RemoteSuite:
     """Its tags move, so its shards count only if they have the published md5s."""
     if not release.hf_repo_id:
         raise ServiceError("it has only the suites that `dotime list` shows")
@@ -96,10 +100,10 @@ def ask_mirror(release: Release) -> Offer:
     shards = [
         RemoteShard(file, f"{base}/{file}", md5, None) for file, md5 in release.shard_md5.items()
     ]
-    return Offer(client, content, shards)
+    return RemoteSuite(client, content, shards)
 
 
-SERVICES: dict[str, Callable[[Release], Offer]] = {"zenodo": ask_zenodo, "hf": ask_mirror}
+SERVICES: dict[str, Callable[[Release], RemoteSuite]] = {"zenodo": ask_zenodo, "hf": ask_mirror}
 TITLES = {"zenodo": "Zenodo", "hf": "Hugging Face"}
 
 
