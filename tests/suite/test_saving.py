@@ -76,3 +76,12 @@ def test_files_stored_in_format_1_still_open():
     assert results.by("structure")["n"].sum() == results.pooled["n"]
     board = dotime.compare({"then": results, "now": dotime.evaluate("Mean", suite)}, metric="rmse")
     assert board.filter(model="then")["rmse"].item() == pytest.approx(0.79763400)
+
+
+def test_a_query_moved_without_its_recorded_row_is_refused(demo):
+    episode = demo[0]
+    episode.query_time, episode.y_true = np.array([55]), episode.x_int[55, episode.query_target]
+    with pytest.raises(dotime.DataError, match=r"episode 1: .* rows 55, but .* has 37"):
+        dotime.BenchmarkSuite(demo.meta, [demo[1], episode])
+    episode.metadata["query_time_idx"] = [55]
+    assert dotime.BenchmarkSuite(demo.meta, [episode])[0].query_time_idx.tolist() == [55]

@@ -1,13 +1,14 @@
 """Episodes back to disk: a copy of a selection, or a suite of the user's own episodes."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from dotime.core.episode import Episode, queries_of
 from dotime.core.metadata import plain_metadata, with_facts
-from dotime.core.query_rows import query_rows, settle_encoding
-from dotime.errors import DataError
+from dotime.core.query_rows import ENCODINGS, query_rows, settle_encoding
+from dotime.errors import DataError, first_few
 from dotime.files import scratch
 from dotime.format.manifest import folder_name
 from dotime.published import errata
@@ -68,6 +69,24 @@ def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted
 
 def _unrecorded(position: int, episode: Episode) -> bool:
     try:
-        return episode.facts.query_steps is None
+        steps = episode.facts.query_steps
+        if steps is not None and (moved := _moved_rows(episode, list(steps))):
+            raise DataError(
+                f"query_time and y_true are those of the rows {first_few(moved)}, but "
+                f"metadata['query_time_idx'] has {first_few(steps)}; change that too, "
+                "or use with_queries"
+            )
     except DataError as error:
         raise DataError(f"episode {position}: {error}") from None
+    return steps is None
+
+
+def _moved_rows(episode: Episode, recorded: list[int]) -> list[int] | None:
+    """The rows to which an edit moved the queries, if it left the recorded rows as they were."""
+    with suppress(TypeError, ValueError):  # a malformed episode, which the writer reports
+        queries = queries_of(episode)
+        if not queries.confirms(recorded):
+            readings = list(map(queries.rows, ENCODINGS))
+            if recorded not in readings:
+                return next((rows for rows in readings if rows and queries.confirms(rows)), None)
+    return None
