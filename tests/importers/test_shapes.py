@@ -270,7 +270,7 @@ def test_the_command_takes_the_same_options_and_names_the_variables(tmp_path):
         ({"static": ["age"]}, "no table has the column 'age'"),
         ({"static": ["unit"]}, "a meaning of its own"),
         ({"drivers": ["snow"]}, "no variable 'snow'"),
-        ({"columns": {"patient": "episode"}}, "ours comes first"),
+        ({"columns": {"patient": "episode"}}, "that comes first"),
         ({"columns": {"unit": "ward"}}, "no table has the column 'ward'"),
         ({"columns": {"time": "rain"}}, "twice, as 'time' and 'rain'"),
     ],

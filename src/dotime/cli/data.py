@@ -115,7 +115,9 @@ def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) 
       dotime convert runs.csv --interventions doses.csv --name trial
       dotime convert visits.csv --column episode=patient_id --static age
     """
-    names = {ours.strip(): yours for ours, _, yours in (pair.partition("=") for pair in columns)}
+    names = {
+        standard.strip(): yours for standard, _, yours in (pair.partition("=") for pair in columns)
+    }
     if len(names) < len(columns) or not all(names.values()):
         raise click.BadParameter("give each once, as in episode=patient_id", param_hint="--column")
     suite = dotime.convert(sources, columns=names, **options)

@@ -20,7 +20,7 @@ OUR_COLUMNS = (
 
 @dataclass(frozen=True)
 class Layout:
-    columns: Mapping[str, str] = field(default_factory=dict)  # the user's name for each of ours
+    columns: Mapping[str, str] = field(default_factory=dict)  # from dotime's name to the user's
     drivers: tuple[Any, ...] = ()
     static: tuple[str, ...] = ()
 
@@ -28,15 +28,17 @@ class Layout:
     def checked(cls, columns: Mapping[str, str] | None, drivers: Any, static: Any) -> Self:
         if not isinstance(columns, Mapping | None):
             raise UsageError("columns must be a dict, such as {'episode': 'patient_id'}")
-        names = {column_key(str(ours)): str(theirs) for ours, theirs in (columns or {}).items()}
-        for ours, theirs in names.items():
-            if ours not in OUR_COLUMNS:
+        names = {
+            column_key(str(standard)): str(given) for standard, given in (columns or {}).items()
+        }
+        for standard, given in names.items():
+            if standard not in OUR_COLUMNS:
                 raise UsageError(
-                    f"columns: {ours!r} is not one of ours; ours comes first, as in "
+                    f"columns: {standard!r} is not a column of dotime's; that comes first, as in "
                     f"episode=patient_id, and is one of {', '.join(OUR_COLUMNS)}"
                 )
-            if list(map(column_key, names.values())).count(column_key(theirs)) > 1:
-                raise UsageError(f"columns: {theirs!r} cannot stand for two columns")
+            if list(map(column_key, names.values())).count(column_key(given)) > 1:
+                raise UsageError(f"columns: {given!r} cannot stand for two columns")
         static = tuple(map(str, _distinct(static)))
         taken = {*ATTRIBUTES, "time", "var", "regime", "plan", *map(column_key, names.values())}
         if clashes := [name for name in static if column_key(name) in taken]:
@@ -49,7 +51,7 @@ class Layout:
     @property
     def headers(self) -> dict[str, str]:
         """The name that each header gets, by its `column_key`."""
-        named = {column_key(theirs): ours for ours, theirs in self.columns.items()}
+        named = {column_key(given): standard for standard, given in self.columns.items()}
         return {column_key(name): name for name in self.static} | named
 
     def driver_columns(self, *spellings: Sequence[str]) -> tuple[int, ...]:

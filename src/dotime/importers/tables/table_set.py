@@ -79,7 +79,7 @@ def _with_headers(table: Table, headers: set[str]) -> Table:
 
 def _check_columns(files: list[Observations], elsewhere: list[str], layout: Layout) -> None:
     present = {*elsewhere, *(name for file in files for name in file.headers)}
-    if absent := [theirs for ours, theirs in layout.columns.items() if ours not in present]:
+    if absent := [given for standard, given in layout.columns.items() if standard not in present]:
         raise UsageError(f"columns: no table has the column {absent[0]!r}")
     if any("regime" in file.headers for file in files):
         for file in (file for file in files if "regime" not in file.headers):
