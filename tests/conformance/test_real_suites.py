@@ -42,7 +42,9 @@ def test_counts_effects_and_shared_noise(key):
     assert suite.query("SELECT official FROM suites").item() == key.startswith("released")
 
 
-@pytest.mark.parametrize("key", SCORES)
+@pytest.mark.parametrize(
+    "key", [k for k in SCORES if "avg_effect_without_self_queries" in SCORES[k]]
+)
 def test_the_headline_query_leaves_out_self_queries(key):
     sql = "SELECT coalesce(structure, '_all'), avg(effect) FROM episodes"
     expected = SCORES[key]["avg_effect_without_self_queries"]
