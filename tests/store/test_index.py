@@ -9,10 +9,20 @@ import pytest
 import dotime
 from dotime.format import limits
 from dotime.format.cells import parse_intervention
+from dotime.store import first_read
 from dotime.store.derived import DECODING_VERSION
 from dotime.views.engine import sql_file
 from dotime.views.source import KEPT_VIEWS
-from tests.support import ROOT, arms, intervention, md5, row, write_json, write_release
+from tests.support import (
+    ROOT,
+    arms,
+    intervention,
+    md5,
+    random_suite,
+    row,
+    write_json,
+    write_release,
+)
 
 # When this test fails, raise DECODING_VERSION and add its digest. Never change an old one.
 DIGESTS = {2: "7a735bc894234fda"}
@@ -149,3 +159,29 @@ def test_times_are_read_as_json_reads_them(seed):
         cell = json.loads(intervention(times=times))
         decoy = {"note": {"times": [1, 2]}} if rng.random() < 0.3 else {}
         assert list(parse_intervention(json.dumps(decoy | cell))["times"]) == times
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_shard_read_whole_gives_the_index_of_one_read_in_pieces(seed, tmp_path, monkeypatch):
+    suite, _ = random_suite(seed, n=60)
+    monkeypatch.setattr(first_read, "BATCH_BYTES", 4000)
+    for name, limit in (("whole", 1 << 30), ("pieces", 0)):
+        monkeypatch.setattr(first_read, "WHOLE_BYTES", limit)
+        again = dotime.open_suite(suite.path, cache_dir=tmp_path / name)
+        first, other = (pq.read_table(one.source.index).to_pylist() for one in (suite, again))
+        assert json.dumps(first) == json.dumps(other)
+        assert list(again) == list(suite)
+
+
+@pytest.mark.parametrize("damage", ["bytes", "type"])
+def test_a_damaged_shard_that_is_read_whole_is_named(tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(first_read, "BATCH_BYTES", 4000)
+    rows = [row(seed, **{"tier": "high"} if damage == "type" else {}) for seed in range(60)]
+    write_release(tmp_path, rows, shards=[{"file": "shard-0000.parquet"}])
+    if damage == "bytes":
+        shard = tmp_path / "shard-0000.parquet"
+        with shard.open("r+b") as file:
+            file.seek(pq.read_metadata(shard).row_group(0).column(5).data_page_offset)
+            file.write(b"\xff" * 200)
+    with pytest.raises(dotime.DataError, match=r"shard-0000\.parquet: truncated or damaged"):
+        dotime.open_suite(tmp_path)

@@ -103,7 +103,7 @@ def read_batches(path: Path, *, use_threads: bool = True) -> Iterator[pa.RecordB
         rows = rows_per_batch(path, shard, BATCH_BYTES)
         stored = [name for name in SCHEMA.names if name in shard.schema_arrow.names]
         for batch in shard.iter_batches(rows, columns=stored, use_threads=use_threads):
-            yield pa.record_batch([_conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
+            yield pa.record_batch([conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
 
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
@@ -115,7 +115,8 @@ def read_ahead(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+def conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    """The batch's column in the field's type, or nulls if it lacks that column."""
     if field.name not in batch.schema.names:
         return pa.nulls(len(batch), field.type)
     column = batch[field.name]

@@ -1,10 +1,7 @@
 """Parsing and checking one Interfere file."""
 
 import codecs
-import gc
 import reprlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 from typing import IO, Annotated, Any, NotRequired
 
@@ -22,6 +19,7 @@ from pydantic import (
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
+from dotime.core.garbage import collector_paused
 from dotime.errors import DataError, describe_fault
 from dotime.interfere.seams import ARRAY_KEYS, SEGMENTS, share_a_time
 
@@ -68,7 +66,7 @@ def read_document(file: IO[bytes], size: int) -> dict[str, Any]:
     content = file.read(size or MAX_FILE_BYTES + 1)  # a pipe has no size
     _check_size(len(content))
     _check_counts(content)
-    with _collector_paused():
+    with collector_paused():
         document = _parse(content.removeprefix(codecs.BOM_UTF8))
     _check_shapes(document)
     _check_times(document)
@@ -91,18 +89,6 @@ def _check_counts(content: bytes) -> None:
     ):
         if len(content) > limit and (count := sum(map(content.count, marks))) > limit:
             raise DataError(f"about {count:,} {what} are over the limit of {limit:,} a file")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which would otherwise take a third of the parsing time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _parse(content: bytes) -> dict[str, Any]:

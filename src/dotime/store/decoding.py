@@ -182,7 +182,7 @@ def _observed_at_queries(rows: Rows, facts: _Explained) -> tuple[Array, Array, A
         )
     check_range("the query's row", steps, rows.length, "rows")
     cells = asked.like(steps.values * asked.each(rows.n_vars) + asked.values)
-    y_obs, is_observed = rows.x_obs.at(cells), np.ones(len(cells.values), bool)
+    y_obs, is_observed = rows.x_obs.at(cells).astype(np.float64), np.ones(len(cells.values), bool)
     masked = asked.each((rows.obs_mask.sizes > 0) & ~has_clean)
     is_observed[masked] = rows.obs_mask.at(cells.keep(masked))
     y_obs[asked.each(has_clean)] = clean.values

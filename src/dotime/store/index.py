@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dotime.core.ragged import Ragged
+from dotime.core.garbage import collector_paused
 from dotime.errors import DataError
 from dotime.format.manifest import Manifest
 from dotime.format.report import Report
 from dotime.format.rows import RowError
-from dotime.format.shards import read_batches
 from dotime.progress import progress
 from dotime.published.conventions import Conventions
 from dotime.store.decoding import EpisodeError, decode
+from dotime.store.first_read import fits_float32, narrow_batches
 from dotime.store.index_schema import EPISODE_COLUMNS, INDEX
 from dotime.store.units import Units
 
@@ -37,12 +38,12 @@ def write_index(
 
     def decode_shard(number: int) -> pa.Table:
         parts, first = [], starts[number]
-        for batch in read_batches(shards[number], use_threads=False):
+        for batch in narrow_batches(shards[number]):
             try:
                 decoded = decode(batch, conventions.implied, repair=repair)
             except RowError as error:
                 raise EpisodeError(shards[number], first + error.row, error) from None
-            if summary["fits_float32"] and not _fits_float32(batch):
+            if not fits_float32(batch):
                 summary["fits_float32"] = False
             episodes = np.arange(first, first := first + len(batch))
             keys = [np.full(len(batch), number), episodes - starts[number], episodes]
@@ -51,6 +52,7 @@ def write_index(
 
     units, episodes = Units(), []
     with (
+        collector_paused(),
         ThreadPoolExecutor(THREADS) as pool,
         open_index_writer(path) as writer,
         progress(f"Checking {manifest.name}", starts[-1], "episodes") as advance,
@@ -109,8 +111,6 @@ def _rewrite(path: Path, change: Callable[[pa.Table], pa.Table]) -> None:
 
 
 def _check(episodes: pa.Table, report: Report) -> None:
-    import polars as pl
-
     from dotime.format.contracts import Episodes
 
     # The metadata was parsed already, and can be large.
@@ -118,13 +118,3 @@ def _check(episodes: pa.Table, report: Report) -> None:
     report.check("episodes", Episodes, rows)
     if not report:
         raise DataError(str(report.failures[0]))
-
-
-def _fits_float32(batch: pa.RecordBatch) -> bool:
-    for arm in ("x_obs", "x_int"):
-        values = Ragged.from_arrow(batch[arm]).values
-        with np.errstate(over="ignore"):
-            changed = values.astype(np.float32) != values
-        if changed.any() and not np.isnan(values[changed]).all():
-            return False
-    return True
