@@ -27,6 +27,8 @@ from tests.support import (
     write_release,
 )
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REAL = SHARED / "released" / "dot-Continuous-v1-1.0.0"
 ABSENT_PEERS = [

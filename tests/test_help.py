@@ -63,6 +63,7 @@ def test_it_is_explained(name):
         assert "cache_dir" in parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n for n, thing in PUBLIC.items() if ">>>" in (thing.__doc__ or "")]
 )

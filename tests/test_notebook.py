@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.support import run_python
+
+pytestmark = pytest.mark.slow
 
 CELLS = {
     "import dotime; suite = dotime.load_benchmark('demo'); suite": "BenchmarkSuite(demo@1.0.0",

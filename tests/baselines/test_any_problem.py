@@ -35,6 +35,7 @@ def model(request):
     return dotime.baselines.Chronos2(os.environ["DOTIME_CHRONOS_WEIGHTS"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observed_future", [False, True])
 def test_random_episodes(model, observed_future):
     for seed in range(2):
@@ -60,6 +61,7 @@ def test_interfere_files(model, benchmark_folder, tmp_path):
         assert_sound(model.predict(problem), problem)
 
 
+@pytest.mark.slow
 def test_a_users_table(model):
     cells = [(e, s, v) for e in "ab" for s in range(12) for v in ("dose", "size")]
     rows = pl.DataFrame(cells, ["episode", "time", "var"], orient="row")

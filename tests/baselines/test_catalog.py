@@ -14,6 +14,7 @@ def test_an_unknown_name_gets_the_nearest():
         dotime.baselines.get("mean")
 
 
+@pytest.mark.slow
 def test_getting_a_baseline_loads_no_neural_network():
     code = """
         import sys, dotime.baselines as baselines

@@ -91,6 +91,7 @@ def test_text_stays_text_in_a_spreadsheet_and_a_terminal():
     assert r"\x1b[2J" in run(*query).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -119,6 +120,7 @@ def test_bad_data_exits_1_and_bad_usage_2(tmp_path, arguments, status, message):
     assert message in run(*arguments, status=status).stderr
 
 
+@pytest.mark.slow
 def test_convert_info_export_and_validate(benchmark_folder, cache, tmp_path):
     assert run("convert", benchmark_folder, "--version", "2").stdout == f"{cache / 'bench-2'}\n"
     assert "--overwrite" in run("convert", benchmark_folder, "--version", "2", status=2).stderr
@@ -132,6 +134,7 @@ def test_convert_info_export_and_validate(benchmark_folder, cache, tmp_path):
     ] == [0]
 
 
+@pytest.mark.slow
 def test_evaluate_score_compare_and_plot(tmp_path):
     (tmp_path / "my_models.py").write_text(
         "class One:\n    def predict(self, problem):\n        return 1"
@@ -206,6 +209,7 @@ def test_import_and_help_load_no_engine():
     assert all(getattr(dotime, name) for name in dotime.__all__)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(benchmark_folder):
     command = [sys.executable, "-m", "dotime", "convert", benchmark_folder, "--overwrite"]
     ours, theirs = pty.openpty()

@@ -9,6 +9,8 @@ import dotime
 from tests.cli import test_commands
 from tests.support import snapshot
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _suites(demo, tmp_path, monkeypatch):

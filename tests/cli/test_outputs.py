@@ -26,6 +26,7 @@ def _files(demo, tmp_path, monkeypatch, benchmark_folder):
     Path("tidy/edges.parquet").symlink_to("../mine/shard-0000.parquet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -70,6 +71,7 @@ def fill_the_disk(_, path, **__):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
+@pytest.mark.slow
 def test_the_scores_are_printed_when_they_cannot_be_saved(monkeypatch):
     command = ("evaluate", "demo", "-m", "Mean", "--format", "json")
     monkeypatch.setattr(dotime.Results, "save", fill_the_disk)
@@ -86,6 +88,7 @@ def test_a_full_disk_leaves_the_old_picture(tmp_path, monkeypatch):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("value", "expected"),
     [

@@ -8,7 +8,7 @@ import dotime
 from tests.baselines.problems import assert_sound
 from tests.support import SHARED, needs_shared
 
-pytestmark = needs_shared
+pytestmark = [pytest.mark.slow, needs_shared]
 SCORES = (
     json.loads((SHARED / "expected-scores.json").read_text()) if SHARED.exists() else {"none": {}}
 )

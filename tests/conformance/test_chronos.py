@@ -14,7 +14,10 @@ from tests.baselines.problems import problem_of
 from tests.support import SHARED, needs_shared, run_python
 
 WEIGHTS = os.environ.get("DOTIME_CHRONOS_WEIGHTS")
-pytestmark = pytest.mark.skipif(not WEIGHTS, reason="run tests/conformance/run-chronos")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not WEIGHTS, reason="run tests/conformance/run-chronos"),
+]
 CAUSE = np.random.default_rng(0).normal(size=220)
 HISTORY = CAUSE[:200, None] * [1, 2] + [10, 0]
 WINDOW = [*range(200, 205)]

@@ -17,7 +17,7 @@ from tests.support import (
     needs_shared,
 )
 
-pytestmark = needs_shared
+pytestmark = [pytest.mark.slow, needs_shared]
 ARCHIVE = SHARED / "interfere" / "InterfereBenchmark-sample.zip"
 # Forecast and response RMSE, from Interfere's documented example.
 DOCUMENTED = {

@@ -17,7 +17,7 @@ from tests.support import (
     needs_shared,
 )
 
-pytestmark = needs_shared
+pytestmark = [pytest.mark.slow, needs_shared]
 EXPECTED = json.loads((SHARED / "expected.json").read_text()) if SHARED.exists() else {"none": {}}
 SCORES = (
     json.loads((SHARED / "expected-scores.json").read_text()) if SHARED.exists() else {"none": {}}

@@ -19,7 +19,10 @@ from tests.importers.test_arrays import random_arrays
 from tests.support import SHARED, needs_shared, random_suite, row, write_json, write_release
 
 PYTHON = os.environ.get("DOTIME_REFERENCE_PYTHON")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs the peers: tests/conformance/run")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PYTHON, reason="needs the peers: tests/conformance/run"),
+]
 SUITES = [str(path.relative_to(SHARED)) for path in sorted(SHARED.glob("*/dot-*"))]
 
 

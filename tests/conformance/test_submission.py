@@ -13,6 +13,7 @@ from tests.support import SHARED, needs_shared
 
 PYTHON = os.environ.get("DOTIME_REFERENCE_PYTHON")
 pytestmark = [
+    pytest.mark.slow,
     needs_shared,
     pytest.mark.skipif(not PYTHON, reason="needs the peers: tests/conformance/run"),
 ]

@@ -7,7 +7,7 @@ import pytest
 import dotime
 from tests.support import ROOT, SHARED, needs_shared
 
-pytestmark = needs_shared
+pytestmark = [pytest.mark.slow, needs_shared]
 
 
 @pytest.mark.parametrize(("peer", "model"), [("lightgbm", "model"), ("torch", "net")])

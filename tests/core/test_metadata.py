@@ -51,6 +51,7 @@ def test_facts_come_back_whatever_the_other_keys_say(seed):
         assert read_facts(written, stored=stored)._replace(attributes={}) == facts
 
 
+@pytest.mark.slow
 def test_a_users_own_keys_change_nothing(demo, tmp_path):
     mine = suite_of([with_metadata(demo[0], **OWN_KEYS)])
     for suite in (mine, mine.save(tmp_path / "s"), suite_of(list(mine))):
@@ -109,6 +110,7 @@ def test_values_that_could_be_one_a_time_or_one_a_target_are_refused(tmp_path):
     assert by_step.to_dict()["values"]["data"] == [[5, 5], [6, 6]]
 
 
+@pytest.mark.slow
 def test_a_stated_unit_never_merges_with_an_episodes_id(demo, tmp_path):
     units = ["1", None, "1", "episode 1", None]
     suite = suite_of([with_metadata(demo[i], dotime={"unit": u}) for i, u in enumerate(units)])
@@ -120,6 +122,7 @@ def test_a_stated_unit_never_merges_with_an_episodes_id(demo, tmp_path):
     assert exported.query(sql).equals(suite.query(sql))
 
 
+@pytest.mark.slow
 def test_a_masked_cell_is_missing(demo):
     x_obs = np.ma.masked_greater(demo[0].x_obs, 0)
     for mask in (None, np.ones(x_obs.shape, bool)):
@@ -131,6 +134,7 @@ def test_a_masked_cell_is_missing(demo):
         suite_of([dataclasses.replace(demo[0], x_obs=arms(length=60)[0] * 1j)])
 
 
+@pytest.mark.slow
 def test_what_the_first_release_let_through_still_opens(tmp_path):
     """It stored a unit "0" by leaving it out of episode 0, and checked neither of the others."""
     suite = dotime.open_suite(ROOT / "tests" / "stored" / "suite-format-1-lenient")

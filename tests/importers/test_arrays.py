@@ -45,6 +45,7 @@ def as_tables(given):
     return pl.concat(arms), driven, None, given["episodes"] | {"episode": range(7)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arms", [("x_obs",), ("x_int",), ("x_obs", "x_int")])
 @pytest.mark.parametrize("seed", range(4))
 def test_arrays_give_what_their_tables_give_and_survive(tmp_path, monkeypatch, seed, arms):
@@ -75,6 +76,7 @@ class Tensor:
         return self._array
 
 
+@pytest.mark.slow
 def test_masked_arrays_tensors_and_lists_read_alike_and_are_left_unchanged():
     given = random_arrays(1)
     before = given["driven"].copy()

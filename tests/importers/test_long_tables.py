@@ -34,6 +34,7 @@ INTERVENTIONS = pl.DataFrame(
 )
 
 
+@pytest.mark.slow
 def test_names_are_kept_zeros_are_data_and_absent_cells_are_missing():
     rows = OBSERVATIONS[1:].sample(fraction=1, shuffle=True, seed=0)
     suite = dotime.from_frame(rows, interventions=INTERVENTIONS)
@@ -77,6 +78,7 @@ def test_names_that_differ_in_case_alone_can_be_two_variables():
     assert dotime.from_frame(rows, INTERVENTIONS)[0].n_vars == 3
 
 
+@pytest.mark.slow
 def test_times_that_differ_by_rounding_are_one_time():
     nudged = OBSERVATIONS.with_columns(pl.col("time") * (1 + 1e-15 * (pl.col("regime") == "int")))
     assert_same_views(*(dotime.from_frame(rows, INTERVENTIONS) for rows in (nudged, OBSERVATIONS)))
@@ -90,6 +92,7 @@ def test_a_missing_last_value_is_counted_not_dropped():
     )
 
 
+@pytest.mark.slow
 def test_attributes_keep_their_meaning():
     episodes = {"episode": ["007", "it's ü"], "unit": ["1", None], "length": [9, 9]}
     suite = dotime.from_frame(OBSERVATIONS, INTERVENTIONS, episodes=episodes)
@@ -99,6 +102,7 @@ def test_attributes_keep_their_meaning():
         dotime.from_frame(OBSERVATIONS, INTERVENTIONS, episodes=episodes | {"graph": "a"})
 
 
+@pytest.mark.slow
 def test_every_table_in_a_folder_is_read_and_time_zones_are_honoured(tmp_path):
     start = pl.lit(datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC))
     stamp = (start + pl.duration(milliseconds=pl.col("time") * 1000)).dt.convert_time_zone(
@@ -119,6 +123,7 @@ def test_dates_are_seconds_since_1970():
     assert (suite[0].obs_times / 86400).tolist() == [1, 2, 5, 24]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_an_export_comes_back_with_the_same_rows(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(long_tables, "CHUNK_ROWS", 300)
@@ -128,6 +133,7 @@ def test_an_export_comes_back_with_the_same_rows(tmp_path, monkeypatch, seed):
     assert pq.read_schema(tmp_path / "tidy" / "episodes.parquet").field("metadata").type == "string"
 
 
+@pytest.mark.slow
 def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_path):
     part = dotime.open_suite(benchmark_folder)[1::2]
     dotime.export(part, tmp_path / "tidy", views=EPISODE_VIEWS)
@@ -138,6 +144,7 @@ def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_pat
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observations", "interventions", "message"),
     [
@@ -207,6 +214,7 @@ SAVED_AS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", SAVED_AS)
 def test_a_csv_as_a_spreadsheet_saves_it_reads_like_the_frame(tmp_path, style):
     for name, frame in (("runs [1].CSV", OBSERVATIONS), ("doses.csv", INTERVENTIONS)):

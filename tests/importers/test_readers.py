@@ -86,11 +86,13 @@ def test_a_start_alone_lasts_to_the_last_time():
     assert window(runs(), doses().drop("end")) == (2, 3)
 
 
+@pytest.mark.slow
 def test_different_zones_are_one_clock():
     for start in (BERLIN[2].astimezone(UTC), "2023-06-02 22:00:00 UTC", "2023-06-03T07:00+0900"):
         assert window(runs(BERLIN), doses(start)) == (2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [0.1, 1 / 3])
 @pytest.mark.parametrize("narrow", ["clock", "widened clock", "window"])
 def test_float32_times_meet_their_float64_twins(step, narrow):
@@ -133,6 +135,7 @@ def test_nanoseconds_near_zero_are_kept(kind):
     assert suite[0].intervention.steps == range(2, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_csv", [False, True])
 @pytest.mark.parametrize("kind", [pl.Datetime("ns"), pl.Duration("ns"), pl.Int64])
 def test_nanoseconds_that_a_float_would_lose_are_refused(kind, as_csv):
@@ -148,6 +151,7 @@ def test_nanoseconds_that_a_float_would_lose_are_refused(kind, as_csv):
     assert window(*tables(10**9)) == (2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -189,6 +193,7 @@ def test_unclear_dates_are_refused(days, start, message):
         window(saved("runs.csv", runs(days)), doses(start))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -231,6 +236,7 @@ def packed(name, content):
     return Path(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst", ".zip"])
 def test_compressed_csv(suffix, monkeypatch):
     path = packed(f"runs.csv{suffix}", runs().write_csv().encode())
@@ -259,6 +265,7 @@ def write_parts(folder, frame, keys=()):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [(), ("episode",), ("regime", "time")])
 @pytest.mark.parametrize("name", ["runs.parquet", "runs", "observations"])
 def test_a_folder_of_parts_is_one_table(name, keys):
@@ -279,6 +286,7 @@ def test_predictions_in_parts_and_compressed():
         assert dotime.score(source, suite).pooled["rmse"] == 1
 
 
+@pytest.mark.slow
 def test_tables_in_a_folder_are_not_passed_over_for_parts_below_it():
     write_parts("older", runs(ids="c"))
     saved("runs.csv", runs())
@@ -299,6 +307,7 @@ def test_a_delta_table_is_not_read_as_all_its_parts():
         window("runs", doses())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frequency", ["M", "Q", "W", "h"])
 def test_pandas_periods_and_indexes(pd, frequency):
     periods, table = pd.period_range("2020-01", periods=4, freq=frequency), runs().to_pandas()
@@ -320,6 +329,7 @@ def test_a_pandas_index_that_parquet_keeps_as_a_range(pd):
     assert [list(episode.intervention.steps) for episode in suite] == [[2], [3]]
 
 
+@pytest.mark.slow
 def test_flags_among_numbers_are_zero_and_one(pd):
     rows = runs().with_columns(value=col("value").replace(5, 1))
     mixed = [
@@ -352,6 +362,7 @@ def test_python_times_with_and_without_a_zone_do_not_mix(pd):
             window(runs(BERLIN), table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "row", "cause"),
     [

@@ -12,7 +12,7 @@ from dotime.cli import main
 from tests.importers.round_trip import assert_survives
 from tests.support import assert_same_views
 
-pytestmark = pytest.mark.usefixtures("cache")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
 
 AGES = {"episode": ["007", "b", "c"], "age": [41.5, 60.0, None], "site": ["01", "02", "01"]}
 DOSES = {"episode": AGES["episode"], "var": "dose", "start": 2}

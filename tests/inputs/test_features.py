@@ -44,6 +44,7 @@ def by_definition(problem, query, lags):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 2, 4])
 def test_features_agree_with_their_definitions(seed):
     suite = random_suite(seed, n=60)[0][::-1]
@@ -62,6 +63,7 @@ def test_features_agree_with_their_definitions(seed):
     assert table["y_true"].to_list() == answers.to_series().to_list()
 
 
+@pytest.mark.slow
 def test_every_suite_has_the_same_columns(demo, benchmark_folder):
     no_queries = random_suite(0)[0].where("n_queries = 0")
     suites = (demo, dotime.open_suite(benchmark_folder), random_suite(1)[0], no_queries)

@@ -59,6 +59,7 @@ def assert_same_inputs(batch, other):
         assert getattr(batch[key], "dtype", None) == getattr(other[key], "dtype", None), key
 
 
+@pytest.mark.slow
 def test_no_input_depends_on_an_answer_or_a_withheld_value(suite):
     rng = np.random.default_rng(0)
     noisy = suite_of([scrambled(episode, rng) for episode in suite])
@@ -73,6 +74,7 @@ def test_no_input_depends_on_an_answer_or_a_withheld_value(suite):
     assert not tables[0].equals(tables[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observed_future", [False, True])
 def test_suites_episodes_and_problems_give_the_same_batch(suite, observed_future):
     suite = suite[::3][:20]

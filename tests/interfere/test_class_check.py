@@ -32,6 +32,7 @@ def test_its_metrics_take_our_interventions_whenever_it_was_imported(tmp_path, s
     assert run_python(start + LOAD + SCORE, path) == "False\n"
 
 
+@pytest.mark.slow
 def test_we_never_import_it(tmp_path):
     path = write_json(tmp_path / "a.json", interfere_document())
     code = LOAD + "print(ours.__class__ is type(ours), 'interfere' in sys.modules)"

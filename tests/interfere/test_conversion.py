@@ -35,6 +35,7 @@ def with_cell(key, value, row=3):
     return {key: states}
 
 
+@pytest.mark.slow
 def test_a_file_is_an_episode(benchmark_folder):
     suite = dotime.convert(benchmark_folder, name="interfere")
     facts = "SELECT name, structure, unit, variant, onset_step, treated, shared_noise FROM episodes"
@@ -55,6 +56,7 @@ def test_a_file_is_an_episode(benchmark_folder):
     assert both.item() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -85,6 +87,7 @@ def test_with_no_target_every_endogenous_column_is_queried(tmp_path):
     assert "target_idx" not in suite[0].scenario.document
 
 
+@pytest.mark.slow
 def test_a_scenario_has_the_documented_keys_and_signals(benchmark_folder):
     from_suite = dotime.open_suite(benchmark_folder)["Low/A"].scenario
     from_file = dotime.interfere.load_benchmark(benchmark_folder / "Low" / "A.json")
@@ -108,6 +111,7 @@ def test_the_same_inputs_give_the_same_shards_in_any_order(benchmark_folder, tmp
     assert len(snapshot(tmp_path / "a")) == 3  # cut by bytes into two shards
 
 
+@pytest.mark.slow
 def test_litter_and_the_way_a_file_is_saved_make_no_difference(benchmark_folder, tmp_path):
     members = {".DS_Store": "x", "__MACOSX/bench/Low/._A.json": "x", "bench/Low/._A.json": "x"}
     for path in benchmark_folder.glob("*/*.json"):

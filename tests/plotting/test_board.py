@@ -39,6 +39,7 @@ def test_pairs_show_their_difference(results):
     assert "below 0, the first is better" in axes.get_xlabel()
 
 
+@pytest.mark.slow
 def test_unranked_and_self_reported_models_are_marked(demo, results):
     crashed = dotime.evaluate(lambda _: [np.nan], demo, on_error="record", name="crashes")
     told = dotime.score(results[0].queries["episode", "prediction"], demo, name=r"$\mine$")
@@ -57,6 +58,7 @@ def test_another_frame_is_refused(results):
             dotime.plot(frame)
 
 
+@pytest.mark.slow
 def test_several_suites_show_skill_with_a_panel_for_each_cell(demo):
     halves = demo.split([0.5, 0.5], stratify="structure")
     runs = [dotime.evaluate(name, half) for name in ("Zero", "Mean") for half in halves]

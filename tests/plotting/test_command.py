@@ -19,6 +19,7 @@ def plot(command, status=0):
     return result.stderr if status else result.stdout.strip()
 
 
+@pytest.mark.slow
 def test_a_suite_and_a_leaderboard_are_saved(demo):
     assert Path(plot("demo")).read_bytes().startswith(b"\x89PNG")
     for name in ("Zero", "Mean"):
@@ -27,6 +28,7 @@ def test_a_suite_and_a_leaderboard_are_saved(demo):
     assert "mae (lower is better)" in picture.read_text()
 
 
+@pytest.mark.slow
 def test_a_number_that_is_an_id_and_a_name_must_say_which():
     rows = [(name, time, 1.0 * time) for name in (1, 2, 70) for time in range(4)]
     dotime.from_frame(pl.DataFrame(rows, ["episode", "time", "y"], orient="row")).save("own")

@@ -38,6 +38,7 @@ def test_a_hidden_variable_has_a_panel_only_on_request(demo):
     assert np.isnan(lines(hidden)["observational"][:, 1]).all()
 
 
+@pytest.mark.slow
 def test_forty_variables_with_any_names_render(tmp_path):
     metadata = {
         "query_time_idx": [7],

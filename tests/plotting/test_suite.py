@@ -6,6 +6,8 @@ import pytest
 
 import dotime
 
+pytestmark = pytest.mark.slow
+
 ONSET = 10
 
 

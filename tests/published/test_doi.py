@@ -10,6 +10,8 @@ from dotime.published.registry import get_release
 from tests.published.server import Services, register
 from tests.support import row, snapshot, write_release
 
+pytestmark = pytest.mark.slow
+
 CONCEPT, DOI, WIDE = "10.5281/zenodo.500", "10.5281/zenodo.77", "dot-Wide-v1"
 
 

@@ -44,6 +44,8 @@ from tests.support import (
     write_release,
 )
 
+pytestmark = pytest.mark.slow
+
 NAME, FIRST, LAST = "dot-Wide-v1", "shard-0000.parquet", "shard-0001.parquet"
 FOLDER, SHARD_HOST = f"{NAME}-1.0.0", {"zenodo": "zenodo", "hf": "cdn"}
 TOKEN = "hf_verySecretToken"

@@ -15,6 +15,8 @@ from tests.support import (
     write_release,
 )
 
+pytestmark = pytest.mark.slow
+
 CLOCK = np.array([1, 2, 4, 5, 9, 10, 12, 17, 18, 21.0])
 QUERY_TIME = {"step": 7.0, "index/T": 0.7, "index/(T-1)": 7 / 9, "time/span": 16 / 20}
 

@@ -83,6 +83,7 @@ def test_an_answer_in_the_history_or_in_a_driver_is_set_apart_too(tmp_path):
     assert (pooled["n"], pooled["n_self_queries"]) == (1, 2)
 
 
+@pytest.mark.slow
 def test_by_takes_columns_and_expressions(demo):
     table = dotime.evaluate("AR1", demo).by("structure", (pl.col("tier") > 1).alias("hard"))
     cell = dotime.evaluate("AR1", demo.where("structure = 'mediator' AND tier > 1")).pooled
@@ -104,6 +105,7 @@ def test_results_are_saved_whole(tmp_path):
         dotime.Results.load(tmp_path / "plain.parquet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
@@ -177,6 +179,7 @@ def test_cells_with_no_true_value_are_left_out_and_counted(tmp_path):
     assert (pooled["n"], pooled["n_without_truth"], pooled["response_relative_rmse"]) == (4, 1, 1)
 
 
+@pytest.mark.slow
 def test_trajectories_score_like_the_method_that_made_them(benchmark_folder):
     suite = dotime.open_suite(benchmark_folder)
     cells = pl.DataFrame(

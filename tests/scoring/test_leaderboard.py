@@ -22,6 +22,7 @@ def constant(value):
     return lambda problem: np.full(len(problem.query_target), value)
 
 
+@pytest.mark.slow
 def test_skill_follows_its_definition_whoever_else_is_entered(suites):
     errors = {
         model: np.array([run.pooled[run.default_metric] for run in on_each(suites, model)])
@@ -44,6 +45,7 @@ def test_skill_follows_its_definition_whoever_else_is_entered(suites):
     assert alone[scores].row(0) == pytest.approx(board.filter(model="Zero")[scores].row(0))
 
 
+@pytest.mark.slow
 def test_a_perfect_model_is_clipped_and_marked_as_self_reported(suites):
     truths = "SELECT episode, query, y_true AS prediction FROM queries"
     oracle = [dotime.score(suite.query(truths), suite) for suite in suites]
@@ -62,6 +64,7 @@ def test_a_perfect_model_is_clipped_and_marked_as_self_reported(suites):
         dotime.compare(runs, metric="relative_rmse")
 
 
+@pytest.mark.slow
 def test_seeds_are_averaged_with_their_spread(suites):
     seeds = [on_each(suites, constant(seed), name="m", seed=seed) for seed in range(3)]
     errors = [runs[0].pooled["scaled_mae"] for runs in seeds]
@@ -75,6 +78,7 @@ def test_seeds_are_averaged_with_their_spread(suites):
     ]
 
 
+@pytest.mark.slow
 def test_models_that_share_a_name_and_a_seed_are_never_averaged(suites):
     runs = on_each(suites, constant(0), constant(1))
     assert dotime.compare(runs[::2])["model"].sort().to_list() == ["<lambda> #1", "<lambda> #2"]
@@ -90,6 +94,7 @@ def test_a_model_that_lacks_a_suite_is_named(suites):
         dotime.compare({"mine": [], "Mean": on_each(suites, "Mean")})
 
 
+@pytest.mark.slow
 def test_a_model_that_crashes_on_one_suite_changes_no_other_row(suites):
     sound = on_each(suites, "Zero", "AR1", "Mean")
     crashed = dotime.evaluate(lambda _: 1 / 0, suites[1], on_error="record")
@@ -100,6 +105,7 @@ def test_a_model_that_crashes_on_one_suite_changes_no_other_row(suites):
     assert dotime.compare(crashed, sound[1::2])[:3].equals(dotime.compare(sound[1::2]))
 
 
+@pytest.mark.slow
 def test_suites_with_one_name_get_distinct_columns(demo, tmp_path):
     def labels(*suites):
         return dotime.compare(on_each(suites, "Zero")).columns[-len(suites) :]
@@ -118,6 +124,7 @@ def test_suites_with_one_name_get_distinct_columns(demo, tmp_path):
         labels(*saved[2:])
 
 
+@pytest.mark.slow
 def test_each_cell_of_a_breakdown_is_the_table_of_its_episodes(demo, suites):
     runs = on_each([demo], "Zero", "Mean")
     board = dotime.compare(runs, by="structure", metric="mae")
@@ -137,6 +144,7 @@ def test_each_cell_of_a_breakdown_is_the_table_of_its_episodes(demo, suites):
             dotime.compare(runs, by=by)
 
 
+@pytest.mark.slow
 def test_old_results_join_several_suites_only_on_a_metric_that_they_have(demo):
     old, suite = STORED / "results-format-1.parquet", STORED / "suite-format-1"
     runs = {"old": [old, dotime.evaluate("AR1", demo)], "new": on_each([suite, demo], "Zero")}

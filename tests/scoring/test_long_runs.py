@@ -12,6 +12,8 @@ from polars.testing import assert_frame_equal
 import dotime
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def model():

@@ -13,6 +13,7 @@ from tests.support import SHARED, arms, needs_shared, random_suite, row, suite_o
 SCORES = json.loads((SHARED / "expected-scores.json").read_text()) if SHARED.exists() else {}
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("key", [key for key in SCORES if "scaled_mae" in SCORES[key]])
 def test_scaled_mae_on_the_real_suites(key):
@@ -21,6 +22,7 @@ def test_scaled_mae_on_the_real_suites(key):
         assert found == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_the_references_agree_with_the_baselines_and_the_definition_of_the_scale(seed):
     suite, episodes = random_suite(seed)
@@ -106,6 +108,7 @@ def test_bad_quantiles_are_an_error(demo, answer, cause):
         dotime.evaluate(answer, demo[:3])
 
 
+@pytest.mark.slow
 def test_a_crash_earns_nothing(demo):
     crashed = dotime.evaluate(lambda _: 1 / 0, demo, on_error="record", both_arms=True, name="bad")
     pooled, mean = crashed.pooled, dotime.evaluate("Mean", demo, both_arms=True).pooled

@@ -29,6 +29,7 @@ class InBatches:
         return [self.answer(problem) for problem in problems]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("both_arms", [False, True])
 @pytest.mark.parametrize("benchmark", ["dotime", "interfere"])
 def test_identical_predictions_score_the_same_however_they_came(
@@ -78,6 +79,7 @@ def test_a_batch_needs_an_answer_for_each_problem(demo):
         dotime.evaluate(OnlyTheFirst(), demo[:3])
 
 
+@pytest.mark.slow
 def test_a_worker_loads_the_model_once(demo, tmp_path):
     class Heavy:
         def __init__(self, log):
@@ -138,6 +140,7 @@ def test_a_method_has_the_treatment_as_exogenous_only_inside_the_window():
         dotime.evaluate(Drift(), suite_of([soft]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_method_runs_on_any_episode_with_a_history(seed):
     suite = random_suite(seed)[0].where("intervention_type != 'soft' AND onset_step > 0")
@@ -146,6 +149,7 @@ def test_a_method_runs_on_any_episode_with_a_history(seed):
     assert queries["prediction"].to_list() == queries["hold"].to_list()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_the_seed_reaches_a_methods_own_generator(benchmark_folder, make):
     class Noisy(Drift):
@@ -185,6 +189,7 @@ class MeanOfTargets:
         return np.full(len(X), self.mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"protocol": "published"}, {"workers": 2}])
 def test_a_model_is_not_scored_on_runs_that_it_was_trained_on(demo, options):
     model = dotime.baselines.Regressor(MeanOfTargets(), lags=1).fit(demo[:30])
@@ -195,6 +200,7 @@ def test_a_model_is_not_scored_on_runs_that_it_was_trained_on(demo, options):
     assert "in sample" not in repr(dotime.evaluate(model, demo[30:40], **options))
 
 
+@pytest.mark.slow
 def test_other_queries_reach_workers_and_share_nothing_with_the_stored_ones(demo, tmp_path):
     stored = demo[:6]
     asked = stored.with_queries(

@@ -18,6 +18,7 @@ def board(demo):
     return dotime.compare(dict(zip(NAMES, runs, strict=True)))
 
 
+@pytest.mark.slow
 def test_markdown_keeps_names_as_text_and_marks_them(board):
     table, notes = dotime.format_table(board).split("\n\n")
     header, _, *rows = (

@@ -20,6 +20,7 @@ def table(results):
     return results.queries.select("episode", "query", "prediction")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("keys", [["query"], ["step", "var"]])
 def test_rows_match_by_key(seed, keys):
@@ -77,6 +78,7 @@ def numbered():
     return suite, rows.rename({"time": "step", "value": "prediction"})
 
 
+@pytest.mark.slow
 def test_numeric_names_are_not_taken_for_indices(numbered):
     suite, by_name = numbered
     assert dotime.score(by_name, suite).pooled["rmse"] == 0
@@ -118,6 +120,7 @@ def test_names_of_other_episodes_are_not_taken_for_positions(numbered):
         dotime.score({"episode": [1], "query": [0], "prediction": [0.0]}, suite.take(["2"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["var", "step", "time"])
 def test_a_column_that_disagrees_with_the_query_is_refused(demo, results, column):
     table = results.queries.select("episode", "query", column, "prediction")

@@ -25,6 +25,7 @@ def assert_same_entry(ours, theirs):
     }
 
 
+@pytest.mark.slow
 @needs_shared
 def test_mean_on_the_continuous_suite_equals_the_publishers_entry(tmp_path):
     suite = SHARED / "released" / "dot-Continuous-v1-1.0.0"
@@ -35,6 +36,7 @@ def test_mean_on_the_continuous_suite_equals_the_publishers_entry(tmp_path):
     assert list(flat(ours)) == list(flat(theirs))
 
 
+@pytest.mark.slow
 def test_quantiles_are_entered_by_their_median_and_a_self_report_is_marked(demo):
     band = dotime.evaluate(
         lambda _: {0.1: -1, 0.5: 1, 0.9: 2}, demo, protocol="published", name="m"
@@ -54,6 +56,7 @@ def test_constant_targets_fail_the_check_and_are_valid_json(tmp_path):
     assert "back_door y_int_level: the values do not vary" in entry["target_qa"]["notes"]
 
 
+@pytest.mark.slow
 def test_anything_but_the_published_task_is_refused(demo, tmp_path):
     def published(model="Mean", suite=demo, **options):
         return dotime.evaluate(model, suite, protocol="published", **options)

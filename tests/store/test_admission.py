@@ -34,6 +34,7 @@ def profile(name, **params):
     return intervention(value={"kind": "profile", "name": name, "params": params})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [
@@ -106,6 +107,7 @@ def test_a_damaged_shard_is_refused(folder, damage, message, opened_before):
                 use()
 
 
+@pytest.mark.slow
 def test_a_replaced_suite_is_read_afresh_and_its_old_handles_refuse(folder):
     old = dotime.open_suite(folder)
     reference, frame = pickle.dumps(old), old.scan("effects")
@@ -119,6 +121,7 @@ def test_a_replaced_suite_is_read_afresh_and_its_old_handles_refuse(folder):
             use()
 
 
+@pytest.mark.slow
 def test_derived_files_are_disposable_and_never_in_the_suite(folder, cache):
     before, suite = snapshot(folder), dotime.open_suite(folder)
     expected = suite[3].x_obs
@@ -145,6 +148,7 @@ def test_a_column_that_the_engines_would_misread_is_refused(tmp_path, cells):
     refused(write_release(tmp_path, [row(**cells)]), f"the column .*{next(iter(cells))}")
 
 
+@pytest.mark.slow
 def test_a_warm_query_imports_only_its_engines(folder):
     dotime.open_suite(folder)
     code = """
@@ -164,6 +168,7 @@ def obey_permissions():
         assert ctypes.CDLL(None).prctl(capbset_drop, dac_override, 0, 0, 0) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_read_only_suite_and_cache_work(folder, cache, tmp_path, warm):
     cache.mkdir()

@@ -70,6 +70,7 @@ def test_the_effect_of_an_episode_leaves_out_self_queries(tmp_path):
     assert suite.query("SELECT max(effect), count(effect) FROM queries").row(0) == (100, 4)
 
 
+@pytest.mark.slow
 def test_in_window_follows_a_long_window_with_gaps(tmp_path):
     x = np.ones((200_000, 1))
     cells = row(x=(x, x), var=0, intervention_json=intervention(times=range(3, len(x) - 9, 2)))
@@ -95,6 +96,7 @@ def test_generics_families_are_its_variants(tmp_path):
     assert set(found) == {"chain", "regime", "diverse", None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "version", "words"),
     [
@@ -123,6 +125,7 @@ def rewritten(folder, **columns):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["x_obs", "y_true"])
 def test_a_list_far_longer_than_the_shapes_is_refused_from_the_footer(tmp_path, column):
     zeros = pa.ListArray.from_arrays([0, 5_000_000], np.zeros(5_000_000))

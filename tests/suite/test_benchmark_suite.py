@@ -78,6 +78,7 @@ def test_arrays_are_the_callers_own(demo):
     assert pickle.loads(pickle.dumps(demo[5])) == demo[5] != demo[6]
 
 
+@pytest.mark.slow
 def test_batches_are_padded_and_masked():
     suite, episodes = random_suite(1)
     batches = list(suite.batches(10, shuffle=True, seed=3, observed_future=True))
@@ -117,6 +118,7 @@ def test_a_suite_pickles_as_a_small_reference(demo):
     assert list(pickle.loads(pickle.dumps(part))) == list(part)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_build_and_read_arrays_after_the_parent_used_both_engines(tmp_path, cache, method):
     script = tmp_path / "main.py"
@@ -139,6 +141,7 @@ if __name__ == "__main__":
     assert run_python(code, script) == "True\n"
 
 
+@pytest.mark.slow
 def test_polars_in_a_forked_worker_is_an_error_not_a_hang():
     code = """
         import os, dotime

@@ -19,6 +19,7 @@ def filled(cache):
     return cache
 
 
+@pytest.mark.slow
 def test_a_query_sees_the_newest_of_each_cached_suite(filled, benchmark_folder):
     dotime.load_benchmark("demo")
     dotime.open_suite(benchmark_folder)
@@ -87,6 +88,7 @@ def test_a_folder_with_no_suite_is_refused(tmp_path):
         dotime.open_suite(tmp_path / "absent")
 
 
+@pytest.mark.slow
 def test_a_name_means_a_cached_version_newer_than_the_registrys_everywhere(filled):
     newer = write_release(
         filled / "dot-Wide-v1-1.10.0", [row()] * 4, name="dot-Wide-v1", version="1.10.0"

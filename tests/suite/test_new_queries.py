@@ -20,6 +20,7 @@ HORIZONS = """SELECT episode, n_vars - 1 AS var, unnest(range(onset_step, onset_
     FROM episodes"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_views_arrays_batches_and_copies_all_see_the_new_queries(seed, tmp_path):
     part = random_suite(seed, n=40)[0][5::2]
@@ -45,6 +46,7 @@ def test_views_arrays_batches_and_copies_all_see_the_new_queries(seed, tmp_path)
     assert_same_views(saved, renumbered, ignore=("suite", "metadata"))
 
 
+@pytest.mark.slow
 def test_the_original_keeps_its_queries_and_a_worker_gets_the_new_ones(cache):
     demo = dotime.load_benchmark("demo")[:6].save(cache.parent / "s")
     asked = demo.with_queries(HORIZONS)
@@ -63,6 +65,7 @@ def test_the_original_keeps_its_queries_and_a_worker_gets_the_new_ones(cache):
         dotime.compare(results, dotime.evaluate("Mean", demo))
 
 
+@pytest.mark.slow
 def test_a_noisy_reading_is_never_taken_for_the_clean_value(tmp_path):
     metadata = {"query_time_idx": [7], "y_obs_latent": [1.0], "y_causal_effect": [5.0]}
     suite = dotime.open_suite(write_release(tmp_path / "s", [row(metadata=metadata), row()]))
@@ -83,6 +86,7 @@ def test_variables_and_episodes_can_be_named(demo, benchmark_folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "message"),
     [

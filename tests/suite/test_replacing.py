@@ -15,6 +15,8 @@ from dotime.format.replacement import publish
 from dotime.store import arrays, creation, index, inventory
 from tests.support import python_command, snapshot
 
+pytestmark = pytest.mark.slow
+
 
 def names(folder):
     return sorted(path.name for path in folder.iterdir())

@@ -11,6 +11,7 @@ from tests.support import assert_same_views, random_suite, snapshot
 STORED = Path(__file__).parents[1] / "stored"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_save_then_open_returns_the_same_suite(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(writer, "SHARD_EPISODES", 4)
@@ -60,6 +61,7 @@ def test_a_published_name_in_the_cache_is_refused(demo, cache, folder, name):
         demo.save(cache / folder, name=name)
 
 
+@pytest.mark.slow
 def test_files_stored_in_format_1_still_open():
     """These files are never regenerated: they stand for what users have on disk."""
     suite = dotime.open_suite(STORED / "suite-format-1")

@@ -13,6 +13,8 @@ import dotime
 from dotime.views import pool, query
 from tests.support import row, run_python, write_release
 
+pytestmark = pytest.mark.slow
+
 STATE = """
     SELECT table_name FROM duckdb_tables() UNION ALL
     SELECT view_name FROM duckdb_views() WHERE NOT internal UNION ALL

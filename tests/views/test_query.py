@@ -13,6 +13,7 @@ from dotime.views.source import VIEWS
 from tests.support import assert_engines_agree, assert_same_rows, row, write_release
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sql",
     [
@@ -33,6 +34,7 @@ def test_a_select_that_lacks_only_its_group_by_gets_one(demo, sql):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sql", "message"),
     [
@@ -87,6 +89,7 @@ def test_results_that_polars_would_reject(demo):
     assert demo.query("SELECT episode FROM episodes ORDER BY 1 DESC")["episode"][0] == 199
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "neighbour"),
     [("it's [v1]", "it's v"), ("a*b", "axb"), ("a?b", "axb"), ("scm_id=7", "b"), ("ü ß{0}", "u")],
@@ -104,6 +107,7 @@ def test_odd_paths_read_only_the_intended_files(tmp_path, name, neighbour):
     assert [path.name for path in out.iterdir()] == ["episodes.parquet"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", ["x > 100", "x <> 1", "x = 'nan'::DOUBLE", "x < 100"])
 def test_filters_on_nan_match_an_in_memory_table(demo, tmp_path, condition):
     frame = pl.DataFrame({"x": [1.0, math.nan, 1.0]})
@@ -123,6 +127,7 @@ def test_nan_in_a_suite_is_null_to_every_filter(tmp_path):
     assert suite.where("effect IS NULL").ids == range(1, 3)
 
 
+@pytest.mark.slow
 def test_eight_threads_open_and_query_at_once(tmp_path, cache):
     folder = write_release(tmp_path / "s", [row(0)], [row(1)])
 
@@ -136,6 +141,7 @@ def test_eight_threads_open_and_query_at_once(tmp_path, cache):
         assert list(threads.map(work, range(16))) == [(120 * n, 1, 200) for n in range(16)]
 
 
+@pytest.mark.slow
 def test_spills_are_private_and_no_extension_is_fetched(demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with dotime.connect(demo) as connection:

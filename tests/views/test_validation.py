@@ -11,6 +11,8 @@ from dotime.store import admission
 from dotime.views.scans import scan_index
 from tests.support import row, write_release
 
+pytestmark = pytest.mark.slow
+
 
 def spoilt(seed):
     cells = row(seed)

@@ -18,6 +18,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_sql_polars_and_the_arrays_agree(seed):
     suite, _ = random_suite(seed)
@@ -27,6 +28,7 @@ def test_sql_polars_and_the_arrays_agree(seed):
     assert dotime.validate(suite).failures == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_interventions_view_is_the_callable(seed):
     suite, _ = random_suite(seed)
@@ -52,6 +54,7 @@ def test_effects_are_the_difference_of_observations_from_the_onset_on():
     assert_same_rows(suite.query(view), suite.query(by_hand))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ["obs", "int"])
 def test_an_absent_arm_has_no_rows(arm):
     values, driven = np.arange(24.0).reshape(2, 4, 3), np.zeros((2, 4, 3), bool)
@@ -89,6 +92,7 @@ def test_lazy_frames_join_and_collect_twice(demo):
     assert len(joined.collect()) == len(joined.collect()) == 180
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clock", [{}, {"obs_times": [*map(float, range(10))]}])
 def test_one_episode_reads_one_shard(tmp_path, monkeypatch, clock):
     """The other shards' arrays are overwritten, unnoticed, so that reading them would fail."""
@@ -106,6 +110,7 @@ def test_one_episode_reads_one_shard(tmp_path, monkeypatch, clock):
         frame.collect()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_shards_may_differ_in_how_their_writer_typed_them(tmp_path, order):
     """With no schema, pyarrow types a column of None as null."""
