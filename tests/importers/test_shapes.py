@@ -205,6 +205,17 @@ def test_a_wide_column_with_one_value_an_episode_is_no_variable_unless_it_is_nam
     assert dotime.from_frame(at_the_end, DOSES)[0].n_vars == 5
 
 
+@pytest.mark.parametrize("arms", ["both", "plans", "plans alone"])
+def test_an_outcome_for_each_arm_or_plan_never_gets_into_the_history(arms):
+    rows = {"both": wide(), "plans": PLANS, "plans alone": PLANS.filter(regime="int")}[arms]
+    run = [name for name in ("episode", "regime", "plan") if name in rows]
+    rows = rows.with_columns(final=col("level").last().over(run), age=col("episode") == "b")
+    with pytest.raises(dotime.DataError, match="'007': final never changes in time"):
+        dotime.from_frame(rows, DOSES)
+    assert dotime.from_frame(rows.drop("final"), DOSES)[0].n_vars == 3
+    assert dotime.from_frame(rows, DOSES, drivers="final")[0].n_vars == 4
+
+
 def test_a_wide_csv_may_have_any_letter_case_and_gaps_in_a_static_column(tmp_path):
     age = pl.when(time=0).then(pl.lit("n/a")).otherwise(pl.lit("41.5"))
     wide().with_columns(age=age).rename(str.upper).write_csv(tmp_path / "runs.csv")

@@ -71,17 +71,35 @@ def without_constants(
     """Take out the wide columns that change between episodes but never within one.
 
     These are attributes, such as an age or a final outcome, and are returned with a row an
-    episode. As variables they would reach models and be scored. The `named` ones stay.
+    episode. As variables they would reach models and be scored. One that has a value for each arm
+    or plan is refused. The `named` ones stay.
     """
     if not all(file.wide_columns for file in files):
         return files, None
-    keys, values = [col("episode").cast(pl.String), col("var")], col("value").cast(pl.Float64)
-    cells = pl.concat(file.long.rows.select(*keys, values) for file in files)
-    grouped = cells.group_by(keys).agg(col("value").first(), is_level=col("value").n_unique() == 1)
-    series = files[0].long.collect(grouped)
-    is_constant = col("is_level").all() & (col("value").n_unique() > 1)
-    found = series.filter(is_constant.over("var"), ~col("var").is_in(list(named)))
-    if found.is_empty() or series["is_level"].all():
+    keys, value = [col("episode").cast(pl.String), col("var")], col("value").cast(pl.Float64)
+    cells = pl.concat(
+        (f.long.rows.select(*keys, value, "regime", col("^plan$")) for f in files), how="diagonal"
+    )
+    runs = files[0].long.collect(
+        cells.group_by(pl.exclude("value")).agg(value.first(), is_level=value.n_unique() == 1)
+    )
+    level = runs.filter(col("is_level").all().over("var"), ~col("var").is_in(list(named)))
+    if runs["is_level"].all():
+        return files, None
+    if len(differing := level.filter(value.drop_nulls().n_unique().over(keys) > 1)):
+        episode, name = differing.select(keys).sort(keys).row(0)
+        raise files[0].long.fault(
+            f"episode {episode!r}: {name} never changes in time but differs between its arms or "
+            "plans, so as a variable it could give the answer away. Drop it, move it to the "
+            "table of episodes, or name it in the interventions, the queries or drivers"
+        )
+    is_constant = (value.n_unique().over(keys) == 1).alias("is_level")
+    found = (
+        level.with_columns(is_constant)
+        .filter((col("is_level").all() & (value.n_unique() > 1)).over("var"))
+        .unique(["episode", "var"])
+    )
+    if found.is_empty():
         return files, None
     constants = found["var"].unique().sort().to_list()
     rest = [
