@@ -1,4 +1,5 @@
 import itertools
+from datetime import date, datetime, timedelta
 
 import numpy as np
 import polars as pl
@@ -132,3 +133,21 @@ def test_a_column_that_disagrees_with_the_query_is_refused(demo, results, column
 def test_cells_that_no_query_asks_for_are_counted(demo):
     cells = demo[:2].query("SELECT *, value AS prediction FROM observations")
     assert f"{len(cells) - 2} predicted cells not scored" in repr(dotime.score(cells, demo[:2]))
+
+
+@pytest.mark.parametrize(
+    "day",
+    [
+        lambda n: date(2024, 1, 20 + n),
+        lambda n: datetime(2024, 1, 20 + n, 8, 30),
+        lambda n: f"{20 + n}.01.2024",
+        lambda n: timedelta(days=n),
+    ],
+)
+def test_predictions_may_have_the_dates_that_the_suite_was_made_from(day):
+    runs = {"episode": "a", "time": [day(n) for n in range(4)], "dose": [0, 0, 1, 1], "y": range(4)}
+    suite = dotime.from_frame(runs, {"episode": ["a"], "var": "dose", "start": [day(2)]})
+    table = {"episode": ["a"], "time": [day(3)], "prediction": [1.0], "end": ["soon"]}
+    assert dotime.score(table, suite).pooled["mae"] == 2
+    with pytest.raises(dotime.DataError, match="but the query's is"):
+        dotime.score(table | {"time": [day(2)]}, suite)

@@ -10,6 +10,7 @@ from polars import col
 
 from dotime.core.numbers import whole_number
 from dotime.files import StrPath
+from dotime.importers.tables.clock import on_one_clock
 from dotime.importers.tables.table import Table
 from dotime.interfere import stages
 from dotime.scoring.prediction_table import (
@@ -72,7 +73,8 @@ def score(
     opened, seed = as_suite(suite, cache_dir), whole_number("seed", seed)
     selection = Selection(opened, protocol, True if observed_future else None)
     table = open_predictions(predictions)
-    table = replace(table, rows=selection.source.own_rows(table.rows))
+    own = selection.source.own_rows(table.rows).drop("start", "end", strict=False)
+    (table,) = on_one_clock([], [replace(table, rows=own)])
     rows = keyed_rows(
         table,
         selection.all_episodes.select("episode", "name"),
