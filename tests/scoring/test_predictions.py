@@ -151,3 +151,9 @@ def test_predictions_may_have_the_dates_that_the_suite_was_made_from(day):
     assert dotime.score(table, suite).pooled["mae"] == 2
     with pytest.raises(dotime.DataError, match="but the query's is"):
         dotime.score(table | {"time": [day(2)]}, suite)
+
+
+def test_an_arm_that_the_model_saw_is_not_scored(demo, table):
+    both = pl.concat(table.with_columns(regime=pl.lit(arm)) for arm in ("obs", "int"))
+    with pytest.raises(dotime.UsageError, match="which observed_future shows"):
+        dotime.score(both, demo[:8], both_arms=True, observed_future=True)

@@ -19,7 +19,7 @@ from dotime.scoring.parallel import predicting
 from dotime.scoring.predictions import Predictions
 from dotime.scoring.results import Results
 from dotime.scoring.runner import Runner
-from dotime.scoring.selection import Protocol, Selection
+from dotime.scoring.selection import Protocol, Selection, check_arms
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
@@ -89,8 +89,7 @@ def evaluate(
     """
     if on_error not in ("raise", "record"):
         raise unknown("on_error", on_error, ["raise", "record"])
-    if both_arms and observed_future:
-        raise UsageError("both_arms asks for the observational arm, which observed_future shows")
+    check_arms(both_arms, observed_future)
     seed, batch_size = whole_number("seed", seed), whole_number("batch_size", batch_size, 1)
     model, opened = as_model(model), as_suite(suite, cache_dir)
     name = str(

@@ -32,6 +32,11 @@ EPISODE_COLUMNS = [
 ]
 
 
+def check_arms(both_arms: bool, observed_future: bool) -> None:
+    if both_arms and observed_future:
+        raise UsageError("both_arms asks for the observational arm, which observed_future shows")
+
+
 class Selection:
     """A suite under a protocol. `episodes` are those that count, in order of id."""
 

@@ -22,7 +22,7 @@ from dotime.scoring.prediction_table import (
 )
 from dotime.scoring.predictions import Floats, Levels, Predictions, checked_levels, crossing
 from dotime.scoring.results import Results
-from dotime.scoring.selection import Protocol, Selection
+from dotime.scoring.selection import Protocol, Selection, check_arms
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
@@ -62,7 +62,7 @@ def score(
     Raises:
         DataError: A key is missing, repeated, unknown or ambiguous, a prediction is not finite,
             or quantiles cross.
-        UsageError: The suite has no queries.
+        UsageError: The suite has no queries, or `both_arms` comes with `observed_future`.
 
     Example:
         >>> suite = dotime.load_benchmark("demo")
@@ -70,6 +70,7 @@ def score(
         >>> dotime.score(answers, suite).pooled["rmse"]
         0.0
     """
+    check_arms(both_arms, observed_future)
     opened, seed = as_suite(suite, cache_dir), whole_number("seed", seed)
     selection = Selection(opened, protocol, True if observed_future else None)
     table = open_predictions(predictions)
