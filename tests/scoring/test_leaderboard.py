@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import polars as pl
 import pytest
@@ -154,3 +156,34 @@ def test_old_results_join_several_suites_only_on_a_metric_that_they_have(demo):
     assert board.row(0)[-2] == pytest.approx(dotime.Results.load(old).pooled["rmse"])
     with pytest.raises(dotime.UsageError, match="skill needs Mean's error"):
         dotime.compare({"old": runs["old"]})
+
+
+@pytest.mark.parametrize(("metric", "rate"), [("obs_mae", 0), ("effect_rmse", 0), ("mae", 0.5)])
+def test_a_failure_without_the_intervention_loses_on_the_metrics_that_read_it(demo, metric, rate):
+    def wild(problem):
+        return 1e6 if problem.intervention.targets else -1e6
+
+    def fragile(problem):
+        return 1e6 / len(problem.intervention.targets)
+
+    runs = on_each([demo[:5]], wild, fragile, both_arms=True, on_error="record")
+    assert dotime.compare(runs, metric=metric).filter(model="fragile")["win_rate"][0] == rate
+
+
+def test_a_failed_forecast_stage_wins_nothing(suites):
+    class Wild:
+        def fit(self, t, endog, exog):
+            pass
+
+        def simulate(self, t, prior_states, prior_t, intervention):
+            return np.full((len(t), prior_states.shape[1]), 1e9)
+
+    class Fragile(Wild):
+        stages = itertools.count()  # shared by the copies; the forecast comes first
+
+        def fit(self, t, endog, exog):
+            assert next(self.stages) % 2
+
+    runs = on_each(suites[1:], Wild(), Fragile(), on_error="record")
+    board = dotime.compare(runs, metric="forecast_relative_rmse")
+    assert board.filter(model="Fragile")["win_rate"][0] == 0

@@ -57,6 +57,10 @@ class Metric:
     def counted(self, rows: ScoredRows) -> Values:
         return self.arm.counted(rows)
 
+    def failed(self, rows: ScoredRows) -> Values:
+        """Where a baseline stands in for an answer that this metric reads."""
+        return rows.flags(self.arm.failed)
+
     def losses(self, rows: ScoredRows) -> Values:
         raise NotImplementedError
 
@@ -171,9 +175,11 @@ class EffectRMSE(RMSE):
     def counted(self, rows: ScoredRows) -> Values:
         return rows.scored & rows.flags("shared_noise") & ~np.isnan(rows["effect"])
 
+    def failed(self, rows: ScoredRows) -> Values:
+        return rows.flags("failed") | rows.flags("obs_failed")
+
     def losses(self, rows: ScoredRows) -> Values:
-        failed = rows.flags("failed") | rows.flags("obs_failed")
-        predicted = np.where(failed, 0, rows["prediction"] - rows["obs_prediction"])
+        predicted = np.where(self.failed(rows), 0, rows["prediction"] - rows["obs_prediction"])
         return (predicted - rows["effect"]) ** 2
 
 
@@ -219,6 +225,11 @@ class RelativeRMSE(Metric):
     @property
     def name(self) -> str:
         return f"{self.stage}_{self.label}" if self.stage else super().name
+
+    def failed(self, rows: ScoredRows) -> Values:
+        if self.stage == "forecast":  # without both_arms, only the episode's error records it
+            return rows.episodes["error"].is_not_null().to_numpy()[rows.episode_positions]
+        return super().failed(rows)
 
     def ratios(self, rows: ScoredRows) -> Values:
         """For each row, its episode's."""

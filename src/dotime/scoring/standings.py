@@ -14,7 +14,7 @@ from dotime.scoring.metrics import RELATIVE_LIMITS, Metric
 from dotime.scoring.predictions import Floats, quantile_column
 from dotime.scoring.results import Results
 from dotime.scoring.scored_rows import ScoredRows
-from dotime.scoring.unit_sums import UnitSums
+from dotime.scoring.unit_sums import UnitSums, failed_units
 
 # A model that failed on more of the episodes has no rank: its score is largely the baseline's.
 MAX_FAILED_SHARE = 0.1
@@ -93,8 +93,9 @@ class Judge:
         episodes = rows.episode_positions[rows.starts_episode]
         for model, runs in self.suite.by_model.items():
             sums = [checked_sums(run) for run in runs]
-            sign = self.metric.sign
-            losses = [np.where(own.has_failure, np.inf, sign * own.by_unit(name)) for own in sums]
+            losses = [self.metric.sign * own.by_unit(name) for own in sums]
+            for run, own_losses in zip(runs, losses, strict=True):
+                own_losses[failed_units(rows_of(run), self.metric)] = np.inf
             failed = sum(run._episodes["error"].gather(episodes).count() for run in runs)
             is_often = failed > MAX_FAILED_SHARE * len(episodes) * len(runs)
             by_model[model] = Standing(score(runs, sums), losses, failed, is_often)

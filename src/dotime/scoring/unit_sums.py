@@ -19,16 +19,14 @@ class UnitSums:
 
     def __init__(self, rows: ScoredRows, metrics: Iterable[Metric]) -> None:
         self.metrics = {metric.name: metric for metric in metrics}
-        own = rows.episodes.select("unit")[rows.episode_positions[rows.starts_episode]]
+        own, unit_of_row = _units_of(rows)
         self.units = own["unit"].unique().sort()
         self.n_queries, self.n_episodes = int(rows.scored.sum()), len(own)
-        unit_of_row = unit_numbers(own)[rows.starts_episode.cumsum() - 1]
 
         def summed(values: Any, counted: Array) -> Floats:
             weights = np.where(counted, values, 0)
             return np.bincount(unit_of_row, weights, len(self.units)).astype(np.float64)
 
-        self.has_failure = summed(rows.flags("failed"), rows.scored) > 0
         # Many metrics share a sum, such as the count, which is then kept and resampled once.
         distinct: dict[bytes, int] = {}
         self._terms: dict[str, list[int]] = {}
@@ -85,6 +83,18 @@ class UnitSums:
     def _value(self, name: str, sums: Floats) -> Floats:
         with np.errstate(all="ignore"):
             return np.asarray(self.metrics[name].value(*sums[self._terms[name]]))
+
+
+def failed_units(rows: ScoredRows, metric: Metric) -> Array:
+    """For each unit, whether the model failed on an answer that the metric reads."""
+    failures: Array = np.bincount(_units_of(rows)[1], metric.failed(rows) & rows.scored)
+    return failures > 0
+
+
+def _units_of(rows: ScoredRows) -> tuple[pl.DataFrame, Array]:
+    """Each episode's unit, and the number of each row's."""
+    own = rows.episodes.select("unit")[rows.episode_positions[rows.starts_episode]]
+    return own, unit_numbers(own)[rows.starts_episode.cumsum() - 1]
 
 
 def unit_numbers(episodes: pl.DataFrame) -> Array:
