@@ -202,6 +202,19 @@ def test_a_checkpoint_never_gives_an_edited_model_its_old_score(demo, tmp_path, 
         dotime.evaluate(Edited(), demo, checkpoint=tmp_path / "run")
 
 
+@pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
+def test_rounding_in_an_answer_near_zero_does_not_cost_the_checkpoint(demo, tmp_path, scale):
+    def run(noise):
+        def band(problem):
+            return {0.1: -scale, 0.5: scale * (1e-3 + noise), 0.9: scale}
+
+        return dotime.evaluate(band, demo[:20], checkpoint=tmp_path / "run")
+
+    assert run(0).pooled == run(1e-7).pooled
+    with pytest.raises(dotime.UsageError, match="its model gave other predictions"):
+        run(1e-3)
+
+
 def test_a_mended_failure_does_not_stay_in_a_checkpoint(demo, tmp_path):
     run = functools.partial(
         dotime.evaluate, suite=demo, checkpoint=tmp_path / "run", on_error="record"

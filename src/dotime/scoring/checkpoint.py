@@ -16,6 +16,7 @@ from dotime.scoring.predictions import EpisodePrediction, Predictions
 FORMAT = "dotime checkpoint 2"
 MIN_RERUN = 16  # episodes
 RERUN_SHARE = 0.02
+ROUNDING = 1e-5  # the share by which a float32 network's answers may differ
 
 Rerun = Callable[[list[int]], Iterable[EpisodePrediction]]
 
@@ -71,19 +72,20 @@ def _check_header(path: Path, line: bytes, expected: dict[str, Any]) -> None:
 
 def _check_answers(path: Path, answered: list[int], kept: Predictions, rerun: Rerun) -> None:
     size = min(max(MIN_RERUN, int(RERUN_SHARE * len(answered))), len(answered))
+    typical = np.nanmedian(abs(kept.values)) if answered else 0
+
+    def agree(now: Any, earlier: Any) -> bool:
+        # Rounding varies with the batch and the device, and does not shrink for an answer near 0.
+        return now is not None and np.allclose(now, earlier, ROUNDING, ROUNDING * typical)
+
     for found in rerun(sorted(random.Random(0).sample(answered, size))):
         _, own = kept.place(found.episode)
-        same = found.levels == kept.levels and _agree(found.values, kept.values[:, own])
+        same = found.levels == kept.levels and agree(found.values, kept.values[:, own])
         if not same or not (
-            kept.obs_values is None or _agree(found.obs_values, kept.obs_values[own])
+            kept.obs_values is None or agree(found.obs_values, kept.obs_values[own])
         ):
             cause = f"its model gave other predictions for episode {found.episode}"
             raise _of_another_run(path, cause)
-
-
-def _agree(now: Any, earlier: Any) -> bool:
-    """Not exactly equal, since a GPU adds numbers in no fixed order."""
-    return now is not None and np.allclose(now, earlier, rtol=1e-5, atol=0)
 
 
 def _of_another_run(path: Path, cause: str) -> UsageError:
