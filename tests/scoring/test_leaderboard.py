@@ -122,7 +122,7 @@ def test_suites_with_one_name_get_distinct_columns(demo, tmp_path):
         for size, name, version in [(4, "rank", "1"), (5, "s", "1"), (6, "s", "2"), (7, "s", "2")]
     ]
     assert labels(*saved[:3]) == ["rank@1", "s@1", "s@2"]
-    with pytest.raises(dotime.UsageError, match="different data"):
+    with pytest.raises(dotime.UsageError, match=r"different data.*give each its own name"):
         labels(*saved[2:])
 
 

@@ -101,7 +101,10 @@ def _is_same_suite(first: Results, other: Results) -> bool:
     if one.fingerprint != two.fingerprint and not _is_rewritten(first, other):
         if one.suite != two.suite:
             return False
-        cause = f"data ({one.suite}, {one.fingerprint}; {two.suite}, {two.fingerprint})"
+        cause = (
+            f"data ({one.suite}, {one.fingerprint}; {two.suite}, {two.fingerprint}); "
+            "if these are meant as two suites, give each its own name when you make it"
+        )
     elif _conflict(one.settings, two.settings):
         cause = f"settings ({one.settings}; {two.settings})"
     elif (one.queries, one.selection) == (two.queries, two.selection):
