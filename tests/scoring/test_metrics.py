@@ -150,3 +150,12 @@ def test_a_suite_with_no_queries_says_so(demo):
     for use in (dotime.evaluate, dotime.score):
         with pytest.raises(dotime.UsageError, match="has no queries to score"):
             use("Mean", suite_of([unasked]))
+
+
+def test_a_renamed_attribute_does_not_take_the_name_of_another():
+    runs, attributes = np.ones((1, 3, 1)), {"mean": [1], "attribute_mean": [2]}
+    suite = dotime.from_arrays(
+        runs, queries=np.arange(3).reshape(1, 3, 1) == 2, episodes=attributes
+    )
+    episodes = dotime.evaluate("Mean", suite).episodes
+    assert episodes.select("attribute_attribute_mean", "attribute_mean").row(0) == (1, 2)

@@ -305,8 +305,10 @@ def _attributes(texts: pl.Series, taken: Collection[str]) -> list[pl.Series]:
     """A column for each key of the episodes' JSON objects."""
     texts = texts.fill_null("{}")
     distinct = [from_json(text) for text in texts.unique().sort()]
-    columns = []
-    for name in dict.fromkeys(name for own in distinct for name in own):
-        column = pl.Series(name, [own.get(name) for own in distinct], strict=False)
-        columns.append(column.alias(f"attribute_{name}") if name in taken else column)
+    names, columns = dict.fromkeys(name for own in distinct for name in own), []
+    for name in names:
+        label = name
+        while label in taken or (label != name and label in names):
+            label = f"attribute_{label}"
+        columns.append(pl.Series(label, [own.get(name) for own in distinct], strict=False))
     return pl.DataFrame(columns)[texts.rank("dense") - 1].get_columns() if columns else []
