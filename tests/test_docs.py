@@ -134,8 +134,11 @@ def test_each_column_of_each_view_is_documented(view):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve_and_no_page_installs_the_reference_by_mistake(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)", page.read_text()):
         assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
     assert "pip install dotime" not in page.read_text()
 
 
