@@ -37,7 +37,7 @@ class Bench:
             ],
             self.runs,
         )
-        versus("avg(effect), first time", cold, "reference", peer, "10x, under 500 MB")
+        versus("avg(effect), first time", cold, "reference", peer, "10x, under 600 MB")
         versus("avg(effect), warm", warm, "reference", peer, "100x")
 
     def admission(self):
@@ -182,7 +182,7 @@ def reference_python():
 
 
 def duration(seconds):
-    return f"{seconds:.3g} s" if seconds > 0.01 else f"{seconds * 1e6:.3g} µs"
+    return f"{seconds:.3g} s" if seconds > 0.001 else f"{seconds * 1e6:.3g} µs"
 
 
 def versus(job, mine, name, peer, target):
