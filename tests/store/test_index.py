@@ -169,7 +169,7 @@ def test_a_shard_read_whole_gives_the_index_of_one_read_in_pieces(seed, tmp_path
     suite, _ = random_suite(seed, n=60)
     monkeypatch.setattr(first_read, "BATCH_BYTES", 4000)
     for name, limit in (("whole", 1 << 30), ("pieces", 0)):
-        monkeypatch.setattr(first_read, "WHOLE_BYTES", limit)
+        monkeypatch.setattr(first_read, "WHOLE_BYTES", range(limit))
         again = dotime.open_suite(suite.path, cache_dir=tmp_path / name)
         first, other = (pq.read_table(one.source.index).to_pylist() for one in (suite, again))
         assert json.dumps(first) == json.dumps(other)
@@ -178,7 +178,7 @@ def test_a_shard_read_whole_gives_the_index_of_one_read_in_pieces(seed, tmp_path
 
 @pytest.mark.parametrize("damage", ["bytes", "type"])
 def test_a_damaged_shard_that_is_read_whole_is_named(tmp_path, monkeypatch, damage):
-    monkeypatch.setattr(first_read, "BATCH_BYTES", 4000)
+    monkeypatch.setattr(first_read, "WHOLE_BYTES", range(1 << 30))
     rows = [row(seed, **{"tier": "high"} if damage == "type" else {}) for seed in range(60)]
     write_release(tmp_path, rows, shards=[{"file": "shard-0000.parquet"}])
     if damage == "bytes":

@@ -83,11 +83,14 @@ def _check_size(size: int) -> None:
 
 def _check_counts(content: bytes) -> None:
     """Estimate the counts from the punctuation, even inside text, before parsing the file."""
+    characters = np.frombuffer(content, np.uint8)
     for what, marks, limit in (
         ("rows, lists and objects", b"[{", MAX_CONTAINERS),
         ("values", b",", MAX_VALUES),
     ):
-        if len(content) > limit and (count := sum(map(content.count, marks))) > limit:
+        if len(content) <= limit:
+            continue
+        if (count := sum(np.count_nonzero(characters == mark) for mark in marks)) > limit:
             raise DataError(f"about {count:,} {what} are over the limit of {limit:,} a file")
 
 

@@ -14,8 +14,9 @@ from dotime.format.limits import rows_per_batch
 from dotime.format.shards import BATCH_BYTES, SCHEMA, conformed, open_shard, read_batches
 
 ARMS = ("x_obs", "x_int")
-# Polars decodes lists in half of pyarrow's time, but only a whole row group at once.
-WHOLE_BYTES = 160 << 20
+# Polars decodes lists in half of pyarrow's time, but only a whole row group at once. That is
+# worth its memory for shards of these sizes. dotime's own are smaller.
+WHOLE_BYTES = range(80 << 20, 160 << 20)
 _one_at_a_time = Lock()  # Polars needs several times a column's size while it reads
 
 
@@ -24,7 +25,7 @@ def narrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
     with open_shard(path) as shard:
         rows, n_rows = rows_per_batch(path, shard, BATCH_BYTES), shard.metadata.num_rows
         stored = [name for name in SCHEMA.names if name in shard.schema_arrow.names]
-    if not rows < n_rows <= rows * WHOLE_BYTES / BATCH_BYTES:
+    if BATCH_BYTES * n_rows // rows not in WHOLE_BYTES:
         for batch in read_batches(path, use_threads=False):
             arms = {name: _narrowed(batch[name]) for name in ARMS}
             yield pa.record_batch({name: arms.get(name, batch[name]) for name in SCHEMA.names})
@@ -53,8 +54,10 @@ def _read(path: Path, names: list[str]) -> pa.RecordBatch:
 
 def _narrowed(column: pa.Array) -> pa.Array:
     arm = Ragged.from_arrow(column)
-    with np.errstate(over="ignore"):
-        narrow = arm.values.astype(np.float32)
-    changed = narrow != arm.values
-    is_exact = not changed.any() or np.isnan(narrow[changed]).all()
-    return arm.like(narrow).to_arrow() if is_exact else column
+    for values in (arm.values[:1000], arm.values):  # the start settles most float64 data
+        with np.errstate(over="ignore"):
+            narrow = values.astype(np.float32)
+        changed = narrow != values
+        if changed.any() and not np.isnan(narrow[changed]).all():
+            return column
+    return arm.like(narrow).to_arrow()
