@@ -10,6 +10,7 @@ from polars import col
 
 from dotime.core.facts import Facts
 from dotime.core.metadata import metadata_json
+from dotime.core.ragged import Array
 from dotime.core.tensors import is_tensor, to_numpy
 from dotime.errors import DataError, UsageError
 from dotime.importers.tables.attributes import Attributes
@@ -67,6 +68,17 @@ class Labels:
                 described[key] = self._describe(rows, row, *key[1:])
             cells.append(described[key])
         return dict(zip(COLUMNS, zip(*cells, strict=True), strict=True))
+
+    def in_any_plan(self, flags: Array) -> Array:
+        """For each episode, the flags that it or another plan of the same patient has."""
+        key = "episode" if self._has_plans else "unit"
+        if key not in self._rows:
+            return flags
+        groups = self._rows[key].rank("dense").fill_null(0).to_numpy()
+        shared = np.zeros((groups.max() + 1, flags.shape[1]), bool)
+        np.logical_or.at(shared, groups[groups > 0], flags[groups > 0])
+        found: Array = flags | shared[groups]
+        return found
 
     def _describe(
         self, rows: pl.DataFrame, row: int, steps: tuple[int, ...], own_schedules: bool

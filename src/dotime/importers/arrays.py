@@ -36,10 +36,13 @@ def read_arrays(
     if "times" in given:
         given["times"] = np.broadcast_to(_seconds(given["times"]), (n_episodes, n_steps))
     size = int(np.clip(BATCH_BYTES // (16 * n_steps * n_vars), 1, SHARD_EPISODES))
-    batches = (
-        _batch(_Slab(given, slice(first, first + size)), facts, labels)
-        for first in range(0, n_episodes, size)
-    )
+    slabs = [_Slab(given, slice(first, first + size)) for first in range(0, n_episodes, size)]
+    treatments = np.zeros((n_episodes, n_vars), bool)
+    if "queries" not in given and "x_int" in given:
+        for slab in slabs:
+            treatments[slab.episodes] = _driven(slab).any(axis=1)
+        treatments = labels.in_any_plan(treatments)
+    batches = (_batch(slab, facts, labels, treatments[slab.episodes]) for slab in slabs)
     arms = [_numbers(name, given[name][:1, :1]) for name in ("x_obs", "x_int") if name in given]
     return RowBatches(batches, np.result_type(np.float32, *arms))
 
@@ -68,7 +71,8 @@ class _Slab:
             raise DataError(f"episode {self.episodes.start + episode}{place}: {cause}")
 
 
-def _batch(slab: _Slab, facts: Facts, labels: Labels) -> pa.RecordBatch:
+def _batch(slab: _Slab, facts: Facts, labels: Labels, treatments: Array) -> pa.RecordBatch:
+    """`treatments` marks each episode's variables that the default queries leave out."""
     arms = {name: arm for name in ("x_obs", "x_int") if (arm := slab.numbers(name)) is not None}
     answers = arms.get("x_int", arms.get("x_obs"))
     assert answers is not None
@@ -84,10 +88,7 @@ def _batch(slab: _Slab, facts: Facts, labels: Labels) -> pa.RecordBatch:
         slab.refuse(~cells.any(~np.isnan(cells.values)), f"{name} has no value")
         columns[name] = cells.to_arrow()
 
-    driven: Any = (
-        np.zeros(answers.shape, bool) if (marked := slab.flags("driven")) is None else marked
-    )
-    driven &= inside
+    driven = _driven(slab) if "driven" in slab.arrays else np.zeros(answers.shape, bool)
     if "x_int" in arms:
         slab.refuse(~driven.any(axis=(1, 2)), "has no driven cell within its length")
         slab.refuse(driven & ~np.isfinite(answers), "a driven cell has no value in x_int")
@@ -97,7 +98,9 @@ def _batch(slab: _Slab, facts: Facts, labels: Labels) -> pa.RecordBatch:
     if (asked := slab.flags("queries")) is None:
         asked = np.zeros(answers.shape, bool)
         if "x_int" in arms:  # each variable that is neither treated nor a driver, at the last step
-            asked[np.arange(count), length - 1] = (np.isfinite(answers) & inside).any(1) & ~treated
+            asked[np.arange(count), length - 1] = (np.isfinite(answers) & inside).any(
+                1
+            ) & ~treatments
             asked[:, :, list(facts.drivers)] = False
     slab.refuse(asked & ~inside, "a query is past the episode's length, which counts its steps")
     episode, step, var = np.nonzero(asked)
@@ -116,6 +119,17 @@ def _batch(slab: _Slab, facts: Facts, labels: Labels) -> pa.RecordBatch:
         "obs_mask": [None] * count,
     }
     return pa.record_batch([pa.array(columns[f.name], f.type) for f in SCHEMA], schema=SCHEMA)
+
+
+def _driven(slab: _Slab) -> Array:
+    """The marked cells that are within their episode's length."""
+    marked = slab.flags("driven")
+    assert marked is not None
+    count, n_steps, _ = marked.shape
+    driven: Array = (
+        marked & (np.arange(n_steps) < _lengths(slab, count, n_steps)[:, None])[..., None]
+    )
+    return driven
 
 
 def _lengths(slab: _Slab, count: int, n_steps: int) -> Array:

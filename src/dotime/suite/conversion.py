@@ -167,8 +167,8 @@ def from_arrays(
             a model sees `x_int` before the first driven step.
         driven: True at the cells of `x_int` that the intervention set. `x_int` needs it.
         queries: True at the cells to predict, which are asked in order of step, then variable.
-            By default, each variable of `x_int` that is neither treated nor a driver, at the
-            episode's last step.
+            By default, each variable of `x_int` at the episode's last step, unless it is a
+            driver or some episode of the same unit treats it.
         length: Each episode's number of steps. What follows them is padding.
         times: The time of each step, of shape (steps,) or (episodes, steps). By default the step.
         var_names: A name for each variable.
