@@ -141,5 +141,7 @@ def test_slips_are_refused(change, message):
 def test_a_drug_that_only_another_plan_gives_is_not_asked_for_by_default():
     driven = np.zeros((3, 4, 3), bool)
     driven[[0, 1, 2], 2, [0, 1, 0]] = True
-    suite = dotime.from_arrays(x_int=driven * 1.0, driven=driven, episodes={"unit": [7, 7, 8]})
+    suite = dotime.from_arrays(
+        x_int=driven * 1.0, driven=driven, episodes={"episode": list("aab"), "plan": [1, 2, 1]}
+    )
     assert [episode.query_target.tolist() for episode in suite] == [[2], [2], [1, 2]]

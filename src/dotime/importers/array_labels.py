@@ -70,14 +70,13 @@ class Labels:
         return dict(zip(COLUMNS, zip(*cells, strict=True), strict=True))
 
     def in_any_plan(self, flags: Array) -> Array:
-        """For each episode, the flags that it or another plan of the same patient has."""
-        key = "episode" if self._has_plans else "unit"
-        if key not in self._rows:
+        """For each episode, the flags that it or another plan of the same `episode` has."""
+        if not self._has_plans:
             return flags
-        groups = self._rows[key].rank("dense").fill_null(0).to_numpy()
+        groups = self._rows["episode"].rank("dense").to_numpy()
         shared = np.zeros((groups.max() + 1, flags.shape[1]), bool)
-        np.logical_or.at(shared, groups[groups > 0], flags[groups > 0])
-        found: Array = flags | shared[groups]
+        np.logical_or.at(shared, groups, flags)
+        found: Array = shared[groups]
         return found
 
     def _describe(

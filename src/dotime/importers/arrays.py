@@ -88,7 +88,7 @@ def _batch(slab: _Slab, facts: Facts, labels: Labels, treatments: Array) -> pa.R
         slab.refuse(~cells.any(~np.isnan(cells.values)), f"{name} has no value")
         columns[name] = cells.to_arrow()
 
-    driven = _driven(slab) if "driven" in slab.arrays else np.zeros(answers.shape, bool)
+    driven: Any = _driven(slab) if "driven" in slab.arrays else np.zeros(answers.shape, bool)
     if "x_int" in arms:
         slab.refuse(~driven.any(axis=(1, 2)), "has no driven cell within its length")
         slab.refuse(driven & ~np.isfinite(answers), "a driven cell has no value in x_int")

@@ -168,7 +168,7 @@ def from_arrays(
         driven: True at the cells of `x_int` that the intervention set. `x_int` needs it.
         queries: True at the cells to predict, which are asked in order of step, then variable.
             By default, each variable of `x_int` at the episode's last step, unless it is a
-            driver or some episode of the same unit treats it.
+            driver or some `plan` of the same `episode` treats it.
         length: Each episode's number of steps. What follows them is padding.
         times: The time of each step, of shape (steps,) or (episodes, steps). By default the step.
         var_names: A name for each variable.
