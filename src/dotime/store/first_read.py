@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from dotime.core.ragged import Ragged
+from dotime.core.ragged import Array, Ragged
 from dotime.errors import DataError
 from dotime.format.limits import rows_per_batch
 from dotime.format.shards import BATCH_BYTES, SCHEMA, conformed, open_shard, read_batches
@@ -55,9 +55,15 @@ def _read(path: Path, names: list[str]) -> pa.RecordBatch:
 def _narrowed(column: pa.Array) -> pa.Array:
     arm = Ragged.from_arrow(column)
     for values in (arm.values[:1000], arm.values):  # the start settles most float64 data
+        narrow = _spare_float32(len(values))
         with np.errstate(over="ignore"):
-            narrow = values.astype(np.float32)
+            narrow[:] = values
         changed = narrow != values
         if changed.any() and not np.isnan(narrow[changed]).all():
             return column
     return arm.like(narrow).to_arrow()
+
+
+def _spare_float32(count: int) -> Array:
+    """A large array is cut from one of over 32 MiB, which glibc gives back once it is freed."""
+    return np.empty(max(count, 9 << 20) if count > 1 << 20 else count, np.float32)[:count]
