@@ -46,6 +46,7 @@ def test_random_episodes(model, observed_future):
             assert_sound(model.predict(replace(problem, intervention=NOTHING)), problem)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", HISTORIES)
 def test_degenerate_histories(model, kind):
     onset = len(HISTORIES[kind])
@@ -56,6 +57,7 @@ def test_degenerate_histories(model, kind):
         assert_sound(model.predict(problem), problem)
 
 
+@pytest.mark.slow
 def test_interfere_files(model, benchmark_folder, tmp_path):
     for problem in dotime.convert(benchmark_folder, out=tmp_path / "suite").problems():
         assert_sound(model.predict(problem), problem)

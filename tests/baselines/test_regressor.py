@@ -27,6 +27,7 @@ def test_it_learns_the_effect_of_the_dose(demo):
     assert mine < 0.6 * mean
 
 
+@pytest.mark.slow
 def test_it_trains_on_finite_numbers_for_the_queries_that_scoring_counts():
     suite, estimator = random_suite(0, n=80)[0], Ridge()
     model = Regressor(estimator, lags=3).fit(suite)
@@ -88,6 +89,7 @@ def with_static(suite, **columns):
     )
 
 
+@pytest.mark.slow
 def test_static_attributes_are_matched_by_name(demo):
     age, weight = np.random.default_rng(0).normal(size=(2, 200)).tolist()
     train = with_static(demo, age=age, weight=weight)
@@ -106,6 +108,7 @@ def test_a_static_attribute_may_mix_text_and_numbers(demo):
         assert together == pytest.approx(model.predict(problem))
 
 
+@pytest.mark.slow
 def test_a_static_id_adds_a_bounded_number_of_columns(demo):
     plain, named = (
         Regressor(Ridge(), 1).fit(suite).estimator.X

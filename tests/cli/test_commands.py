@@ -43,6 +43,7 @@ def test_results_go_to_stdout_and_the_suites_covered_to_stderr(cache):
     assert "largest gap" in result.stderr
 
 
+@pytest.mark.slow
 def test_each_format_holds_every_row_and_type(monkeypatch):
     monkeypatch.setattr("dotime.views.query.STREAM_ROWS", 64)
     sql = "SELECT episode, treated, INTERVAL 1 DAY i, 0 / 0 x FROM episodes WHERE tier < ?"
@@ -64,6 +65,7 @@ def test_a_numeric_parameter_is_a_number():
     assert json.loads(result.stdout) == [{"min(tier)": 2, "a": "007", "b": "5"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "text"), [("csv", "tier\n"), ("json", "[]\n")])
 def test_an_empty_result(format, text):
     sql = "SELECT tier FROM episodes WHERE false"

@@ -60,6 +60,7 @@ def test_no_command_writes_over_what_it_needs(tmp_path, command):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_other_files_are_replaced_even_in_a_suites_folder():
     for number in (1, 2):
         run("query", f"SELECT {number} AS n, '*' AS star", "-s", "./mine", "-o", "mine/notes.csv")

@@ -73,6 +73,7 @@ def test_the_publishers_keys_keep_their_meaning_in_a_copy(tmp_path):
         assert not suite.query("SELECT bool_or(exact) FROM effects").item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "flag"), [("false", False), ("no", False), ("true", True)])
 def test_a_flag_given_as_text_means_what_it_says(demo, text, flag):
     driver = {"column": 1, "known_future": text, "observed": "true"}

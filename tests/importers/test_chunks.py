@@ -7,6 +7,7 @@ from dotime.importers.tables.parts import Block
 from dotime.importers.tables.table import Table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [pl.Int64, pl.String])
 @pytest.mark.parametrize("n_chunks", [1, 3, 20])
 def test_each_row_is_read_once_and_reaches_its_episode_in_order(monkeypatch, kind, n_chunks):

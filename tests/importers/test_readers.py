@@ -169,6 +169,7 @@ def test_dates_in_any_spelling(spelling):
     assert suite[0].intervention.steps == range(2, 4)
 
 
+@pytest.mark.slow
 def test_any_table_can_tell_the_day_from_the_month():
     days = ["01/01/2024", "01/02/2024", "01/03/2024", "01/04/2024"]
     for end, step in (("30/04/2024", 31), ("04/30/2024", 1)):
@@ -212,6 +213,7 @@ def test_na_is_missing_only_where_its_writer_meant_that(text):
     assert suite.query("SELECT count(DISTINCT unit) FROM episodes").item() == 3
 
 
+@pytest.mark.slow
 def test_na_in_other_places():
     given = "episode,var,start,end,type\na,dose,2023-06-03,2023-06-04,hard\nb,dose,2023-06-03,NA,NA"
     assert window(runs(NAIVE), saved("doses.csv", given)) == (2, 3)
@@ -278,6 +280,7 @@ def test_a_folder_of_parts_is_one_table(name, keys):
         assert_is_the_trial(dotime.convert(Path.cwd()), ids)
 
 
+@pytest.mark.slow
 def test_predictions_in_parts_and_compressed():
     suite = dotime.from_frame(runs(), doses())
     answers = pl.DataFrame({"episode": ["a", "b"], "prediction": [5.5, 3.5]})

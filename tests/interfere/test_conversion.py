@@ -79,6 +79,7 @@ def test_export_writes_the_source_again(tmp_path, changes):
     assert (tmp_path / "out" / "Low" / "ü.json").read_text() == source.read_text()
 
 
+@pytest.mark.slow
 def test_with_no_target_every_endogenous_column_is_queried(tmp_path):
     drivers = {"train_exog_idxs": [], "forecast_exog_idxs": [], "causal_resp_exog_idxs": [3, 1]}
     content = {key: value for key, value in (DOCUMENT | drivers).items() if key != "target_idx"}
@@ -135,6 +136,7 @@ def test_names_take_more_folders_only_where_needed(tmp_path):
         dotime.convert(twins)
 
 
+@pytest.mark.slow
 def test_a_source_is_converted_on_the_way_once(benchmark_folder):
     first = dotime.open_suite(benchmark_folder)
     written = (first.path / "manifest.json").stat().st_mtime_ns
@@ -226,6 +228,7 @@ def test_a_failed_overwrite_keeps_the_old_suite(benchmark_folder):
     assert snapshot(dotime.load_benchmark("bench").path) == before
 
 
+@pytest.mark.slow
 def test_export_neither_leaves_its_folder_nor_replaces_files(benchmark_folder, tmp_path, demo):
     suite = dotime.open_suite(benchmark_folder)
     with pytest.raises(dotime.UsageError, match=r"already has High/A\.json"):

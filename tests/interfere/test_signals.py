@@ -14,6 +14,7 @@ def signals():
     return Signals([2, 0], np.array([1.0, 2, 4]), STATES)
 
 
+@pytest.mark.slow
 def test_columns_are_interpolated_in_the_order_of_their_indices(signals):
     np.testing.assert_array_equal(signals.eval_at_times([1.5, 4]), [[200, 0.5], [500, 2]])
     np.testing.assert_array_equal(signals([7, 7, 7], 3), [1.5, 7, 400])

@@ -80,6 +80,7 @@ def test_a_run_with_no_intervention_is_drawn_whole():
     assert not shaded(figure.axes[0])
 
 
+@pytest.mark.slow
 def test_quantiles_are_a_range_around_the_median(demo):
     results = dotime.evaluate(lambda problem: {0.1: [-1], 0.5: [2], 0.9: [4]}, demo[:2])
     table = pl.DataFrame({"episode": 1, "quantile": [0.9, 0.1, 0.5], "prediction": [4, -1, 2]})

@@ -10,6 +10,7 @@ def offset(demo, by, name):
     return dotime.score(demo.scan("queries").select("episode", prediction=wrong), demo, name=name)
 
 
+@pytest.mark.slow
 def test_paired_intervals_separate_models_whose_own_intervals_overlap(demo):
     far, near, twin = offset(demo, 1.01, "far"), offset(demo, 1, "near"), offset(demo, 1, "twin")
     board = dotime.compare(far, near, twin)
@@ -38,6 +39,7 @@ def test_accuracy_ranks_highest_first(demo):
     assert board.select("model", "dir_acc_level").rows() == [("oracle", 1), ("Zero", 0)]
 
 
+@pytest.mark.slow
 def test_results_of_different_runs_are_refused(demo, tmp_path):
     base = dotime.evaluate("Mean", demo[:9])
     for cause, other in (

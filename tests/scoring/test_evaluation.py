@@ -45,6 +45,7 @@ def test_metrics_agree_with_their_definitions(demo):
     assert found == pytest.approx(half_width, rel=0.15)
 
 
+@pytest.mark.slow
 def test_intervals_are_seeded_and_repeats_of_a_unit_do_not_narrow_them(demo):
     once, twelve_times = (dotime.BenchmarkSuite(demo.meta, [*units(demo[:9])] * n) for n in (1, 12))
     low = [
@@ -94,6 +95,7 @@ def test_by_takes_columns_and_expressions(demo):
     ]
 
 
+@pytest.mark.slow
 def test_results_are_saved_whole(tmp_path):
     results = dotime.evaluate(noisy_mean, random_suite(0)[0])
     results.save(tmp_path / "it's [1].parquet")
@@ -207,6 +209,7 @@ def test_a_grid_of_predictions_is_refused_since_it_may_be_transposed(tmp_path):
     assert dotime.evaluate(lambda _: np.zeros((10, 1)), file).pooled["n"] == 10
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_gives_other_results(demo, tmp_path):
     dotime.evaluate("Mean", demo[:3]).save(path := tmp_path / "r.parquet")
     content, rng = path.read_bytes(), np.random.default_rng(0)

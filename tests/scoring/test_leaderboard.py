@@ -158,6 +158,7 @@ def test_old_results_join_several_suites_only_on_a_metric_that_they_have(demo):
         dotime.compare({"old": runs["old"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric", "rate"), [("obs_mae", 0), ("effect_rmse", 0), ("mae", 0.5)])
 def test_a_failure_without_the_intervention_loses_on_the_metrics_that_read_it(demo, metric, rate):
     def wild(problem):

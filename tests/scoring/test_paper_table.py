@@ -36,6 +36,7 @@ def test_markdown_keeps_names_as_text_and_marks_them(board):
     assert all(note in notes for note in ("† Self-reported", "‡ In sample", "No rank"))
 
 
+@pytest.mark.slow
 def test_latex_keeps_names_as_text(board):
     text = dotime.format_table(board.drop("rank"), "latex")
     assert r"\textbackslash{}input\{x\} \& 5\% \#1\_a \$b\textasciicircum{}c" in text

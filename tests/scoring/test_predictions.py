@@ -90,6 +90,7 @@ def test_numeric_names_are_not_taken_for_indices(numbered):
     assert dotime.score(by_index, suite).pooled["rmse"] == 0
 
 
+@pytest.mark.slow
 def test_a_plot_draws_its_own_episodes_predictions(numbered, demo):
     suite, by_name = numbered
     figure = dotime.plot(suite[1], dotime.score(by_name, suite))
@@ -130,11 +131,13 @@ def test_a_column_that_disagrees_with_the_query_is_refused(demo, results, column
         dotime.score(table.with_columns(pl.col(column) - 1), demo[:8])
 
 
+@pytest.mark.slow
 def test_cells_that_no_query_asks_for_are_counted(demo):
     cells = demo[:2].query("SELECT *, value AS prediction FROM observations")
     assert f"{len(cells) - 2} predicted cells not scored" in repr(dotime.score(cells, demo[:2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "day",
     [

@@ -20,6 +20,7 @@ def test_interfere_results_in_format_1_keep_their_numbers(kind, tmp_path):
         assert dotime.Results.load(path).pooled == pytest.approx(expected, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_old_results_compare_but_never_across_baselines():
     now = dotime.evaluate(Drift(0.5), INTERFERE / "suite")
     board = dotime.compare(INTERFERE / "method.parquet", now)
@@ -30,6 +31,7 @@ def test_old_results_compare_but_never_across_baselines():
     assert len(dotime.compare(INTERFERE / "problem.parquet", now, metric="mae")) == 2
 
 
+@pytest.mark.slow
 def test_old_results_compare_on_files_that_were_converted_again(tmp_path):
     files = dotime.export(INTERFERE / "suite", tmp_path / "files", to="interfere")
     old = dotime.Results.load(INTERFERE / "method.parquet")

@@ -88,6 +88,7 @@ def test_a_bad_manifest_is_refused(folder, change, message):
     refused(folder, rf"manifest\.json: .*{message}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -135,6 +136,7 @@ def test_derived_files_are_disposable_and_never_in_the_suite(folder, cache):
     assert snapshot(folder) == before
 
 
+@pytest.mark.slow
 def test_a_damaged_index_is_rebuilt(folder, cache):
     expected = dotime.query("FROM episodes", suites=folder)
     with next(cache.glob(".derived/index/*.parquet")).open("r+b") as index:

@@ -80,6 +80,7 @@ def test_in_window_follows_a_long_window_with_gaps(tmp_path):
     assert suite.scan("effects").filter("in_window").sort("step").collect()["step"].equals(driven)
 
 
+@pytest.mark.slow
 def test_generics_families_are_its_variants(tmp_path):
     ids = [0, 1, 2, 3, 8191, 8192, 99_999, *range(50, 90)]
     rows = [row(scm_id=scm_id) for scm_id in [*ids, -1]]
@@ -164,6 +165,7 @@ def test_times_are_read_as_json_reads_them(seed):
         assert list(parse_intervention(json.dumps(decoy | cell))["times"]) == times
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_shard_read_whole_gives_the_index_of_one_read_in_pieces(seed, tmp_path, monkeypatch):
     suite, _ = random_suite(seed, n=60)

@@ -29,6 +29,7 @@ def test_a_query_sees_the_newest_of_each_cached_suite(filled, benchmark_folder):
     assert len(dotime.load_benchmark("mine", "1.9.0")) == 1
 
 
+@pytest.mark.slow
 def test_versions_of_one_name_are_told_apart(filled):
     suites = ["mine", "mine@1.9.0", filled / "mine-1.9.0", "demo"]
     expected = [("demo", 200), ("mine@1.10.0", 2), ("mine@1.9.0", 1)]
@@ -71,6 +72,7 @@ def test_an_unfinished_download_is_not_a_suite_yet(filled):
     assert dotime.query(COVERED).rows() == [("mine", 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["manifest.json", "shard-0000.parquet"])
 @pytest.mark.parametrize("folder", ["mine-1.10.0", "dot-Wide-v1-1.0.0"])
 def test_a_damaged_suite_is_never_passed_over(filled, folder, file):

@@ -119,6 +119,7 @@ def test_a_cell_that_cannot_be_asked_is_refused(tmp_path, cells, message):
         suite.with_queries(pl.DataFrame(cells, ["episode", "var", "step"], orient="row"))
 
 
+@pytest.mark.slow
 def test_numbers_that_could_be_ids_or_names_are_refused():
     keys = [(e, t, regime) for e in (1, 2, 3) for t in range(3) for regime in ("obs", "int")]
     runs = pl.DataFrame(keys, ["episode", "time", "regime"], orient="row").with_columns(

@@ -68,6 +68,7 @@ def test_a_bad_division_is_refused(demo, use, message):
         use(demo)
 
 
+@pytest.mark.slow
 def test_without_knows_a_run_in_a_copy_another_type_or_under_noise(demo, tmp_path):
     def disguised(episode):
         noise = np.random.default_rng(episode.id).normal(size=episode.x_obs.shape)
@@ -84,6 +85,7 @@ def test_without_tells_apart_runs_with_the_same_short_or_zeroed_future():
     assert suite.without(suite[:40]).ids == range(40, 80)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_published_overlaps_are_found():
     """The samples are small builds, so each has only some of the runs that it shares."""

@@ -120,6 +120,7 @@ def test_filters_on_nan_match_an_in_memory_table(demo, tmp_path, condition):
     assert len(counts) == 1
 
 
+@pytest.mark.slow
 def test_nan_in_a_suite_is_null_to_every_filter(tmp_path):
     rows = [row(0, obs_times=None), row(1, y_true=[math.nan]), row(2, y_true=[math.inf])]
     suite = dotime.open_suite(write_release(tmp_path, rows))

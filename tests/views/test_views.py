@@ -42,6 +42,7 @@ def test_the_interventions_view_is_the_callable(seed):
     assert sorted(found) == sorted(expected)
 
 
+@pytest.mark.slow
 def test_effects_are_the_difference_of_observations_from_the_onset_on():
     suite, _ = random_suite(2)
     by_hand = """
