@@ -21,7 +21,7 @@ for one in (ours, pickle.loads(pickled), pickle.loads(pickle.dumps(ours)), copy.
     assert metric(*arms, one) == metric(*arms, [3, 1, 0]) != metric(*arms, [])
     assert isinstance(one, interfere.ExogIntervention)
     assert not isinstance(one, interfere.PerfectIntervention)
-print(b"interfere" in pickle.dumps(ours))
+print(b"interfere" in pickle.dumps(ours).replace(b"dotime.interfere", b""))
 """
 
 
