@@ -8,6 +8,7 @@ from polars import col
 
 from dotime.errors import first_few
 from dotime.importers.tables.table import Table, read_table, with_regimes
+from dotime.views.source import has_view_keys
 
 CELL_KEYS = ("episode", "regime", "step", "var")
 
@@ -57,7 +58,7 @@ def keyed_rows(
 
 def of_episode(table: Table, episode: int | None, name: str | None) -> Table:
     """The rows whose key is this episode's id or name."""
-    keys = [str(episode)] if _has_view_keys(table) else [str(episode), name]
+    keys = [str(episode)] if has_view_keys(table.columns) else [str(episode), name]
     rows = table.collect(table.rows.filter(col("episode").cast(pl.String).is_in(keys)))
     if rows.is_empty():
         raise table.fault(f"has no prediction for episode {episode}")
@@ -100,7 +101,7 @@ def _numbered(
     as_names = given.join(known, on=[*scope, "name"], how="left")
     names_fit = len(as_names) == len(given) and not as_names[key].has_nulls()
     indices_fit = as_indices.join(known, on=[*scope, key], how="anti").is_empty()
-    if indices_fit and not _has_view_keys(table):
+    if indices_fit and not has_view_keys(table.columns):
         # Names of episodes outside the selection must not pass for positions inside it.
         everyone = known if whole_suite is None else whole_suite.collect()
         are_names = given.join(everyone, on=given.columns, how="anti").is_empty()
@@ -116,11 +117,6 @@ def _numbered(
         reading = as_indices  # any that the suite lacks are reported with their whole key
     named = rows.with_columns(name=col(key).cast(pl.String)).drop(key)
     return named.join(reading, on=[*scope, "name"]).select(rows.columns)
-
-
-def _has_view_keys(table: Table) -> bool:
-    """With either of these beside them, as in the views, `episode` and `var` are indices."""
-    return bool({"suite", "name"} & set(table.columns))
 
 
 def _ambiguous(key: str) -> str:

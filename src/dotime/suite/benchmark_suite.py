@@ -25,7 +25,7 @@ from dotime.store.reader import EpisodeReader
 from dotime.store.runs import run_digests
 from dotime.suite.locate import SuiteLike, source_of
 from dotime.suite.splits import assign_parts, checked_shares
-from dotime.views.source import Source
+from dotime.views.source import Source, has_view_keys
 
 if TYPE_CHECKING:
     import polars as pl
@@ -175,7 +175,9 @@ class BenchmarkSuite:
             raise UsageError(f"take() wants a list of ids or names, such as [{keys!r}]")
         keys = list(keys)
         ids = [self._id_of(key) for key in keys]
-        if not _has_view_keys(episodes) and not any(isinstance(key, str) for key in keys):
+        if not has_view_keys(_columns_of(episodes)) and not any(
+            isinstance(key, str) for key in keys
+        ):
             self._refuse_numbers_that_are_names(ids)
         present = self.ids if isinstance(self.ids, range) else set(self.ids)
         if strays := [episode for episode in ids if episode not in present]:
@@ -342,7 +344,7 @@ class BenchmarkSuite:
 
         rows = self.query(cells) if isinstance(cells, str) else cells
         questions, by_number = read_questions(rows, self.source)
-        if by_number and not isinstance(cells, str) and not _has_view_keys(cells):
+        if by_number and not isinstance(cells, str) and not has_view_keys(_columns_of(cells)):
             self._refuse_numbers_that_are_names(np.unique(questions.episode).tolist())
         questions.index_for(self.source.stored.current())  # so that any error comes now
         suite = self.over(replace(self.source, questions=questions), self.format)
@@ -626,11 +628,7 @@ class BenchmarkSuite:
         return ids
 
 
-def _has_view_keys(frame: Any) -> bool:
-    """Whether it has `suite` or `name`, as the views do, so that its `episode` holds ids."""
-    columns = (
-        frame.collect_schema()
-        if hasattr(frame, "collect_schema")
-        else getattr(frame, "columns", ())
-    )
-    return "suite" in columns or "name" in columns
+def _columns_of(frame: Any) -> Any:
+    """The names of a frame's columns, and none for anything else."""
+    is_polars = hasattr(frame, "collect_schema")
+    return frame.collect_schema() if is_polars else getattr(frame, "columns", ())
