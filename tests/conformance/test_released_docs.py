@@ -10,7 +10,7 @@ import dotime
 from tests import test_docs
 from tests.support import ROOT
 
-RELEASE = "197a6a0"
+RELEASE = "8f52a4b"
 
 
 def git(*words):
