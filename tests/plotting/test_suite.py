@@ -7,7 +7,7 @@ import pytest
 
 import dotime
 from dotime.plotting import suite_means
-from dotime.store.scales import Scales
+from dotime.scoring.scales import Scales
 from tests.scoring.models import log_tail
 from tests.support import random_suite
 

@@ -15,7 +15,7 @@ from dotime.core.input_limits import NO_LIMITS, InputLimits
 from dotime.core.ragged import Array, Ragged, flags, in_bands, padded, padded_lists
 from dotime.inputs.treatments import Treatments
 from dotime.store.chunk import Chunk
-from dotime.store.scales import history_rows
+from dotime.store.index import history_rows
 
 Inputs = dict[str, Any]
 

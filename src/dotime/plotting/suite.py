@@ -23,7 +23,7 @@ from dotime.plotting.canvas import (
 from dotime.plotting.episode import ARM_NAMES
 from dotime.plotting.suite_means import EffectSizes
 from dotime.scoring.bootstrap import MIN_UNITS
-from dotime.store.scales import LOG_TAIL_FROM
+from dotime.scoring.scales import LOG_TAIL_FROM
 from dotime.suite.benchmark_suite import BenchmarkSuite
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from polars import col
 from dotime.core.ragged import Array, Ragged
 from dotime.progress import progress
 from dotime.scoring.bootstrap import Estimate, studentised_intervals
+from dotime.scoring.scales import Scales, in_scales
 from dotime.store.chunk import Chunk
-from dotime.store.scales import Scales, in_scales
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.views.scans import scan_index
 

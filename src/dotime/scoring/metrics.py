@@ -18,7 +18,7 @@ from dotime.core.ragged import Array
 from dotime.interfere.stages import STAGE_ERRORS, STAGES
 from dotime.scoring.predictions import Levels, quantile_column
 from dotime.scoring.results_file import Record
-from dotime.store.scales import in_scales
+from dotime.scoring.scales import in_scales
 
 DIRECTION_THRESHOLD = 0.1
 RELATIVE_LIMITS = (0.01, 100)

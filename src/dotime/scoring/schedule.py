@@ -20,8 +20,7 @@ from dotime.errors import DotimeError, ModelError, first_few
 from dotime.interrupts import POLL_SECONDS
 from dotime.scoring.predictions import EpisodePrediction
 from dotime.scoring.runner import Calls, Runner
-from dotime.store.index import Columns
-from dotime.store.scales import history_rows
+from dotime.store.index import Columns, history_rows
 from dotime.workers import submitting
 
 Predict = Callable[[Array], Generator[EpisodePrediction, None, None]]

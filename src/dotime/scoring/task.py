@@ -20,8 +20,8 @@ from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.scoring.predictions import Predictions, median, quantile_column
 from dotime.scoring.results import Results
 from dotime.scoring.results_file import Record, stage_table
+from dotime.scoring.scales import FROM_HISTORY, Scales, floored, histories
 from dotime.store.admission import admit
-from dotime.store.scales import FROM_HISTORY, Scales, floored, histories
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of, suite_over
 from dotime.version import VERSION
 from dotime.views.scans import scan_index

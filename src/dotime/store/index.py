@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic_core import from_json
@@ -92,6 +93,14 @@ class Columns:
     def take(self, rows: Array) -> "Columns":
         chosen = pa.array(rows, pa.int64())
         return Columns(lambda name: self.arrow(name).take(chosen))
+
+
+def history_rows(rows: Columns) -> Array:
+    """How many stored rows are history. With no intervention, it ends at the first query."""
+    first_query = rows.length.copy()
+    np.minimum.at(first_query, rows.query_step.rows, rows.query_step.values)
+    onsets = np.where(rows.onset_step >= 0, rows.onset_step, first_query)
+    return np.asarray(onsets + (rows.state_at_onset.sizes > 0))
 
 
 def with_column(rows: pa.Table | pa.RecordBatch, name: str, values: object) -> Any:

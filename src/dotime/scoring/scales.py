@@ -20,7 +20,7 @@ from dotime.progress import progress
 from dotime.store.admission import Admitted
 from dotime.store.chunk import Chunk
 from dotime.store.derived import derive
-from dotime.store.index import Columns
+from dotime.store.index import history_rows
 from dotime.store.reader import EpisodeReader, open_reader
 from dotime.store.runs import chunk_digests
 
@@ -98,14 +98,6 @@ def floored(spread: Array, floor: Array) -> Array:
     """The scale for a spread of history. It is 1 for a variable that never varies."""
     scales = np.maximum(spread, floor)
     return np.where(scales > 0, scales, 1)
-
-
-def history_rows(rows: Columns) -> Array:
-    """How many stored rows are history. With no intervention, it ends at the first query."""
-    first_query = rows.length.copy()
-    np.minimum.at(first_query, rows.query_step.rows, rows.query_step.values)
-    onsets = np.where(rows.onset_step >= 0, rows.onset_step, first_query)
-    return np.asarray(onsets + (rows.state_at_onset.sizes > 0))
 
 
 def histories(chunk: Chunk) -> Histories:
