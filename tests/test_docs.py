@@ -12,8 +12,6 @@ from matplotlib import pyplot
 
 import dotime
 from dotime.cli import main
-from dotime.format.contracts import VIEW_CONTRACTS
-from dotime.views.source import VIEWS
 from tests.published.server import Services, register, same_registry
 from tests.support import (
     ROOT,
@@ -123,13 +121,6 @@ def test_the_tumour_page_gives_the_scores_of_holding_the_last_volume():
 @pytest.mark.parametrize("sql", blocks(ROOT / "docs" / "sql.md", "sql"))
 def test_each_query_has_an_answer(sql):
     assert len(dotime.query(sql, suites="demo"))
-
-
-@pytest.mark.parametrize("view", VIEWS)
-def test_each_column_of_each_view_is_documented(view):
-    section = (ROOT / "docs" / "sql.md").read_text().split(f"### {view}\n")[1].split("\n#")[0]
-    columns = set(VIEW_CONTRACTS[view].to_schema().columns) - {"suite", "episode"}
-    assert columns <= set(re.findall(r"`(\w+)`", section))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

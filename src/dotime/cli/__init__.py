@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dotime.cli import data, leaderboard, plot, scoring, suites
+from dotime.cli import data, leaderboard, plot, schema, scoring, suites
 from dotime.cli.output import guarded, note
 from dotime.errors import DotimeError, UsageError
 from dotime.interrupts import plain_interrupts, spare_imports
@@ -58,6 +58,7 @@ def main() -> None:
 
 for command in (  # in the order of --help
     data.query,
+    schema.schema,
     suites.list_suites,
     suites.info,
     suites.download,

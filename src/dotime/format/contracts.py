@@ -9,7 +9,7 @@ import pandera.polars as pa
 import polars as pl
 from polars import col
 
-from dotime.format.episode_columns import EPISODE_COLUMNS
+from dotime.format.view_columns import VIEW_COLUMNS
 
 Field = pa.Field
 
@@ -103,36 +103,33 @@ class Schema1Rows(ReleaseRows):
     y_true_is_finite = Rule(_all("y_true", _is_number))
 
 
-class _OfEpisode(pa.DataFrameModel):
-    suite: str
-    episode: int = Field(ge=0)
+def _columns_of(view: str) -> Any:
+    """A model with a field for each column that is declared for the view."""
+    description, columns = VIEW_COLUMNS[view]
+    fields = {
+        name: Field(
+            nullable=column.nullable,
+            unique=column.unique,
+            ge=column.minimum,
+            isin=column.choices,
+            description=column.description,
+        )
+        for name, column in columns.items()
+    }
+    kinds = {name: column.kind for name, column in columns.items()}
+    config = type("Config", (), {"description": description})
+    members = {"__annotations__": kinds, "Config": config, **fields}
+    return type(f"{view.title()}Columns", (pa.DataFrameModel,), members)
 
 
-class Observations(_OfEpisode):
-    """One value."""
-
-    time: float
-    var: int = Field(ge=0)
-    value: float = Field(nullable=True)
-    regime: str = Field(isin=["obs", "int"])
-    step: int = Field(ge=0)
-    phase: str = Field(isin=["initial", "train", "forecast"])
+class Observations(_columns_of("observations")):  # type: ignore[misc]
+    """The contract of the `observations` view."""
 
     numbers_are_finite = Rule(_finite("time", "value"))
 
 
-def _declared_columns() -> Any:
-    """A model with a field for each of the `episodes` view's columns."""
-    kinds = {name: column.kind for name, column in EPISODE_COLUMNS.items()}
-    fields = {
-        name: Field(nullable=column.nullable, ge=column.minimum, isin=column.choices)
-        for name, column in EPISODE_COLUMNS.items()
-    }
-    return type("EpisodeColumns", (_OfEpisode,), {"__annotations__": kinds, **fields})
-
-
-class Episodes(_declared_columns()):  # type: ignore[misc]
-    """An episode."""
+class Episodes(_columns_of("episodes")):  # type: ignore[misc]
+    """The contract of the `episodes` view."""
 
     window_is_inside_the_trajectory = Rule(
         col("last_step").is_between(col("onset_step"), col("length") - 1)
@@ -190,86 +187,38 @@ class IndexRows(Episodes):
     no_instant_self_edge = Rule(_all("edges", (_src != _dst) | (_lag > 0)))
 
 
-class Queries(_OfEpisode):
-    """A query."""
-
-    query: int = Field(ge=0)
-    var: int = Field(ge=0)
-    step: int = Field(ge=0)
-    time: float
-    y_true: float = Field(nullable=True)
-    y_obs: float = Field(nullable=True)
-    effect: float = Field(nullable=True)
-    self_query: bool
+class Queries(_columns_of("queries")):  # type: ignore[misc]
+    """The contract of the `queries` view."""
 
     numbers_are_finite = Rule(_finite("time", "y_true", "y_obs", "effect"))
     effect_is_the_difference = Rule(col("effect") == col("y_true") - col("y_obs"))
 
 
-class Effects(_OfEpisode):
-    """A cell from the onset on."""
-
-    var: int = Field(ge=0)
-    step: int = Field(ge=0)
-    time: float
-    obs: float = Field(nullable=True)
-    int_: float = Field(nullable=True, alias="int")
-    effect: float = Field(nullable=True)
-    steps_since_onset: int = Field(ge=0)
-    steps_since_end: int
-    in_window: bool
-    exact: bool = Field(nullable=True)
+class Effects(_columns_of("effects")):  # type: ignore[misc]
+    """The contract of the `effects` view."""
 
     numbers_are_finite = Rule(_finite("time", "obs", "int", "effect"))
     effect_is_the_difference = Rule(col("effect") == col("int") - col("obs"))
 
 
-class Interventions(_OfEpisode):
-    """A driven cell."""
-
-    var: int = Field(ge=0)
-    step: int = Field(ge=0)
-    time: float
-    type: str = Field(isin=["hard", "soft", "time_varying"])
-    value: float = Field(nullable=True)
+class Interventions(_columns_of("interventions")):  # type: ignore[misc]
+    """The contract of the `interventions` view."""
 
     numbers_are_finite = Rule(_finite("time", "value"))
 
 
-class Variables(_OfEpisode):
-    """A column."""
-
-    var: int = Field(ge=0)
-    name: str = Field(nullable=True)
-    role: str = Field(isin=["treatment", "driver", "hidden", "observed"])
-    is_queried: bool
+class Variables(_columns_of("variables")):  # type: ignore[misc]
+    """The contract of the `variables` view."""
 
 
-class Edges(_OfEpisode):
-    """A causal edge, where known."""
-
-    src: int = Field(ge=0, nullable=True)
-    dst: int = Field(ge=0, nullable=True)
-    src_name: str = Field(nullable=True)
-    dst_name: str = Field(nullable=True)
-    lag: int = Field(ge=0)
+class Edges(_columns_of("edges")):  # type: ignore[misc]
+    """The contract of the `edges` view."""
 
     no_instant_self_edge = Rule((col("src") != col("dst")) | (col("lag") > 0))
 
 
-class Suites(pa.DataFrameModel):
-    """A suite."""
-
-    suite: str = Field(unique=True)
-    name: str
-    version: str
-    n_episodes: int = Field(ge=0)
-    license: str = Field(nullable=True)
-    doi: str = Field(nullable=True)
-    fingerprint: str
-    official: bool
-    caveats: list[str]
-    path: str
+class Suites(_columns_of("suites")):  # type: ignore[misc]
+    """The contract of the `suites` view."""
 
 
 VIEW_CONTRACTS: dict[str, type[pa.DataFrameModel]] = {

@@ -1,0 +1,49 @@
+"""The `schema` command, which describes the views and their columns."""
+
+import shutil
+import textwrap
+from pathlib import Path
+
+import click
+
+from dotime.cli.output import emit, output_options, printable
+from dotime.format.view_columns import VIEW_COLUMNS, View, sql_type, view_named
+
+
+@click.command()
+@click.argument("view", required=False)
+@output_options
+def schema(view: str | None, format: str, output: Path | None) -> None:
+    """Describe the columns of every view, or of one.
+
+    \b
+    Examples:
+      dotime schema effects
+      dotime schema --format json
+    """
+    views = {view: view_named(view)} if view else VIEW_COLUMNS
+    if format == "table" and not output:
+        click.echo("\n\n".join(_listing(*named) for named in views.items()))
+        return
+    import polars as pl
+
+    rows = [
+        (view_name, name, sql_type(column), column.nullable, column.description)
+        for view_name, view in views.items()
+        for name, column in view.columns.items()
+    ]
+    headers = ["view", "column", "type", "nullable", "description"]
+    emit(pl.DataFrame(rows, headers, orient="row"), format, output)
+
+
+def _listing(view_name: str, view: View) -> str:
+    """The usual table would cut the descriptions short, so they are wrapped instead."""
+    width = shutil.get_terminal_size((100, 24)).columns
+    names = [printable(name) for name in view.columns]
+    name_width = max(map(len, names))
+    lines = [textwrap.fill(f"{view_name}: {view.description}", width), ""]
+    for name, column in zip(names, view.columns.values(), strict=True):
+        start = f"  {name:<{name_width}}  {sql_type(column):<9}  "
+        first, *others = textwrap.wrap(column.description, max(width - len(start), 30))
+        lines += [start + first, *(" " * len(start) + line for line in others)]
+    return "\n".join(lines)
