@@ -44,6 +44,7 @@ def _listing(view_name: str, view: View) -> str:
     lines = [textwrap.fill(f"{view_name}: {view.description}", width), ""]
     for name, column in zip(names, view.columns.values(), strict=True):
         start = f"  {name:<{name_width}}  {sql_type(column):<9}  "
-        first, *others = textwrap.wrap(column.description, max(width - len(start), 30))
+        room = max(width - len(start), 30)
+        first, *others = textwrap.wrap(column.description, room, break_on_hyphens=False)
         lines += [start + first, *(" " * len(start) + line for line in others)]
     return "\n".join(lines)
