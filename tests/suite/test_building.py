@@ -220,8 +220,50 @@ def test_parts_with_the_same_runs_are_refused_early_and_can_be_mended(tmp_path, 
     assert len(dotime.build(make, 2, tmp_path / "s")) == 80
 
 
+def with_units(part, units):
+    return make(part) | {"episodes": {"unit": units}}
+
+
+def count_units(suite):
+    return suite.query("SELECT count(DISTINCT unit) FROM episodes").item()
+
+
+@pytest.mark.parametrize(
+    "episodes",
+    [
+        {"unit": np.arange(40)},
+        {"unit": np.arange(40.0) - 5},
+        {"unit": [f"{number:03d}" for number in range(40)]},
+        {"episode": np.arange(40) // 2, "plan": ["low", "high"] * 20},
+    ],
+)
+def test_parts_that_number_their_own_units_are_refused_early_and_can_be_mended(tmp_path, episodes):
+    counting = Counting(lambda part: make(part) | {"episodes": episodes})
+    with pytest.raises(dotime.DataError, match=r"part 1 has a unit numbered .* put the part in"):
+        dotime.build(counting, 100, tmp_path / "s")
+    assert counting.parts == [0, 1]
+
+    def mended(part):
+        return with_units(part, [f"{part}-{number}" for number in range(40)])
+
+    assert count_units(dotime.build(mended, 3, tmp_path / "s")) == 120
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_number_that_recurs_after_resuming_costs_only_the_parts_that_have_it(tmp_path, workers):
+    def numbered(part, clashing=None):
+        return with_units(part, np.arange(40) + (81 if part == clashing else 100 * part))
+
+    interrupted(tmp_path / "s", make=numbered)
+    with pytest.raises(dotime.DataError, match="part 8 has a unit numbered 100,"):
+        dotime.build(lambda part: numbered(part, 8), 9, tmp_path / "s", workers=workers)
+    kept = sorted(int(path.name) for path in (tmp_path / ".s.dotime-build").glob("0*"))
+    assert kept == [0, 2, 3, 4, 5, 6, 7]
+    assert count_units(dotime.build(numbered, 9, tmp_path / "s")) == 360
+
+
 def test_plans_of_stated_units_and_chance_agreements_are_no_slip(tmp_path):
-    units = {"episodes": {"unit": np.arange(40)}}
+    units = {"episodes": {"unit": [f"patient {number}" for number in range(40)]}}
     suite = dotime.build(lambda part: other_doses(part) | units, 3, tmp_path / "plans")
     assert suite.query("SELECT count(DISTINCT unit) FROM episodes").item() == 40
 

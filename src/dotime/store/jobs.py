@@ -45,6 +45,7 @@ from dotime.store.derived import DECODING_VERSION
 from dotime.store.indexing import reading_threads
 from dotime.store.places import Place, Remote
 from dotime.store.seeding import MARKS, marks_of, repeating_parts
+from dotime.store.unit_numbers import SeenUnits, numbered_units, parts_that_share, unit_digests
 from dotime.workers import Mapper, look_ahead, mapping
 
 UNFINISHED = ".dotime-build"
@@ -64,6 +65,10 @@ class PartRecord(NamedTuple):
     notes: dict[str, Any]
     shards: list[WrittenShard]
     marks: Array  # of each episode, to find repeated runs
+
+    @property
+    def numbered_units(self) -> pa.Array:
+        return numbered_units(shard.rows for shard in self.shards)
 
     def to_bytes(self) -> bytes:
         head = {
@@ -235,8 +240,12 @@ def build_in_parts(job: Job) -> Admitted:
             with mapping(writer, job.workers, job.executor, "make") as run:
                 _rehearse(job, run, tasks, finished, records)
                 made = _made_records(job, run, tasks, finished, records)
+                made = _without_recurring_numbers(job, made)
                 distinct = _without_repeated_runs(job, made, suspects)
                 return _finish(job, draft, distinct, _joined_notes)
+        except _RecurringNumberError:
+            suspects.update(_parts_that_share_numbers(records))  # now that the workers have ended
+            raise
         finally:
             # A mended `make` would be refused for changing these.
             if suspects:
@@ -409,6 +418,31 @@ def _made_records(
                         f"earlier parts {left_out}; name the `targets`"
                     )
         yield record
+
+
+class _RecurringNumberError(DataError):
+    pass
+
+
+def _without_recurring_numbers(job: Job, made: Iterable[PartRecord]) -> Iterator[PartRecord]:
+    seen = SeenUnits()
+    for number, record in enumerate(made):
+        unit = seen.add(record.numbered_units)
+        if unit is not None:
+            raise _RecurringNumberError(
+                f"{job.label(number)} has a unit numbered {unit}, and so has an earlier part. If "
+                "each part numbers its own units, put the part in their names, as in "
+                "episodes={'unit': [f'{part}-{n}' for n in numbers]}. If they are the same units, "
+                f"name them with text, such as 'patient {unit}'"
+            )
+        yield record
+
+
+def _parts_that_share_numbers(records: PartRecords) -> set[int]:
+    finished = ((number, records.read(number)) for number in records.numbers())
+    return parts_that_share(
+        {number: unit_digests(record.numbered_units) for number, record in finished if record}
+    )
 
 
 def _without_repeated_runs(

@@ -60,8 +60,8 @@ def build(
         The suite, with the episodes in the order of the parts.
 
     Raises:
-        DataError: A part failed, has a faulty episode, or repeats another part's runs. The
-            message names the part.
+        DataError: A part failed, has a faulty episode, repeats another part's runs, or gives a
+            unit the same number as another part does. The message names the part.
         UsageError: `out` is taken, or `make` no longer gives the parts that are finished.
 
     Example:
