@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import polars as pl
 import pytest
 from click.testing import CliRunner
 
@@ -85,6 +86,21 @@ def test_selections_pickles_and_saved_copies_keep_the_limits(demo, tmp_path):
     lifted = saved.with_inputs(history=None, graph=True).save(tmp_path / "whole")
     problem = next(lifted.problems())
     assert (problem.onset, bool(problem.graph)) == (next(demo.problems()).onset, True)
+
+
+@pytest.mark.slow
+def test_an_export_keeps_the_limits_even_if_a_table_is_edited(demo, tmp_path, benchmark_folder):
+    tidy = dotime.export(demo[:9].with_inputs(history=5, graph=False), tmp_path / "tidy")
+    pl.read_parquet(tidy / "episodes.parquet").write_parquet(tidy / "episodes.parquet")
+    tables = [tidy / f"{view}.parquet" for view in ("observations", "interventions")]
+    for back in (dotime.convert(tidy, out=tmp_path / "back"), dotime.from_frame(*tables)):
+        problem = next(dotime.open_suite(back.path).problems())
+        assert (len(problem.history), problem.graph) == (5, None)
+    dotime.export(demo[:9], tidy, overwrite=True)
+    assert next(dotime.convert(tidy, out=tmp_path / "whole").problems()).graph
+    short = dotime.open_suite(benchmark_folder).with_inputs(history=5)
+    with pytest.raises(dotime.UsageError, match="cannot record the limits"):
+        dotime.export(short, tmp_path / "files", to="interfere")
 
 
 @pytest.mark.slow

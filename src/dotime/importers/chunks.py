@@ -14,12 +14,14 @@ import polars as pl
 import pyarrow as pa
 from polars import col
 
+from dotime.core.input_limits import NO_LIMITS
 from dotime.core.ragged import Array, Ragged, spans
 from dotime.errors import DataError, UsageError, first_few
 from dotime.format import writer
 from dotime.importers import exports
 from dotime.importers.builder import build_rows, survey
 from dotime.importers.experiment import Slab, declare
+from dotime.importers.exported_limits import recorded_limits
 from dotime.importers.grids import VAR_NUMBER, Grid, Reading, TableRows, Values, place
 from dotime.importers.labels import LABELS, read_labels, typed_label
 from dotime.importers.parts import Imported
@@ -49,7 +51,10 @@ def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Imported:
         return DataError(f"{origin}: {roster.call(episode)}: {cause}")
 
     wide = sorted({name for file in tables.observations for name in file.wide})
-    notes = {"wide_columns": wide} if wide else {}
+    notes: dict[str, Any] = {"wide_columns": wide} if wide else {}
+    limits = recorded_limits([*sources, *options.values()])
+    if limits != NO_LIMITS:
+        notes["inputs"] = limits._asdict()
     spill = Spill()
     names: Sequence[str] | None = roster.variables if are_names(roster.variables) else None
     is_export = exports.is_export(described)

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
+from dotime.core.input_limits import NO_LIMITS
 from dotime.errors import UsageError, unknown
 from dotime.files import StrPath, new_files, require_utf8
+from dotime.importers.exported_limits import footer_of
 from dotime.interfere.episodes import write_files
 from dotime.interrupts import plain_interrupts
 from dotime.progress import progress
@@ -75,6 +77,11 @@ def export(
     if to == "parquet":
         protect({f"{view}.parquet" for view in views})
     opened = as_suite(suite, cache_dir)
+    if to == "interfere" and opened.source.limits != NO_LIMITS:
+        raise UsageError(
+            "Interfere's files cannot record the limits of with_inputs. Export the suite in "
+            "another format, or lift them first: suite.with_inputs(history=None, graph=True)"
+        )
     # Without observations, `convert` refuses the folder of an export that was cut short.
     with new_files(folder, overwrite=overwrite, last="observations.parquet") as staged:
         if to == "parquet":
@@ -104,5 +111,6 @@ def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
         for view in sorted(views, key=lambda view: view != "effects"):
             # Not every engine reads Parquet's JSON type.
             columns = "* REPLACE (metadata::VARCHAR AS metadata)" if view == "episodes" else "*"
-            copy_to_parquet(connection, f"SELECT {columns} FROM {view}", folder / f"{view}.parquet")
+            select, file = f"SELECT {columns} FROM {view}", folder / f"{view}.parquet"
+            copy_to_parquet(connection, select, file, footer_of(source.limits))
             done(1)

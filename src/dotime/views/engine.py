@@ -33,8 +33,17 @@ def new_connection() -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def copy_to_parquet(connection: duckdb.DuckDBPyConnection, select: str, path: Path) -> None:
-    statement = f"COPY ({select}) TO {literal(str(path))} (FORMAT parquet, USE_TMP_FILE false)"
+def copy_to_parquet(
+    connection: duckdb.DuckDBPyConnection,
+    select: str,
+    path: Path,
+    footer: dict[str, str] | None = None,
+) -> None:
+    options = "FORMAT parquet, USE_TMP_FILE false"
+    if footer:
+        pairs = ", ".join(f"{literal(key)}: {literal(text)}" for key, text in footer.items())
+        options += f", KV_METADATA {{{pairs}}}"
+    statement = f"COPY ({select}) TO {literal(str(path))} ({options})"
     try:
         stoppable(lambda: connection.execute(statement), connection.interrupt)
     except duckdb.IOException as error:
