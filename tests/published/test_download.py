@@ -14,10 +14,11 @@ from click.testing import CliRunner
 import dotime
 from dotime.cli import main
 from dotime.published import http
-from dotime.published.fetch import fetch, obtain
+from dotime.published.fetch import obtain
 from dotime.published.registry import get_release, releases
 from dotime.published.services import ask_zenodo
-from dotime.store.inventory import clean
+from dotime.suite.inventory import clean
+from dotime.writing.download import fetch
 from tests.published import server
 from tests.published.server import (
     Services,
@@ -350,7 +351,7 @@ def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
         from dotime.format.manifest import read_manifest
         from dotime.published.registry import get_release
         from dotime.store.cache import cached_suites
-        from dotime.published.fetch import fetch
+        from dotime.writing.download import fetch
         import filelock
         from tests.support import snapshot
 
@@ -421,7 +422,7 @@ FLOCKS = {
 
 @pytest.mark.parametrize("flock", FLOCKS)
 def test_seven_processes_finish_when_the_one_downloading_is_killed(services, cache, files, flock):
-    ready = "import dotime.published.fetch; print('ready', flush=True)"
+    ready = "import dotime.writing.download; print('ready', flush=True)"
     code = f"import fcntl\n{FLOCKS[flock]}\n{ready}\n{LOAD}"
     with start_and_stall(services, cache, code) as victim:
         others = [

@@ -11,8 +11,10 @@ import pytest
 import dotime
 from dotime.files import staging_folder
 from dotime.format import writer
-from dotime.format.replacement import publish
-from dotime.store import creation, indexing, inventory, reader
+from dotime.store import indexing, reader
+from dotime.suite import inventory
+from dotime.writing import creation
+from dotime.writing.replacement import publish
 from tests.support import python_command, snapshot
 
 pytestmark = pytest.mark.slow

@@ -36,7 +36,7 @@ def list_suites(format: str, output: Path | None) -> None:
     import polars as pl
 
     from dotime.store.cache import cache_root
-    from dotime.store.inventory import inventory
+    from dotime.suite.inventory import inventory
     from dotime.suite.on_demand import DEMO, DEMO_EPISODES, DEMO_VERSION
 
     entries = inventory(cache_root())
@@ -117,11 +117,11 @@ def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
       dotime download dot-Identifiability-v1@1.0.0 --source hf
       dotime download 10.5281/zenodo.20919057
     """
-    from dotime.published.fetch import fetch
     from dotime.published.registry import find_release, get_release, releases
     from dotime.published.services import release_of_doi
     from dotime.store.cache import cache_root, cached_suites
     from dotime.suite.locate import find_cached, source_of, version_meant
+    from dotime.writing.download import fetch
 
     root = cache_root()
 
@@ -186,7 +186,7 @@ def directory() -> None:
 def verify() -> None:
     """Check every cached shard against its md5, and delete derived files that are damaged."""
     from dotime.store.cache import cache_root
-    from dotime.store.inventory import delete_damaged_derived, inventory, verify_suite
+    from dotime.suite.inventory import delete_damaged_derived, inventory, verify_suite
 
     entries = [entry for entry in inventory(cache_root()) if entry.folder.exists()]
     damaged = 0
@@ -209,8 +209,8 @@ def verify() -> None:
 @cache.command()
 def clean() -> None:
     """Delete derived files and unfinished downloads. Suites stay."""
-    from dotime.store import inventory
     from dotime.store.cache import cache_root
+    from dotime.suite import inventory
 
     click.echo(f"freed {human_size(inventory.clean(cache_root()))}")
 
@@ -220,8 +220,8 @@ def clean() -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 def remove(suite: str, yes: bool) -> None:
     """Delete a suite, given as name or name@version, after asking."""
-    from dotime.store import inventory
     from dotime.store.cache import cache_root
+    from dotime.suite import inventory
 
     root = cache_root()
     present = [entry for entry in inventory.inventory(root) if entry.size is not None]

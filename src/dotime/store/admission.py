@@ -32,7 +32,7 @@ from dotime.format.manifest import (
     parse_manifest,
     read_manifest,
 )
-from dotime.format.replacement import read_steadily, suite_stamps
+from dotime.format.suite_folder import read_steadily, suite_stamps
 from dotime.published import errata
 from dotime.published.generators import origin_of
 from dotime.published.registry import Release, SuiteMetadata, release_claimed, version_history

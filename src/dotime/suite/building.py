@@ -12,13 +12,13 @@ from dotime.files import StrPath
 from dotime.format.writer import Content
 from dotime.importers.arrays import read_arrays
 from dotime.store.cache import cache_root
-from dotime.store.creation import Destination
-from dotime.store.jobs import Job, build_in_parts
 from dotime.store.places import place_of
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.suite.saving import SuiteLabels
 from dotime.views.source import Source
+from dotime.writing.creation import Destination
+from dotime.writing.jobs import Job, build_in_parts
 
 
 def build(

@@ -13,13 +13,13 @@ from dotime.format.manifest import folder_name, is_suite_folder
 from dotime.importers.arrays import read_arrays
 from dotime.importers.choice import import_paths
 from dotime.store.cache import cache_root
-from dotime.store.creation import Destination, create_temporary
-from dotime.store.jobs import Job, write_in_parts
 from dotime.store.places import place_of
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.tables.keys import listed
 from dotime.views.source import Source
+from dotime.writing.creation import Destination, create_temporary
+from dotime.writing.jobs import Job, write_in_parts
 
 
 def convert(

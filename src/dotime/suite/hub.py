@@ -14,15 +14,15 @@ from pathlib import Path
 from dotime.errors import DataError, UsageError, first_few
 from dotime.files import staging_folder
 from dotime.format.manifest import CARRIED_INDEX, MANIFEST, manifest_text, read_manifest
-from dotime.format.replacement import publish
 from dotime.format.shards import md5_of
 from dotime.progress import progress
 from dotime.store.admission import Admitted, forget
-from dotime.store.creation import Destination, drafting
 from dotime.store.indexing import copy_carried_index
 from dotime.suite import cards
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.views.source import Source
+from dotime.writing.creation import Destination, drafting
+from dotime.writing.replacement import publish
 
 CARD_FILES = (cards.CARD, cards.CROISSANT)
 UNFINISHED = ".dotime-export"  # marks a folder as an export while it has no cards

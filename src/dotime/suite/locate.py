@@ -13,7 +13,7 @@ from dotime.format.first_release import (
     restore_interrupted,
 )
 from dotime.format.manifest import MANIFEST
-from dotime.format.replacement import missing_files
+from dotime.format.suite_folder import missing_files
 from dotime.published.registry import available_suites, get_release, release_in, releases
 from dotime.store import cache
 from dotime.store.admission import admit

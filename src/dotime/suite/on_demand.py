@@ -25,8 +25,8 @@ MAX_UNZIPPED_BYTES, MAX_UNZIPPED_RATIO = 256 << 20, 20
 
 def demo_folder(root: Path) -> Path:
     def write(folder: Path) -> None:
-        from dotime.store.creation import write_suite
         from dotime.suite.demo import demo_episodes
+        from dotime.writing.creation import write_suite
 
         header = {"name": DEMO, "version": DEMO_VERSION, "seed": 0, "license": "MIT"}
         section = {"description": "Built in: a small linear system with known effects"}
@@ -39,7 +39,7 @@ def converted_folder(path: Path, root: Path) -> Path:
     """The suite of the files at `path`, converted again only if they change."""
 
     def write(folder: Path) -> None:
-        from dotime.store.creation import write_suite
+        from dotime.writing.creation import write_suite
 
         found = import_paths([path])
         header = {"name": default_name(path), "version": DEFAULT_VERSION}

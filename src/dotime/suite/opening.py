@@ -2,7 +2,7 @@
 
 from dotime.files import StrPath
 from dotime.format.manifest import folder_name
-from dotime.format.replacement import missing_files
+from dotime.format.suite_folder import missing_files
 from dotime.published.registry import find_release, get_release, releases
 from dotime.store.cache import cache_root, cached_suites
 from dotime.store.places import is_url
@@ -51,7 +51,7 @@ def load_benchmark(
     if release:
         folder = root / folder_name(name, release.version)
         if force_download or folder not in cached_suites(root) or missing_files(folder):
-            from dotime.published.fetch import fetch  # `requests` is slow to import
+            from dotime.writing.download import fetch  # `requests` is slow to import
 
             fetch(release, root, force=force_download)
     else:

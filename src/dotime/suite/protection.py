@@ -8,7 +8,7 @@ from pathlib import Path
 from dotime.errors import DataError, UsageError
 from dotime.files import StrPath
 from dotime.format.manifest import MANIFEST, is_suite_folder, read_manifest
-from dotime.format.replacement import suite_files
+from dotime.format.suite_folder import suite_files
 from dotime.importers.choice import direct_files
 from dotime.store.cache import cache_root
 from dotime.store.derived import DERIVED

@@ -22,10 +22,10 @@ from dotime.published.registry import SuiteMetadata, find_release
 from dotime.store.admission import Admitted
 from dotime.store.cache import cache_root
 from dotime.store.chunk import Chunk
-from dotime.store.creation import SOURCE_EPISODE, Destination, create_suite, create_temporary
 from dotime.store.places import place_of
 from dotime.store.reader import EpisodeReader
 from dotime.views.source import Source
+from dotime.writing.creation import SOURCE_EPISODE, Destination, create_suite, create_temporary
 
 
 class SuiteLabels(NamedTuple):

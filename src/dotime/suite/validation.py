@@ -21,9 +21,9 @@ from dotime.files import StrPath, require_utf8
 from dotime.forks import require_polars
 from dotime.format.contracts import IndexRows, ReleaseRows, Schema1Rows
 from dotime.format.manifest import Manifest
-from dotime.format.replacement import read_steadily
 from dotime.format.report import Report
 from dotime.format.shards import ARMS, read_batches
+from dotime.format.suite_folder import read_steadily
 from dotime.progress import progress
 from dotime.store.admission import (
     carried_index,

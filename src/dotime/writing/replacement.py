@@ -9,10 +9,9 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from dotime.errors import DataError, UsageError
 from dotime.files import (
@@ -20,13 +19,11 @@ from dotime.files import (
     atomic_file,
     digest,
     discard,
-    ends_with,
     is_draft,
     locked,
     prepare_to_replace,
     remove_abandoned,
     size_of,
-    stamp,
 )
 from dotime.format.first_release import (
     previous_copy,
@@ -41,12 +38,10 @@ from dotime.format.manifest import (
     read_manifest,
     stays_inside,
 )
-
-T = TypeVar("T")
+from dotime.format.suite_folder import shards_in, suite_stamps
 
 LOCK = ".dotime"
 JOURNAL = ".dotime-replacing"  # the shards of a replacement under way, old and new
-READ_ATTEMPTS = 20
 
 
 class Published(NamedTuple):
@@ -54,14 +49,6 @@ class Published(NamedTuple):
 
     manifest: Manifest
     stamps: list[list[int]]
-
-
-def suite_files(folder: Path, manifest: Manifest) -> list[Path]:
-    return [folder / MANIFEST, *(folder / shard.file for shard in manifest.shards)]
-
-
-def suite_stamps(folder: Path, manifest: Manifest) -> list[list[int]]:
-    return [stamp(path) for path in suite_files(folder, manifest)]
 
 
 def check_destination(destination: Path, *, overwrite: bool) -> None:
@@ -112,7 +99,7 @@ def publish(
         if not replace and (destination / MANIFEST).exists():
             raise FileExistsError(errno.EEXIST, "it already holds a suite", str(destination))
         _finish(destination)
-        old = _shards_in(destination)
+        old = shards_in(destination)
         names = [shard.file for shard in manifest.shards]
         arriving = [_arriving_name(shard, old) for shard in manifest.shards]
         rounds = [arriving, names] if keep_names and arriving != names else [arriving]
@@ -163,7 +150,7 @@ def _install(staged: Path, manifest: Manifest, folder: Path, files: list[str]) -
 
     Links among the old files are replaced, not written through: they lead to another suite's.
     """
-    old = [folder / file for file in _shards_in(folder) if (folder / file).exists()]
+    old = [folder / file for file in shards_in(folder) if (folder / file).exists()]
     with aside(staged / MANIFEST) as draft:
         for number, (shard, file) in enumerate(zip(manifest.shards, files, strict=True)):
             try:
@@ -182,20 +169,13 @@ def _install(staged: Path, manifest: Manifest, folder: Path, files: list[str]) -
         draft.replace(folder / MANIFEST)
 
 
-def _shards_in(folder: Path) -> dict[str, Shard]:
-    try:
-        return {shard.file: shard for shard in read_manifest(folder).shards}
-    except DataError:
-        return {}
-
-
 def _finish(folder: Path) -> int:
     """Delete the journal's shards that the manifest does not list, and return their size."""
     try:
         files = json.loads((folder / JOURNAL).read_bytes())
     except (FileNotFoundError, ValueError):
         return 0
-    kept, freed = {folder / file for file in (MANIFEST, *_shards_in(folder))}, 0
+    kept, freed = {folder / file for file in (MANIFEST, *shards_in(folder))}, 0
     if (folder / MANIFEST).exists() and not _is_readable(folder):
         return 0  # with the manifest unreadable, any of the shards may still be needed
     for path in {folder / file for file in files if stays_inside(file)} - kept:
@@ -219,36 +199,3 @@ def remove_leftovers(folder: Path) -> int:
         with locked(folder / LOCK) as is_alone:
             freed += _finish(folder) if is_alone else 0
     return freed
-
-
-def read_steadily(folder: Path, read: Callable[[], T]) -> T:
-    """Call `read` again if the suite was replaced meanwhile, which can look like damage."""
-
-    def state() -> object:
-        shards = _shards_in(folder)
-        return shards, [stamp(folder / file) for file in (MANIFEST, *shards)]
-
-    for _ in range(READ_ATTEMPTS):
-        before = state()
-        try:
-            result = read()
-        except Exception:
-            if state() == before:
-                raise
-        else:
-            if state() == before:
-                return result
-    raise DataError(f"{folder}: the suite was replaced again and again while it was read")
-
-
-def missing_files(folder: Path) -> list[str]:
-    """What is absent or cut short. The reference loader downloads straight into the folder."""
-
-    def look() -> list[str]:
-        shards = read_manifest(folder).shards
-        return [shard.file for shard in shards if not ends_with(folder / shard.file, b"PAR1")]
-
-    try:
-        return read_steadily(folder, look)
-    except DataError:
-        return [MANIFEST]

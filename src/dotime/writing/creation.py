@@ -32,7 +32,6 @@ from dotime.format.manifest import (
     manifest_text,
     parse_manifest,
 )
-from dotime.format.replacement import check_destination, occupied, publish
 from dotime.format.rows import RowError, refuse
 from dotime.format.shards import SCHEMA
 from dotime.format.writer import (
@@ -61,6 +60,7 @@ from dotime.store.indexing import IndexWriter, read_summary, reading_threads
 from dotime.store.places import Place, Remote
 from dotime.store.shard_files import fetch_manifest, shard_files
 from dotime.workers import look_ahead
+from dotime.writing.replacement import check_destination, occupied, publish
 
 SOURCE_EPISODE = "source_episode"  # a further column of the rows of a copy, for their metadata
 # The files that dotime writes at a URL, apart from the manifest. It deletes no others.

@@ -30,7 +30,13 @@ from dotime.format.shards import ARMS, md5_of
 from dotime.format.writer import Content, RowBatches
 from dotime.progress import progress
 from dotime.store.admission import Admitted
-from dotime.store.creation import (
+from dotime.store.decoding import DECODED
+from dotime.store.derived import DECODING_VERSION
+from dotime.store.indexing import reading_threads
+from dotime.store.places import Place, Remote
+from dotime.store.seeding import MARKS, marks_of, repeating_parts
+from dotime.workers import Mapper, look_ahead, mapping
+from dotime.writing.creation import (
     Destination,
     Draft,
     WrittenShard,
@@ -40,13 +46,7 @@ from dotime.store.creation import (
     put_in_place,
     store_shard,
 )
-from dotime.store.decoding import DECODED
-from dotime.store.derived import DECODING_VERSION
-from dotime.store.indexing import reading_threads
-from dotime.store.places import Place, Remote
-from dotime.store.seeding import MARKS, marks_of, repeating_parts
-from dotime.store.unit_numbers import SeenUnits, numbered_units, parts_that_share, unit_digests
-from dotime.workers import Mapper, look_ahead, mapping
+from dotime.writing.unit_numbers import SeenUnits, numbered_units, parts_that_share, unit_digests
 
 UNFINISHED = ".dotime-build"
 SAMPLE_SHARE, MIN_SAMPLE = 0.02, 4  # of the finished parts, which a resumed build makes again

@@ -16,11 +16,12 @@ from dotime.format.first_release import (
     previous_copy,
 )
 from dotime.format.manifest import folder_name, read_manifest
-from dotime.format.replacement import missing_files, read_steadily, remove_leftovers
+from dotime.format.suite_folder import missing_files, read_steadily
 from dotime.published.registry import DOWNLOADS, find_release, release_claimed, releases
 from dotime.store import cache
 from dotime.store.admission import forget
 from dotime.store.derived import DERIVED, delete_derived, derived_in, is_sound
+from dotime.writing.replacement import remove_leftovers
 
 
 class Entry(NamedTuple):

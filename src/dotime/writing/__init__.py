@@ -1,0 +1,1 @@
+"""Writing suites, in a folder or at a URL, and putting them in place."""
