@@ -8,8 +8,8 @@ from polars import col
 
 from dotime.core.episode import Episode
 from dotime.errors import UsageError
+from dotime.suite.suite_keys import is_whole, key_form, with_ids
 from dotime.tables.keys import Names, ambiguous, as_id
-from dotime.tables.suite_keys import is_whole, key_form, with_ids
 from dotime.tables.table import Table, read_table, with_regimes
 
 CELL_KEYS = ("episode", "regime", "step", "var")

@@ -27,9 +27,9 @@ from dotime.scoring.task import Protocol, Task, check_arms
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
+from dotime.suite.suite_keys import INSIDE_EPISODE
 from dotime.tables.clock import on_one_clock
 from dotime.tables.keys import episode_names
-from dotime.tables.suite_keys import INSIDE_EPISODE
 from dotime.tables.table import Table
 from dotime.views.scans import scan
 

@@ -168,7 +168,7 @@ class BenchmarkSuite:
             5
         """
         if hasattr(episodes, "collect_schema"):
-            from dotime.tables.suite_keys import episodes_in  # Polars
+            from dotime.suite.suite_keys import episodes_in  # Polars
 
             ids = episodes_in(cast("pl.DataFrame", episodes), self.source)
         elif isinstance(episodes, str | int | np.integer):  # a name would be read letter by letter
@@ -338,7 +338,7 @@ class BenchmarkSuite:
             >>> asked[0].query_time_idx.tolist()
             [28, 29, 30, 31, 32, 33, 34, 35, 36, 37]
         """
-        from dotime.tables.suite_keys import questions_for  # Polars and DuckDB
+        from dotime.suite.suite_keys import questions_for  # Polars and DuckDB
 
         questions = questions_for(cells, self.source)
         if len(self) < self.source.stored.starts[-1]:
