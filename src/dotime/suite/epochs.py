@@ -1,8 +1,11 @@
-"""Which episodes each batch of an epoch has, for each rank.
+"""Decide which episodes go in each batch of a training epoch, for each rank.
 
-Every rank works out the same order from the seed and takes its own stretch of it, so ranks need
-not talk to each other. The order of a remote suite keeps to a few shards at a time: a rank then
-fetches each of its shards once, and never needs room for all of them.
+Every rank works out the same order from the seed, so ranks do not need to communicate. For a local
+suite the ranks take turns along that order. Each step then covers the same episodes for any number
+of ranks, as long as the global batch (the batch size times the number of ranks) stays the same.
+
+For a remote suite each rank takes its own shards and reads a few at a time, so that it fetches each
+shard once and never needs room for all of them. That order depends on the number of ranks.
 """
 
 import numpy as np
@@ -26,7 +29,7 @@ def plan_epoch(
     world_size: int,
     start: int,
 ) -> tuple[Array, list[int]]:
-    """The ids that a rank has still to read, and the places at which its batches begin and end."""
+    """Return the ids that a rank has still to read, and the boundaries of its batches in them."""
     size = whole_number("the batch size", size, 1)
     world_size = whole_number("world_size", world_size, 1)
     start = whole_number("start", start, 0)
@@ -38,10 +41,12 @@ def plan_epoch(
         raise UsageError("ranks and resumed epochs need a seed, or they would not share an order")
 
     order = np.asarray(source.episodes, np.int64)
-    if shuffle and source.stored.is_remote:
+    if not source.stored.is_remote:
+        order = generator(seed).permutation(order) if shuffle else order
+        order = order[rank::world_size]
+    elif shuffle:
         order = _shuffled_by_shard(order, source.stored.starts, generator(seed), rank, world_size)
     else:
-        order = generator(seed).permutation(order) if shuffle else order
         order = np.array_split(order, world_size)[rank]
     bounds = _batch_bounds(len(order), len(source.episodes), size, world_size, drop_last=drop_last)
     if start >= len(bounds):
@@ -56,23 +61,30 @@ def _batch_bounds(
     fewest, most = n_in_all // world_size, -(-n_in_all // world_size)
     if drop_last:
         return list(range(0, fewest + 1, size))
-    n_batches = min(-(-most // size), fewest)
-    if n_in_all and not n_batches:
+    if n_in_all and not fewest:
         raise UsageError(f"{world_size} ranks need as many episodes, but there are {n_in_all}")
-    # A rank that is a batch short divides its last one.
+    n_batches = -(-most // size)
+    if n_batches > fewest:
+        raise UsageError(
+            f"{n_in_all:,} episodes in batches of 1 cannot give {world_size} ranks the same number "
+            f"of batches. Pass drop_last=True to leave out {n_in_all % world_size} of them, or use "
+            "a larger batch"
+        )
+    # A rank that would be one batch short moves an episode from its last batch into a new one.
     return [min(batch * size, n_own - (n_batches - batch)) for batch in range(n_batches + 1)]
 
 
 def _shuffled_by_shard(
     ids: Array, shard_starts: list[int], random: np.random.Generator, rank: int, world_size: int
 ) -> Array:
-    """The rank's share of the shards, with the episodes of neighbours in that order mixed."""
+    """Shuffle the shards, take this rank's share, and mix the episodes of neighbouring shards."""
     ids = random.permutation(ids)
     shards = np.searchsorted(shard_starts, ids, side="right") - 1
     places_in_epoch = random.permutation(len(shard_starts))[shards]  # of each episode's shard
     own = np.array_split(np.argsort(places_in_epoch, kind="stable"), world_size)[rank]
     own_shards, places = np.unique(places_in_epoch[own], return_inverse=True)
-    # A window slides over the shards, and each episode is read at some time while its shard is in.
+    # A window slides over the shards. Each episode is read at a random time while its shard is
+    # inside the window.
     enters = np.maximum(places - MIXED_SHARDS + 1, 0)
     leaves = np.minimum(places + 1, max(len(own_shards) - MIXED_SHARDS + 1, 1))
     mixed: Array = ids[own][np.argsort(random.uniform(enters, leaves))]
