@@ -8,7 +8,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -289,3 +291,23 @@ def test_a_model_may_fill_one_buffer_for_every_answer(demo, wrap):
 
     for model in (predict, SimpleNamespace(predict_batch=functools.partial(map, predict))):
         assert dotime.evaluate(model, demo[:4]).queries["prediction"].to_list() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pl.LazyFrame, pa.table])
+def test_a_data_frame_of_answers_is_refused(demo, frame, batch_size):
+    """With as many problems as queries, its labels or its columns would pass for the answers."""
+    suite = demo[:2].with_queries(
+        f"SELECT episode, 2 AS var, unnest(range(50, 50 + {batch_size})) AS step FROM episodes"
+    )
+
+    def answers(problems):
+        return np.array([suite[problem.id].y_true for problem in problems])
+
+    def in_a_frame(problems):
+        return frame({str(query): column for query, column in enumerate(answers(problems).T)})
+
+    with pytest.raises(dotime.ModelError, match=r"a data frame, .* frame\.to_numpy"):
+        dotime.evaluate(SimpleNamespace(predict_batch=in_a_frame), suite, batch_size=batch_size)
+    as_array = dotime.evaluate(SimpleNamespace(predict_batch=answers), suite, batch_size=batch_size)
+    assert as_array.pooled["mae"] == 0

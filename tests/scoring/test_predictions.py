@@ -164,3 +164,46 @@ def test_an_arm_that_the_model_saw_is_not_scored(demo, table):
     both = pl.concat(table.with_columns(regime=pl.lit(arm)) for arm in ("obs", "int"))
     with pytest.raises(dotime.UsageError, match="which observed_future shows"):
         dotime.score(both, demo[:8], both_arms=True, observed_future=True)
+
+
+@pytest.fixture(scope="module")
+def with_quantiles(demo):
+    def band(problem):
+        middle = problem.history[-1, problem.query_target] + len(problem.intervention.targets)
+        return {1e-5: middle - 2, 0.5: middle, 0.9: middle + 1}
+
+    return dotime.evaluate(band, demo[:8], both_arms=True)
+
+
+def test_the_rows_of_results_score_as_the_results_did(demo, with_quantiles, tmp_path):
+    rows = with_quantiles.queries
+    answers = rows.select("episode", "query", "obs_prediction", "^quantile_.*$")
+    text = answers.rename(str.upper).write_csv(separator=";", decimal_comma=True)
+    (tmp_path / "p.csv").write_text(f"My model;\n{text}")
+    for table in (rows, answers.reverse(), answers.to_pandas(), tmp_path / "p.csv"):
+        scored = dotime.score(table, demo[:8], both_arms=True)
+        assert scored.run.levels == (1e-5, 0.5, 0.9)
+        assert scored.pooled == pytest.approx(with_quantiles.pooled, nan_ok=True)
+
+
+def test_empty_quantile_columns_and_other_names_are_no_quantiles(demo, results, table):
+    more = table.with_columns(pl.lit(None, pl.Float64).alias("quantile_0.1"), quantile_loss=1.0)
+    assert dotime.score(more, demo[:8]).pooled == results.pooled
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.with_columns(prediction=0.0), "row 0: prediction differs from quantile_0.5"),
+        (lambda t: t.drop("quantile_0.5"), "no quantile_0.5"),
+        (lambda t: t.with_columns(quantile=0.5), "both a quantile column and"),
+        (lambda t: t.rename({"quantile_0.9": "quantile_90"}), "between 0 and 1, not 90"),
+        (lambda t: t.rename({"quantile_0.9": "quantile_0.1"}), "the quantiles cross"),
+        (lambda t: t.rename({"quantile_0.9": "quantile_0.50"}), "duplicate predictions"),
+        (lambda t: t.with_columns(obs_prediction=None), "the obs_prediction .*is empty"),
+        (lambda t: t.select("episode", "query"), "lacks the column prediction"),
+    ],
+)
+def test_faulty_columns_of_answers_are_named(demo, with_quantiles, change, message):
+    with pytest.raises(dotime.DataError, match=message):
+        dotime.score(change(with_quantiles.queries), demo[:8], both_arms=True)

@@ -71,6 +71,13 @@ class BatchAdapter(Adapter):
         count, returned = len(problems), self.model.predict_batch(problems)
         if returned is None or isinstance(returned, Mapping):
             raise ValueError("predict_batch must return a list, with an answer for each problem")
+        if hasattr(type(returned), "columns"):
+            # From a list of answers, pandas makes a row for each and Polars a column for each.
+            raise ValueError(
+                "predict_batch returned a data frame, whose rows could be the problems or the "
+                "queries; return a list with an answer for each problem, or an array with a row "
+                "for each, such as frame.to_numpy()"
+            )
         if hasattr(returned, "__len__"):
             answers = list(returned)
         else:  # a generator may fill one buffer again for each answer

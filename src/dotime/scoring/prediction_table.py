@@ -1,5 +1,6 @@
-"""A table of predictions, of queries or of whole trajectories."""
+"""Reading a user's table of predictions, which has a row for each query or for each cell."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -9,34 +10,62 @@ from polars import col
 from dotime.core.episode import Episode
 from dotime.errors import UsageError
 from dotime.suite.suite_keys import is_whole, key_form, with_ids
-from dotime.tables.keys import Names, ambiguous, as_id
-from dotime.tables.table import Table, read_table, with_regimes
+from dotime.tables.keys import Names, ambiguous, as_id, column_key
+from dotime.tables.table import Table, open_table, typed, with_regimes
 
 CELL_KEYS = ("episode", "regime", "step", "var")
 QUERY_KEYS = ("episode", "regime", "query")
+NUMBERS = ("prediction", "obs_prediction", "query", "step", "time", "quantile")
+QUANTILE_HEADER = re.compile(r"quantile_(\d*\.?\d+(?:e-\d+)?)")
 
 
 def open_predictions(predictions: Any) -> Table:
-    table = read_table(
-        predictions,
-        "predictions",
-        ("episode", "prediction"),
-        numbers=("prediction", "query", "step", "time", "quantile"),
-        others=("regime", "var", "name"),
-    )
+    """The table, with any quantiles as rows that have their level in the column `quantile`."""
+    table = open_table(predictions, "predictions", ["episode"], [*NUMBERS, "regime", "var", "name"])
+    matches = {header: QUANTILE_HEADER.fullmatch(column_key(header)) for header in table.columns}
+    levels = {header: float(match[1]) for header, match in matches.items() if match}
+    table = _with_quantile_rows(typed(table, numbers=[*NUMBERS, *levels]), levels)
+    table.require(["prediction"])
     return with_regimes(table) if "regime" in table.columns else table
 
 
+def _with_quantile_rows(table: Table, levels: dict[str, float]) -> Table:
+    """Turn columns such as `quantile_0.1` into rows. `levels` has each such column's level."""
+    # Where the results of several models were joined, a model may have none of these quantiles.
+    levels = {name: levels[name] for name in levels if len(table.first(col(name).is_not_null()))}
+    if not levels:
+        return table
+    if "quantile" in table.columns:
+        raise table.fault(f"has both a quantile column and {min(levels)}; keep one of the two")
+    median = next((name for name in levels if levels[name] == 0.5), None)
+    if median is None:
+        raise table.fault(f"has {min(levels)}, but no quantile_0.5, which is the point prediction")
+    if "prediction" in table.columns:
+        # One of the two may have been saved as float32.
+        differing = table.first(col("prediction").cast(pl.Float32) != col(median).cast(pl.Float32))
+        if len(differing):
+            raise table.fault(
+                f"prediction differs from {median}; drop either it or the quantile columns",
+                differing,
+            )
+    parts = [
+        table.rows.with_columns(prediction=col(name).cast(pl.Float64), quantile=pl.lit(level))
+        for name, level in levels.items()
+    ]
+    return replace(table, rows=pl.concat(parts).drop(levels))
+
+
 def keyed_predictions(table: Table, episodes: Names, variables: pl.LazyFrame) -> pl.DataFrame:
-    """`prediction` with distinct keys, and the other columns that say which cell it is of.
+    """The predictions with distinct keys, and the other columns that say which cell each is of.
 
     `variables` is (episode, var, name), for keys that are names.
     """
     keys = key_columns(table)
     checks = [name for name in ("var", "step", "time") if name in set(table.columns) - set(keys)]
-    rows = table.collect(table.rows.select(*keys, *checks, col("prediction").cast(pl.Float64)))
+    values = [name for name in ("prediction", "obs_prediction") if name in table.columns]
+    rows = table.collect(table.rows.select(*keys, *checks, col(values).cast(pl.Float64)))
     rows = rows.drop(name for name in checks if not rows[name].count())
-    for name in rows.drop("prediction", "time", strict=False).columns:
+    for name in rows.drop(*values, "time", strict=False).columns:
         if rows[name].has_nulls():
             raise table.fault(f"a row has no {name}", table.first(col(name).is_null()))
     for name in {"step", "query"} & set(rows.columns):

@@ -50,15 +50,17 @@ def score(
     Args:
         predictions: A frame, Parquet file or CSV of (episode, query, prediction), where `query`
             is optional if each episode has one; or of whole trajectories, as (episode, regime,
-            step, var, prediction). `episode` and `var` are ids or names. A `quantile` column
-            gives each row's level. Any `var`, `step` or `time` is checked against the query.
+            step, var, prediction). `episode` and `var` are ids or names. Quantiles are
+            columns such as `quantile_0.1`, or rows whose level is in a `quantile` column.
+            Any `var`, `step` or `time` is checked against the query.
             Or Results, or their file, to score those predictions again as they were made: their
             episodes, queries, protocol and seed are kept.
         suite: A suite, its name or its path.
         name: The model's name in the results. By default that of the file.
         protocol: "published" scores diverged episodes and self-queries too.
         observed_future: Record that the model saw the whole observational arm.
-        both_arms: Score the rows whose `regime` is "obs" too, as `evaluate` does.
+        both_arms: Also score the predictions without the intervention, as `evaluate` does. They
+            are the column `obs_prediction`, or the rows whose `regime` is "obs".
         seed: Seeds the bootstrap.
         cache_dir: The cache in which a name is looked up.
 
@@ -84,8 +86,10 @@ def score(
         return rescore(saved, opened, name, protocol=protocol, seed=seed, **options)
     task = Task(opened, protocol, True if observed_future else None)
     table, rows = _read(predictions, task)
-    if both_arms and "regime" not in rows:
-        raise table.fault("needs a regime column, of 'obs' and 'int', for both_arms")
+    if both_arms and "regime" not in rows and "obs_prediction" not in rows:
+        raise table.fault(
+            "needs a regime column, of 'obs' and 'int', or an obs_prediction column, for both_arms"
+        )
     is_cells = "step" in key_columns(table)
     keys = [key for key in (CELL_KEYS if is_cells else QUERY_KEYS) if key in rows]
 
@@ -99,7 +103,8 @@ def score(
     medians = by_level[0.5]
     if both_arms:
         untreated = asked.with_columns(regime=pl.lit("obs"), y_true=col("y_obs"))
-        found.obs_values = _answers(table, medians, untreated, keys)
+        column = "prediction" if "regime" in rows else "obs_prediction"
+        found.obs_values = _answers(table, medians, untreated, keys, column)
         asked = pl.concat([asked, untreated])
     unscored = medians.join(asked.select(keys), on=keys, how="anti") if is_cells else rows.clear()
     if task.is_relative and "regime" in rows and (unscored["regime"] == "obs").any():
@@ -161,8 +166,14 @@ def _by_level(table: Table, rows: pl.DataFrame) -> tuple[Levels, dict[float, pl.
     return levels, {level: parts[stated,] for level, stated in zip(levels, given, strict=True)}
 
 
-def _answers(table: Table, rows: pl.DataFrame, queries: pl.DataFrame, keys: list[str]) -> Floats:
-    """Each query's prediction. One with no true value needs none."""
+def _answers(
+    table: Table,
+    rows: pl.DataFrame,
+    queries: pl.DataFrame,
+    keys: list[str],
+    column: str = "prediction",
+) -> Floats:
+    """Each query's value in `column`. A query with no true value needs none."""
     checked = [name for name in ("var", "step", "time") if name in rows and name not in keys]
     answers = queries.select(*keys, *checked, "y_true").join(
         rows.with_columns(given=True), on=keys, how="left", suffix="_given", maintain_order="left"
@@ -173,11 +184,11 @@ def _answers(table: Table, rows: pl.DataFrame, queries: pl.DataFrame, keys: list
             given, asked = wrong.select(f"{name}_given", name).row(0)
             refuse(table, f"{name} is {given} but the query's is {asked}, for", wrong.select(keys))
     level = f" at quantile {rows['quantile'][0]:g}" if "quantile" in rows else ""
-    finite = col("prediction").is_finite().fill_null(False)
+    finite = col(column).is_finite().fill_null(False)
     lacking = answers.filter(col("y_true").is_not_null(), ~finite)
     refuse(table, f"no prediction{level} for", lacking.filter(col("given").is_null()).select(keys))
-    refuse(table, f"the prediction{level} is empty or not finite for", lacking.select(keys))
-    return answers.select(pl.when(finite).then("prediction")).to_series().to_numpy()
+    refuse(table, f"the {column}{level} is empty or not finite for", lacking.select(keys))
+    return answers.select(pl.when(finite).then(column)).to_series().to_numpy()
 
 
 def _differs(name: str, dtype: pl.DataType) -> pl.Expr:
