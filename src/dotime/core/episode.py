@@ -8,6 +8,7 @@ import numpy as np
 
 from dotime.core.facts import Facts
 from dotime.core.input_limits import NO_LIMITS, InputLimits
+from dotime.core.interpolator import Interpolator
 from dotime.core.intervention import InterventionSpec
 from dotime.core.metadata import plain_metadata, read_facts
 from dotime.core.numbers import ArrayOrTensor, like, to_numpy
@@ -90,6 +91,15 @@ class Episode:
         if self.obs_times is not None:
             return self.obs_times
         return like(self.x_obs, np.arange(self.length, dtype=np.float64))
+
+    @property
+    def interpolator(self) -> Interpolator:
+        """The intervention as a function of the time on this episode's clock, `times`.
+
+        Call it with a time or an array of times. It is linear between adjacent driven steps, and
+        NaN where nothing is driven. Its result has the shape that `intervention` gives for steps.
+        """
+        return Interpolator(self.intervention, self.times)
 
     @property
     def query_time_idx(self) -> ArrayOrTensor:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dotime.core.numbers import real_array
-from dotime.errors import DataError, first_few
+from dotime.errors import DataError, UsageError, first_few
 
 
 @dataclass
@@ -121,8 +121,14 @@ class InterventionSpec:
         """The value at step `t`, NaN where nothing is driven.
 
         The result has the shape of `t`, and one more axis if each target has its own value.
+        A fraction of a step is refused. For times on the clock, use the episode's `interpolator`.
         """
         t = np.asarray(t)
+        if t.dtype.kind == "f" and (fractions := t[np.floor(t) < t]).size:
+            raise UsageError(
+                f"an intervention takes whole steps, not {fractions[0]}; for its value at a time "
+                "on the clock, call episode.interpolator(time) or problem.interpolator(time)"
+            )
         steps, levels = np.asarray(self.steps), self.levels()
         result = np.full(t.shape + levels.shape[1:], np.nan)
         driven = np.isin(t, steps)

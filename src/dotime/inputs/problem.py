@@ -10,6 +10,7 @@ import numpy as np
 
 from dotime.core.arms import filled
 from dotime.core.episode import Episode
+from dotime.core.interpolator import Interpolator
 from dotime.core.intervention import InterventionSpec, InterventionType, spelled_out
 from dotime.core.numbers import ArrayOrTensor, to_numpy
 from dotime.core.query_rows import ENCODINGS, asks_only_self_queries, encoded
@@ -102,6 +103,11 @@ class Problem:
     def history(self) -> ArrayOrTensor:
         """The rows of `x_obs` before the onset."""
         return self.x_obs[: self.onset]
+
+    @property
+    def interpolator(self) -> Interpolator:
+        """The intervention as a function of clock time, as `Episode.interpolator` is."""
+        return Interpolator(self.intervention, self.times)
 
     @property
     def length(self) -> int:
