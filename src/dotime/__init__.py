@@ -8,6 +8,7 @@ from dotime.errors import (
     DataError,
     DotimeError,
     DownloadError,
+    InstallError,
     ModelError,
     NotFoundError,
     UsageError,
@@ -15,7 +16,7 @@ from dotime.errors import (
 from dotime.version import VERSION
 
 if TYPE_CHECKING:
-    from dotime import baselines, benchmarks, interfere
+    from dotime import baselines, benchmarks, interfere, schemas
     from dotime.core.episode import Episode
     from dotime.core.intervention import InterventionSpec, InterventionType
     from dotime.format.report import Report
@@ -75,6 +76,7 @@ __all__ = [
     "DotimeError",
     "DownloadError",
     "Episode",
+    "InstallError",
     "InterventionSpec",
     "InterventionType",
     "ModelError",
@@ -103,6 +105,7 @@ __all__ = [
     "open_suite",
     "plot",
     "query",
+    "schemas",
     "score",
     "validate",
 ]
@@ -112,7 +115,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'dotime' has no attribute {name!r}")
     import_module("dotime.core")  # first, since it says what to do if pyarrow cannot be imported
-    if name in ("baselines", "benchmarks", "interfere"):
+    if name in ("baselines", "benchmarks", "interfere", "schemas"):
         return import_module(f"dotime.{name}")
     return getattr(import_module(f"dotime.{_HOMES[name]}"), name)
 

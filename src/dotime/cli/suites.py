@@ -144,17 +144,22 @@ def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
 
 @click.command()
 @click.argument("suite")
+@click.option("--views", is_flag=True, help="Also check every row of the suite's views.")
+@click.option("--view", metavar="VIEW", help="Check this view and no other.")
 @output_options
-def validate(suite: str, format: str, output: Path | None) -> None:
-    """Check every checksum, stored value and view row of a suite.
+def validate(suite: str, views: bool, view: str | None, format: str, output: Path | None) -> None:
+    """Check a suite's checksums and stored values, or an export's rows.
+
+    SUITE may also be a folder that `dotime export` wrote or, with --view, a Parquet file.
 
     \b
-    Example:
-      dotime validate demo
+    Examples:
+      dotime validate demo --views
+      dotime validate tidy/effects.parquet --view effects
     """
     import polars as pl
 
-    report = dotime.validate(suite)
+    report = dotime.validate(suite, view=view, views=views)
     if format == "table" and not output:
         click.echo(printable_lines(str(report)))
     else:

@@ -3,6 +3,7 @@
 A check returns one boolean a row, and its name is the rule that a report shows.
 """
 
+from collections.abc import Set
 from typing import Any
 
 import pandera.polars as pa
@@ -31,9 +32,13 @@ class Rule:
         _RULES.setdefault(model, []).append(self._holds.alias(name))
 
 
-def rules_of(contract: type[pa.DataFrameModel]) -> list[pl.Expr]:
-    """Its rules as columns of flags. One select of them costs far less than a call to pandera."""
-    return [rule for model in reversed(contract.__mro__) for rule in _RULES.get(model, ())]
+def rules_of(contract: type[pa.DataFrameModel], without: Set[str] = frozenset()) -> list[pl.Expr]:
+    """Its rules as columns of flags. One select of them costs far less than a call to pandera.
+
+    Rules that read one of the columns in `without` are left out.
+    """
+    rules = [rule for model in reversed(contract.__mro__) for rule in _RULES.get(model, ())]
+    return [rule for rule in rules if without.isdisjoint(rule.meta.root_names())]
 
 
 def _all(column: str, holds: pl.Expr) -> pl.Expr:
@@ -41,7 +46,7 @@ def _all(column: str, holds: pl.Expr) -> pl.Expr:
 
 
 def _finite(*columns: str) -> pl.Expr:
-    return pl.all_horizontal(col(*columns).is_finite().fill_null(True))
+    return pl.all_horizontal(col(name).is_finite().fill_null(True) for name in columns)
 
 
 def _fills_shape(column: str) -> pl.Expr:

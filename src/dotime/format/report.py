@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,16 +23,17 @@ _lock = threading.Lock()  # for reports, and for pandera, which fills its regist
 
 @dataclass
 class Failure:
-    table: str  # "release" for the stored rows, or "index"
+    table: str  # "release" for the stored rows, "index", or a view's name
     rule: str
     count: int  # of rows in that table
-    episodes: list[int]  # the first few
+    episodes: list[int]  # the first few, if the rows say which episode they belong to
     file: str  # where the first one is
 
     def __str__(self) -> str:
+        where = f", first in episode {first_few(self.episodes)}" if self.episodes else ""
         return (
             f"{self.file}: {self.table} rule {self.rule} fails for {self.count:,} "
-            f"row{'s' * (self.count != 1)}, first in episode {first_few(self.episodes)}"
+            f"row{'s' * (self.count != 1)}{where}"
         )
 
 
@@ -41,11 +42,11 @@ class Report:
     """What `validate` found. It is true if every rule held, and prints as a summary.
 
     Attributes:
-        suite: The suite, as name@version.
+        suite: What was checked: a suite as name@version, an export's path, or "the frame".
         shards: Its files.
         starts: The first episode of each.
-        rows_checked: The number of rows checked, one an episode: the stored ones under
-            "release", and what was decoded from them under "index".
+        rows_checked: The number of rows checked in each table. "release" is the stored episodes,
+            "index" is what was decoded from them, and any other key is a view.
         failures: Each rule that failed, with its `table`, `rule`, `count`, first `episodes` and
             their `file`.
 
@@ -76,32 +77,55 @@ class Report:
 
     def add(self, table: str, rule: str, episodes: "NDArray[np.int64]") -> None:
         """For dotime's own use: count one failure for each entry of `episodes`."""
-        if not len(episodes):
-            return
+        if len(episodes):
+            self._count(table, rule, len(episodes), sorted(set(episodes.tolist())))
+
+    def _add_rows(self, table: str, rule: str, rows: "pl.DataFrame") -> None:
+        """Count a failure for each row. In a user's frame, `episode` may be missing or wrong."""
+        episodes = rows.get_column("episode", default=None)
+        first = []
+        if episodes is not None and episodes.dtype.is_integer():
+            first = episodes.drop_nulls().unique().sort().head(FIRST_EPISODES).to_list()
+        self._count(table, rule, len(rows), first)
+
+    def _count(self, table: str, rule: str, count: int, episodes: list[int]) -> None:
         with _lock:
             known = [one for one in self.failures if (one.table, one.rule) == (table, rule)]
             failure = known[0] if known else Failure(table, rule, 0, [], "")
-            failure.count += len(episodes)
-            failure.episodes = sorted({*failure.episodes, *episodes.tolist()})[:FIRST_EPISODES]
-            failure.file = str(self.shards[bisect_right(self.starts, failure.episodes[0]) - 1])
+            failure.count += count
+            failure.episodes = sorted({*failure.episodes, *episodes})[:FIRST_EPISODES]
+            first = failure.episodes[0] if failure.episodes else 0
+            failure.file = str(self.shards[bisect_right(self.starts, max(first, 0)) - 1])
             if not known:
                 self.failures.append(failure)
             # Shards are checked side by side, and the report must not depend on which was first.
-            self.failures.sort(key=lambda one: one.episodes[0])
+            self.failures.sort(key=lambda one: one.episodes[:1])
 
     def check(self, table: str, contract: "Contract", rows: "pl.DataFrame") -> None:
         """For dotime's own use: hold `rows` to a contract."""
-        self.check_columns(table, contract, rows)
-        self.check_rules(table, contract, rows)
+        unusable = set()
+        for name, column in contract.to_schema().columns.items():
+            expected, found = column.dtype.type, rows.schema.get(name)
+            if found != expected:
+                unusable.add(name)
+                rule = "exists" if found is None else f"has_type({expected}, not {found})"
+                self._count(table, f"{name} {rule}", len(rows), [])
+        self.check_columns(table, contract, rows, unusable)
+        self.check_rules(table, contract, rows, unusable)
 
-    def check_rules(self, table: str, contract: "Contract", rows: "pl.DataFrame") -> None:
+    def check_rules(
+        self, table: str, contract: "Contract", rows: "pl.DataFrame", skip: Set[str] = frozenset()
+    ) -> None:
         """For dotime's own use: the part of `check` that looks inside lists and across columns."""
         from dotime.format.contracts import rules_of
 
-        for holds in rows.select(rules_of(contract)):
-            self.add(table, holds.name, rows["episode"].filter(~holds).to_numpy())
+        for holds in rows.select(rules_of(contract, without=skip)):
+            if not holds.all():
+                self._add_rows(table, holds.name, rows.filter(~holds))
 
-    def check_columns(self, table: str, contract: "Contract", rows: "pl.DataFrame") -> None:
+    def check_columns(
+        self, table: str, contract: "Contract", rows: "pl.DataFrame", skip: Set[str] = frozenset()
+    ) -> None:
         """For dotime's own use: the part of `check` for each column's type, nulls and range."""
         from pandera.errors import SchemaErrors
         from pandera.polars import DataFrameSchema
@@ -109,13 +133,15 @@ class Report:
         try:
             with _lock:
                 self.rows_checked[table] = self.rows_checked.get(table, 0) + len(rows)
+                columns = contract.to_schema().columns
+                kept = {name: column for name, column in columns.items() if name not in skip}
                 # `rows` is not lazy, since pandera checks only the types of a LazyFrame.
-                DataFrameSchema(contract.to_schema().columns).validate(rows, lazy=True)
+                DataFrameSchema(kept).validate(rows, lazy=True)
         except SchemaErrors as errors:
             for error in errors.schema_errors:
                 rule = getattr(error.check, "error", None) or getattr(error.check, "name", None)
                 words = filter(None, [error.schema.name, str(rule or error.check)])
-                episodes = rows["episode"]
+                failing = rows
                 if error.check_output is not None:
-                    episodes = episodes.filter(~error.check_output.lazy().collect().to_series())
-                self.add(table, " ".join(words), episodes.to_numpy())
+                    failing = rows.filter(~error.check_output.lazy().collect().to_series())
+                self._add_rows(table, " ".join(words), failing)

@@ -17,6 +17,7 @@ import polars as pl
 import pyarrow as pa
 
 from dotime.core.ragged import Array
+from dotime.errors import UsageError
 from dotime.files import StrPath, require_utf8
 from dotime.forks import require_polars
 from dotime.format.contracts import IndexRows, ReleaseRows, Schema1Rows
@@ -24,6 +25,7 @@ from dotime.format.manifest import Manifest
 from dotime.format.report import Report
 from dotime.format.shards import ARMS, read_batches
 from dotime.format.suite_folder import read_steadily
+from dotime.format.view_columns import view_named
 from dotime.progress import progress
 from dotime.store.admission import (
     carried_index,
@@ -37,10 +39,11 @@ from dotime.store.decoding import EpisodeError, wrong_answers
 from dotime.store.derived import delete_derived, distrust_earlier_checks
 from dotime.store.index import IndexFile
 from dotime.store.indexing import Decoded, read_summary, reading_threads, write_index
-from dotime.store.places import Place
+from dotime.store.places import Place, is_url, place_of
 from dotime.store.shard_files import ShardFiles, shard_files
-from dotime.suite.locate import SuiteLike, find_folder, source_of
-from dotime.views.source import Source
+from dotime.suite.locate import SuiteLike, find_cached, find_folder, source_of
+from dotime.suite.view_validation import check_views, validate_files, validate_frame, view_files
+from dotime.views.source import VIEWS, Source
 from dotime.workers import look_ahead
 
 # Each call to pandera has a fixed cost, as great as checking 50 MB. So it gets many rows at once,
@@ -53,11 +56,24 @@ _WITHOUT_CONTENT = [
 ]
 
 
-def validate(suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Report:
-    """Check a suite's checksums, and hold every stored value and the index to their contracts.
+def validate(
+    suite: Any,
+    *,
+    view: str | None = None,
+    views: bool = False,
+    cache_dir: StrPath | None = None,
+) -> Report:
+    """Check a suite, an export or a frame against its contracts.
+
+    For a suite, this verifies the checksums and checks every stored value and the index. For a
+    frame or an export, it checks every row against the view's model in `dotime.schemas`.
 
     Args:
-        suite: A suite, a selection of one, its name, its path or its URL.
+        suite: A suite, a selection of one, its name, its path or its URL; a folder that `export`
+            wrote; or, with `view`, a Polars or pandas frame, a LazyFrame or a Parquet file.
+        view: The view whose rows the frame or file holds. For a suite or an export, check this
+            view and no other.
+        views: Also check every row of the suite's own views, a shard at a time.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
 
     Returns:
@@ -65,14 +81,53 @@ def validate(suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Report:
 
     Raises:
         DataError: A file cannot be read at all, or has the wrong checksum.
+        UsageError: A frame was given without `view`.
 
     Example:
         >>> dotime.validate("demo").failures
         []
+        >>> rows = dotime.query("FROM queries", suites="demo").with_columns(step=pl.lit(-1, int))
+        >>> [failure.rule for failure in dotime.validate(rows, view="queries").failures]
+        ['step greater_than_or_equal_to(0)']
     """
     require_polars("validating")
-    distrust_earlier_checks()
+    if not isinstance(views, bool | np.bool_):
+        raise UsageError(f"views must be True or False; to check one view, pass view={views!r}")
+    if view is not None:
+        view_named(view)
     root = cache_root(cache_dir)
+    is_reference = isinstance(suite, str | os.PathLike)
+    if not is_reference and not isinstance(getattr(suite, "source", None), Source):
+        if view is None:
+            raise UsageError(
+                f"expected a suite, its name or its path, not {type(suite).__name__}. For a frame, "
+                'say which view its rows belong to, as in view="observations"'
+            )
+        return validate_frame(suite, view)
+
+    path = _local_path(suite, root) if is_reference else None
+    files = view_files(path, view) if path else {}
+    if path and files:
+        return validate_files(path, files)
+    report = _validate_suite(suite, root)
+    # The views of a suite whose stored rows are faulty would be wrong, or impossible to compute.
+    if (view or views) and report.ok:
+        check_views(report, source_of(suite, root), [view] if view else VIEWS)
+    return report
+
+
+def _local_path(reference: StrPath, root: Path) -> Path | None:
+    """The file or folder that is meant. A cached suite's name comes first, as it does elsewhere."""
+    if isinstance(reference, str):
+        name, _, version = reference.partition("@")
+        if is_url(reference) or find_cached(name, version or "latest", root):
+            return None
+    place = place_of(reference)
+    return place if isinstance(place, Path) else None
+
+
+def _validate_suite(suite: SuiteLike, root: Path) -> Report:
+    distrust_earlier_checks()
     part = None if isinstance(suite, str | os.PathLike) else source_of(suite, root)
     place = part.stored.folder if part else find_folder(suite, root)  # type: ignore[arg-type]
 
