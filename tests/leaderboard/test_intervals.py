@@ -6,6 +6,7 @@ import pytest
 from polars import col
 
 import dotime
+from tests.leaderboard.trials import scored, trial
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -48,7 +49,7 @@ def test_a_models_interval_is_the_one_that_its_results_have(demo, protocol):
     assert board.filter(model="AR1")[ENDS[:2]].row(0) == pytest.approx(expected)
 
 
-def test_differences_share_a_critical_value_that_grows_with_the_table(demo):
+def test_the_critical_value_of_differences_grows_with_the_table(demo):
     runs = [noisy(demo, f"m{number}", 0) for number in range(8)]
     errors = {
         run.model: abs(
@@ -71,8 +72,18 @@ def test_differences_share_a_critical_value_that_grows_with_the_table(demo):
 
     assert critical_values(runs[:2]) == [pytest.approx(1.97, abs=0.2)]
     many = critical_values(runs)
-    assert many == pytest.approx([many[0]] * 28, rel=0.02)
-    assert many[0] == pytest.approx(3.03, abs=0.25)  # Tukey's, for eight means
+    assert many == pytest.approx([3.03] * 28, rel=0.2)  # Tukey's, for eight means
+    assert np.mean(many) == pytest.approx(3.03, abs=0.2)
+
+
+def test_a_near_copy_of_one_model_does_not_hide_a_difference():
+    rng = np.random.default_rng(0)
+    dose, outcome = 1.5 * rng.normal(size=3000), rng.normal(size=(3000, 12))
+    outcome[:, -1] += dose
+    suite = trial(outcome, dose, episodes={"table": np.arange(3000) // 60})
+    models = {"right": dose, "blind": 0 * dose, "near copy": 3.0 * (np.arange(3000) % 60 < 3)}
+    board = dotime.compare({name: scored(suite, own) for name, own in models.items()}, by="table")
+    assert (board.filter(model="blind")["difference_ci_low"] > 0).mean() > 0.9
 
 
 def test_the_spread_of_seeds_is_in_the_intervals(demo):
@@ -88,11 +99,22 @@ def test_the_spread_of_seeds_is_in_the_intervals(demo):
     assert width(lucky, "a") > 4 * width(steady, "a")
 
 
-def test_seeds_that_gave_the_same_predictions_count_once(demo):
-    runs = [off_by(demo, size, name="m", seed=seed) for seed, size in enumerate([0.1, 0.3, 0.1])]
-    assert dotime.compare(runs).equals(dotime.compare(runs[:2]))
-    board = dotime.compare(dotime.evaluate("AR1", demo, seed=seed) for seed in range(3))
-    assert board.select("n_seeds", "seed_std").rows() == [(1, None)]
+def test_seeds_that_gave_the_same_predictions_all_count(demo):
+    runs = [off_by(demo, size, name="m", seed=seed) for seed, size in enumerate([0.1, 1, 1, 1, 1])]
+    scores = [run.pooled["scaled_mae"] for run in runs]
+    assert dotime.compare(runs).select("scaled_mae", "n_seeds", "seed_std").rows() == [
+        pytest.approx((np.mean(scores), 5, np.std(scores, ddof=1)))
+    ]
+    board = dotime.compare({"once": runs[:2], "mostly": runs}, pairwise=True)
+    assert board["versus_same_as"][0] is None
+    assert board["win_rate"][0] == pytest.approx(0.65)
+
+
+def test_a_model_that_ignores_its_seed_scores_as_with_one(demo):
+    runs = [dotime.evaluate("AR1", demo, seed=seed) for seed in range(3)]
+    once, thrice = dotime.compare({"once": runs[0], "thrice": runs}).iter_rows(named=True)
+    assert (thrice["n_seeds"], thrice["seed_std"], thrice["same_as"]) == (3, 0, "once")
+    assert [thrice[end] for end in ENDS] == pytest.approx([once[end] for end in ENDS])
 
 
 def test_unnamed_models_are_never_averaged(demo):

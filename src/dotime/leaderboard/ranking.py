@@ -331,7 +331,8 @@ class _Ranking:
                 skill_score(self.suites, model, values).value if self.is_skill else values[0]
             )
         with np.errstate(all="ignore"):
-            spread = float(np.std(scores, ddof=1)) if len(scores) > 1 else None
+            # Measured from the first score, equal scores have a spread of exactly 0.
+            spread = float(np.std(np.subtract(scores, scores[0]), ddof=1)) if scores[1:] else None
         return {"n_seeds": min(map(len, by_seed)), "seed_std": spread}
 
     def _by_suite(self, model: str) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Models' scores in one table, and how certain they and their differences are.
 
 A score varies with the units that were drawn and, for a model with several seeds, with those too.
-Both go into its interval. The differences share one critical value, so that a table of equal
-models calls one of them worse at most 5% of the time, however many there are.
+Both go into its interval. The intervals of the differences are widened together, so that a table of
+equal models calls one of them worse at most 5% of the time, however many there are.
 """
 
 import zlib
@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import combinations, product
+from math import comb
 from operator import add
 from typing import Any
 
@@ -36,6 +37,8 @@ MAX_FAILED_SHARE = 0.1
 ROUNDING = 1e-6
 # A loss under this share of Mean's gets the tolerance of one that is this large.
 NEAR_ZERO = 0.1
+# The mean of fewer resamples would be too noisy a measure of a tail.
+MIN_TAIL_DRAWS = 10
 
 Pair = tuple[str, str]
 
@@ -60,7 +63,7 @@ class Attempt:
 
 
 class SuiteStandings:
-    """Every model's attempts on one suite. Seeds that gave the same predictions count once."""
+    """Every model's attempts on one suite."""
 
     def __init__(self, rows: pl.DataFrame, metric: Metric) -> None:
         self.metric = metric
@@ -71,19 +74,19 @@ class SuiteStandings:
         self.attempts: dict[str, list[Attempt]] = {}
         self.n_failed: dict[str, int] = {}
         self.has_clipped: set[str] = set()
-        n_runs: dict[str, int] = {}
         for (model, _), own in sorted(runs.items(), key=lambda item: item[0][1]):
             if model is None:
                 continue
-            attempt, earlier = self._attempt(own), self.attempts.setdefault(model, [])
-            if not any(self._are_alike(attempt, other) for other in earlier):
-                earlier.append(attempt)
-            n_runs[model] = n_runs.get(model, 0) + 1
+            self.attempts.setdefault(model, []).append(self._attempt(own))
             self.n_failed[model] = self.n_failed.get(model, 0) + int(own["n_failed"].sum())
             if own["clipped"].any():
                 self.has_clipped.add(model)
         allowed = MAX_FAILED_SHARE * int(first["n_episodes"].sum())
-        self.failed_often = {m for m, n in n_runs.items() if self.n_failed[m] > allowed * n}
+        self.failed_often = {
+            model
+            for model, attempts in self.attempts.items()
+            if self.n_failed[model] > allowed * len(attempts)
+        }
         self.values = {
             model: float(np.mean([attempt.estimate.value for attempt in attempts]))
             for model, attempts in self.attempts.items()
@@ -116,9 +119,14 @@ class SuiteStandings:
         return ties(first, second, self.usual_loss * NEAR_ZERO)
 
     def predicts_like(self, model: str, others: Sequence[Attempt]) -> bool:
+        """Whether both gave the same predictions, each in the same share of their seeds."""
+
+        def share(attempt: Attempt, among: Sequence[Attempt]) -> float:
+            return sum(self._are_alike(attempt, other) for other in among) / len(among)
+
         attempts = self.attempts[model]
-        return len(attempts) == len(others) and all(
-            any(self._are_alike(own, other) for other in others) for own in attempts
+        return bool(others) and all(
+            0 < share(own, others) == share(own, attempts) for own in attempts
         )
 
     def _attempt(self, rows: pl.DataFrame) -> Attempt:
@@ -236,9 +244,15 @@ class Resampling:
         return {model: score.interval(*distances[model]) for model, score in self.scores.items()}
 
     def difference_intervals(self, ranked: Sequence[str]) -> dict[Pair, Interval]:
-        """For each pair, in the order of the scores. An unranked model widens no other's."""
+        """For each pair, in the order of the scores. An unranked model widens no other's.
+
+        Two models that differ on only a few units have a t with very heavy tails, which would set
+        a common critical value for the whole table. So each pair's |t| is first divided by the
+        size of its own tail, and the pairs share a critical value of that ratio.
+        """
         models = list(self.scores)
         errors: dict[Pair, float] = {}
+        tails: dict[Pair, float] = {}
         own_critical: dict[Pair, float] = {}
         largest = np.zeros(DRAWS)
         for row, model in enumerate(models[:-1]):
@@ -248,18 +262,19 @@ class Resampling:
             later = models[row + 1 :]
             for other, error, size in zip(later, spread.standard_error, sizes, strict=True):
                 errors[model, other] = error
-                if ties(error, 0, self.scores[model].loss):  # its t is only noise
+                if ties(error, 0, self.scores[model].loss) or not size.any():  # t is only noise
                     continue
+                tails[model, other] = _tail_size(size, comb(len(ranked), 2))
                 if model in ranked and other in ranked:
-                    np.maximum(largest, size, out=largest)
+                    np.maximum(largest, size / tails[model, other], out=largest)
                 else:
                     own_critical[model, other] = _critical_value(size)
         shared = _critical_value(largest)
         found = {}
-        for (model, other), error in errors.items():
-            difference = self.scores[model].value - self.scores[other].value
-            margin = max(shared, own_critical.get((model, other), 0)) * float(error)
-            found[model, other] = (difference - margin, difference + margin)
+        for pair, error in errors.items():
+            difference = self.scores[pair[0]].value - self.scores[pair[1]].value
+            margin = max(shared * tails.get(pair, 0), own_critical.get(pair, 0)) * float(error)
+            found[pair] = (difference - margin, difference + margin)
         return found
 
 
@@ -365,6 +380,12 @@ def _differences_over_seeds(seeds: Spread, row: int) -> Spread:
             seeds.deviations[row] - seeds.deviations[later],
             seeds.variances[row] + seeds.variances[later],
         )
+
+
+def _tail_size(sizes: Array, n_pairs: int) -> float:
+    """About the critical value at a level of 5% over `n_pairs`, as far as the draws can show it."""
+    n_largest = max(DRAWS // 10 // max(n_pairs, 1), MIN_TAIL_DRAWS)
+    return float(np.sort(sizes)[-n_largest:].mean())
 
 
 def _critical_value(sizes: Array) -> float:
