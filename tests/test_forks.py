@@ -87,3 +87,29 @@ def test_every_public_call_works_or_says_why_not(benchmark_folder, tmp_path):
     calls = json.dumps(WORKING | REFUSED)
     statuses = json.loads(run_python(CALLS, calls, benchmark_folder, tmp_path, cwd=ROOT))
     assert statuses == dict.fromkeys(WORKING, 0) | dict.fromkeys(REFUSED, 1)
+
+
+def test_the_guard_needs_no_proc_and_allows_polars_that_is_imported_after_the_fork():
+    code = """
+        import os, signal, sys, dotime
+
+        def hide_proc(event, arguments):
+            if event in ("open", "os.scandir", "os.listdir") and str(arguments[0])[:5] == "/proc":
+                raise FileNotFoundError(arguments[0])
+
+        def scan_in_a_fork():
+            if not os.fork():
+                signal.alarm(60)
+                try:
+                    dotime.load_benchmark("demo").scan("queries").collect()
+                except dotime.UsageError:
+                    os._exit(1)
+                os._exit(0)
+            return os.waitstatus_to_exitcode(os.wait()[1])
+
+        sys.addaudithook(hide_proc)
+        before = scan_in_a_fork()
+        dotime.load_benchmark("demo").scan("queries").collect()
+        print(before, scan_in_a_fork())
+    """
+    assert run_python(code) == "0 1\n"

@@ -1,40 +1,33 @@
-"""Polars hangs in a process forked after its threads started. This raises an error instead."""
+"""Raise an error in a forked process where Polars would hang.
+
+A fork does not copy Polars' threads, so the child would wait for them for ever. No portable call
+tells whether they have started, so the guard assumes that they have once Polars is imported.
+"""
 
 import os
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 from dotime.errors import UsageError
 
-_threads_at_fork = False
-_threads_lost = False
+_forked_with_polars = False
 
 
 def can_use_polars() -> bool:
-    return not _threads_lost
+    return not _forked_with_polars
 
 
 def require_polars(action: str) -> None:
-    if _threads_lost:
+    if _forked_with_polars:
         raise UsageError(
-            f"{action} needs Polars, which hangs in a forked process once its parent has used it; "
-            "do this before starting the workers, or start them with 'spawn'"
+            f"{action} needs Polars, which can hang in a process that was forked after Polars was "
+            "imported; do this before starting the workers, or start them with 'spawn'"
         )
 
 
-def _before_fork() -> None:
-    global _threads_at_fork
-    if "polars" in sys.modules:
-        for name in Path("/proc/self/task").glob("*/comm"):
-            with suppress(OSError):
-                _threads_at_fork |= name.read_bytes().startswith((b"polars-", b"async-executor"))
+def _after_fork() -> None:
+    global _forked_with_polars
+    _forked_with_polars = "polars" in sys.modules
 
 
-def _in_child() -> None:
-    global _threads_lost
-    _threads_lost = _threads_at_fork
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)

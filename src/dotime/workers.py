@@ -1,32 +1,36 @@
-"""Spreading work over threads and processes, for every layer."""
+"""Spread work over threads, over our own pool of processes, or over a user's executor."""
 
 import os
 import pickle
 import sys
 import threading
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dotime.errors import UsageError
 from dotime.interrupts import leave_to_parent, result_of, start_deaf
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 T = TypeVar("T")
 R = TypeVar("R")
 Mapper = Callable[[Iterable[Any], int], Iterator[Any]]
 
 _sent_at_start: dict[str, bytes] = {}  # in a worker of our own pool: the pickled work
-_loaded = threading.local()  # in any worker: the last job's key and work
+# In any worker: the work of the latest job, by the job's key, and the lock for calling it.
+_loaded: dict[str, tuple[Callable[[Any], Any], threading.Lock]] = {}
+_loading = threading.Lock()
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, which in a cluster's job are not all the machine's."""
+    """Count the cores that this process may use. A cluster's job may get only some of them."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -53,7 +57,10 @@ def _in_order(submit: Callable[[T], "Future[R]"], items: Iterable[T], ahead: int
 
 @contextmanager
 def mapping(work: Callable[[Any], Any], workers: int, executor: Any, what: str) -> Iterator[Mapper]:
-    """Yield a `map` of `work` that starts so many items ahead. One worker is this process."""
+    """Yield a function that maps `work` over items, and starts a given number of them early.
+
+    With one worker and no executor, the work runs in this process.
+    """
     if workers == 1 and executor is None:
         yield lambda items, _: map(work, items)
         return
@@ -72,10 +79,16 @@ def submitting(
     """
     key = uuid.uuid4().hex
     if executor is None:
+        from multiprocessing import Pipe
+
         # Unlike the standard pool, it needs no `if __name__ == "__main__"` and works in a notebook.
         from loky import ProcessPoolExecutor
 
-        start = (os.getpid(), key, _pickled(work, what))
+        pickled = _pickled(work, what)
+        # Nothing is ever sent. The system closes our end when this process dies, which the workers
+        # notice. They cannot watch `getppid` instead, because on Windows it never changes.
+        workers_end, our_end = Pipe(duplex=False)
+        start = (workers_end, key, pickled)
         pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=start)
 
         def submit_to_pool(item: T) -> "Future[R]":
@@ -87,6 +100,8 @@ def submitting(
             yield submit_to_pool
         finally:
             pool.shutdown(kill_workers=True)
+            workers_end.close()
+            our_end.close()
         return
 
     if workers > 1:
@@ -110,10 +125,10 @@ def submitting(
             task.cancel()
 
 
-def _start_worker(parent: int, key: str, pickled: bytes) -> None:
+def _start_worker(parent: "Connection", key: str, pickled: bytes) -> None:
     def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        with suppress(EOFError, OSError):
+            parent.recv_bytes()
         os._exit(1)  # a killed run would otherwise leave its workers, and their models, behind
 
     leave_to_parent()
@@ -133,7 +148,15 @@ def _pickled(work: object, what: str) -> bytes:
 
 
 def _run_task(key: str, pickled: bytes | None, item: Any) -> Any:
-    if getattr(_loaded, "key", None) != key:
-        _loaded.work = pickle.loads(pickled or _sent_at_start[key])
-        _loaded.key = key
-    return _loaded.work(item)
+    """Run one task in a worker. The worker's threads share one copy of the work.
+
+    They call it in turn, because a model that keeps state during a call would otherwise mix up
+    two episodes.
+    """
+    with _loading:
+        if key not in _loaded:
+            _loaded.clear()  # free the previous model before the next one is loaded
+            _loaded[key] = pickle.loads(pickled or _sent_at_start[key]), threading.Lock()
+        work, turn = _loaded[key]
+    with turn:
+        return work(item)
