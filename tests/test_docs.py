@@ -119,8 +119,11 @@ def test_the_tumour_page_gives_the_scores_of_holding_the_last_volume():
 
 
 @pytest.mark.parametrize("sql", blocks(ROOT / "docs" / "sql.md", "sql"))
-def test_each_query_has_an_answer(sql):
+def test_each_query_has_an_answer_or_says_why_interfere_has_none(sql, benchmark_folder):
     assert len(dotime.query(sql, suites="demo"))
+    before = (ROOT / "docs" / "sql.md").read_text().partition(f"\n\n```sql\n{sql}")[0]
+    is_excused = "Interfere gives no rows" in before.rpartition("\n\n")[2]
+    assert dotime.query(sql, suites=benchmark_folder).is_empty() == is_excused
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -24,6 +24,8 @@ from tests.support import assert_engines_agree, assert_same_rows, row, write_rel
         "SELECT tier, max(a) FROM (SELECT tier, structure, min(effect) a FROM episodes {0}) {0}",
         "SELECT tier, count(*) FROM episodes {} UNION ALL SELECT tier, 0 FROM episodes",
         "SELECT 'é;', tier, count(*) FROM episodes {}; /* the end; */ -- really",
+        "SELECT tier, pi() * 2 AS turn, max(floor(random())) AS zero FROM episodes {}",
+        "SELECT zero, count(*) FROM (SELECT floor(random()) AS zero FROM episodes) {}",
         "CREATE VIEW v AS FROM episodes; SELECT tier, count(*) FROM v {}",
     ],
 )
@@ -51,6 +53,21 @@ def test_a_select_that_lacks_only_its_group_by_gets_one(demo, sql):
 )
 def test_other_faults_keep_duckdbs_message(demo, sql, message):
     with pytest.raises(dotime.UsageError, match=message):
+        demo.query(sql)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT structure, random() < 0.5, count(*) FROM episodes",
+        "SELECT 0.5 AS p, structure, RANDOM() < p, count(*) FROM episodes",
+        "FROM (SELECT structure, uuid(), avg(effect) FROM episodes)",
+        "CREATE MACRO draw() AS random(); CREATE MACRO coin(p) AS draw() < p; "
+        "SELECT structure, coin(0.5), count(*) FROM episodes",
+    ],
+)
+def test_no_group_by_is_added_where_a_random_value_would_be_drawn_once_a_group(demo, sql):
+    with pytest.raises(dotime.UsageError, match=r"cannot add one: (random|uuid|coin)\(\)"):
         demo.query(sql)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import duckdb
 
+from dotime.errors import UsageError
 from dotime.views.engine import literal
 
 Node = dict[str, Any]
@@ -93,8 +94,45 @@ def with_group_by_all(
     select = culprits[-1]  # the innermost
     if select["group_sets"] or select["aggregate_handling"] != "STANDARD_HANDLING":
         return None  # the user wrote a GROUP BY, and ours would replace it
+    function = _volatile_call(connection, select["select_list"])
+    if function:
+        raise UsageError(
+            f"this SELECT needs a GROUP BY, and dotime cannot add one: {function}() would be "
+            "computed once for each group, and not for each row. Compute it in a subquery, as in "
+            "SELECT half, count(*) FROM (SELECT random() < 0.5 AS half FROM episodes)"
+        )
     select["aggregate_handling"] = "FORCE_AGGREGATES"
     return unparse(connection, tree)
+
+
+def _volatile_call(connection: duckdb.DuckDBPyConnection, expressions: list[Node]) -> str | None:
+    """A function such as `random` that is called outside any aggregate, perhaps through a macro.
+
+    Such a call reads no column, so GROUP BY ALL takes it for a constant and does not group by it.
+    """
+    calls = [node for node in nodes(expressions) if node.get("class") == "FUNCTION"]
+    suspects = [
+        call
+        for call in calls
+        if call["function_name"] not in ("count_star", "error")
+        and not any(part.get("class") == "COLUMN_REF" for part in nodes(call))
+    ]
+    if not suspects:  # listing the functions would slow every query that lacks its GROUP BY
+        return None
+    functions = connection.execute(
+        "SELECT lower(function_name), function_type, stability, macro_definition "
+        "FROM duckdb_functions() WHERE function_name <> 'error'"
+    ).fetchall()
+    aggregates = {name for name, kind, _, _ in functions if kind == "aggregate"}
+    volatile = {name for name, _, stability, _ in functions if stability == "VOLATILE"}
+    macros = {name: set(re.findall(r"(\w+)\"?\(", body)) for name, _, _, body in functions if body}
+    while callers := {name for name in macros.keys() - volatile if macros[name] & volatile}:
+        volatile |= callers
+    in_aggregates = {
+        id(part) for call in calls if call["function_name"] in aggregates for part in nodes(call)
+    }
+    names = (call["function_name"] for call in suspects if id(call) not in in_aggregates)
+    return next((name for name in names if name.lower() in volatile), None)
 
 
 def _error_position(connection: duckdb.DuckDBPyConnection, sql: str, params: Any) -> int | None:
