@@ -9,36 +9,21 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dotime.core.arms import filled
 from dotime.core.ragged import Array, Ragged
 from dotime.progress import progress
+from dotime.scoring.histories import Histories, arm_columns, histories, spreads
 from dotime.store.admission import Admitted
 from dotime.store.chunk import Chunk
 from dotime.store.derived import derive
-from dotime.store.index import history_rows
 from dotime.store.reader import EpisodeReader, open_reader
 from dotime.store.runs import chunk_digests
 
 FLOOR_SHARE = 0.1  # of the usual spread of the whole arm
 LOG_TAIL_FROM = 10  # scales
-# A spread under this share of the largest value is rounding noise. Sums drift by several units of
-# the last place.
-FLOAT32_NOISE, FLOAT64_NOISE = 1e-6, 1e-12
-
-
-class Histories(NamedTuple):
-    """An entry for each variable of each episode of a chunk. All are 0 if none was observed."""
-
-    n_observed: Array
-    history_mean: Array  # of the observed values
-    mean: Array  # the baseline Mean's prediction, which counts the filled values too
-    hold: Array  # the baseline AR1's
-    spread: Array
 
 
 FROM_HISTORY = ("n_observed", "history_mean", "mean", "hold")
@@ -100,25 +85,6 @@ def floored(spread: Array, floor: Array) -> Array:
     return np.where(scales > 0, scales, 1)
 
 
-def histories(chunk: Chunk) -> Histories:
-    values, n_rows = _history_columns(chunk)
-    is_observed = np.isfinite(values)
-    n_observed = is_observed.sum(axis=0)
-    is_in_history = np.arange(len(values))[:, None] < n_rows
-    completed = np.where(is_observed, values, 0)
-    total = _sum(completed)
-    gapped = np.flatnonzero(n_observed < n_rows)
-    if len(gapped):
-        completed[:, gapped] = filled(values[:, gapped], len(values)) * is_in_history[:, gapped]
-    return Histories(
-        n_observed=n_observed,
-        history_mean=total / n_observed.clip(min=1),
-        mean=(_sum(completed) if len(gapped) else total) / n_rows.clip(min=1),
-        hold=completed[n_rows - 1, np.arange(len(n_rows))].astype(np.float64),
-        spread=_spreads(values),
-    )
-
-
 def _write(suite: Admitted, path: Path) -> None:
     """The scales are known only after the pass, so until then the rest waits on disk."""
     reader = open_reader(suite, suite.index)
@@ -134,7 +100,7 @@ def _write(suite: Admitted, path: Path) -> None:
                 found = histories(chunk)
                 is_live = ~chunk.rows.diverged.repeat(chunk.rows.n_vars)
                 in_history.append(np.where(is_live & (found.n_observed > 0), found.spread, np.nan))
-                in_arm.append(np.where(is_live, _spreads(_arm_columns(chunk)), 0))
+                in_arm.append(np.where(is_live, spreads(arm_columns(chunk)), 0))
                 numbering.add(chunk)
                 writer.write_batch(_batch(chunk, found))
                 advance(len(chunk))
@@ -219,87 +185,3 @@ def _positive_medians(groups: Array, values: Array) -> Array:
     medians = np.zeros(len(counts))
     medians[present] = ordered[starts + (sizes - 1) // 2] / 2 + ordered[starts + sizes // 2] / 2
     return medians
-
-
-# Below, a column is one variable of one episode, and a row a step. NaN is "not observed".
-
-
-def _history_columns(chunk: Chunk) -> tuple[Array, Array]:
-    """The histories, and the number of rows in each column's."""
-    rows = chunk.rows
-    n_rows = history_rows(rows)
-    ends = n_rows - (rows.state_at_onset.sizes > 0)
-    grids = _observed(chunk, np.arange(len(chunk)))
-    grids = [grid[:end] for grid, end in zip(grids, ends.tolist(), strict=True)]
-    for slot in np.flatnonzero(rows.state_at_onset.sizes).tolist():
-        grids[slot] = np.vstack([grids[slot], rows.state_at_onset[slot]])
-    values = _side_by_side(grids, chunk)
-    first_column = rows.n_vars.cumsum() - rows.n_vars
-    placeholders = rows.hidden.keep(rows.obs_blank.contains(rows.hidden))
-    values[:, placeholders.each(first_column) + placeholders.values] = np.nan
-    return values, n_rows.repeat(rows.n_vars)
-
-
-def _arm_columns(chunk: Chunk) -> Array:
-    """The intervened arms, or the observational one where there is no other."""
-    grids = chunk.grids("x_int")
-    lacking = np.flatnonzero(chunk.rows.absent_arm == "int")
-    if len(lacking):
-        for slot, grid in zip(lacking.tolist(), _observed(chunk, lacking), strict=True):
-            grids[slot] = grid
-    return _side_by_side(grids, chunk)
-
-
-def _observed(chunk: Chunk, slots: Array) -> list[Array]:
-    """The arm from which each of these episodes' history comes, with its mask applied."""
-    is_plan = (chunk.rows.absent_arm == "obs").tolist()
-    x_obs = chunk.grids("x_obs") if not all(is_plan) else []
-    x_int = chunk.grids("x_int") if any(is_plan) else []
-    grids = [x_int[slot] if is_plan[slot] else x_obs[slot] for slot in slots.tolist()]
-    if not chunk.may_have("obs_mask"):
-        return grids
-    masks = chunk.grids("obs_mask")
-    return [
-        np.where(masks[slot], grid, np.nan) if len(masks[slot]) else grid
-        for slot, grid in zip(slots.tolist(), grids, strict=True)
-    ]
-
-
-def _side_by_side(grids: list[Array], chunk: Chunk) -> Array:
-    lengths = set(map(len, grids))
-    if len(lengths) == 1 and 0 not in lengths:
-        return np.concatenate(grids, axis=1, dtype=chunk.dtype)
-    ends = chunk.rows.n_vars.cumsum().tolist()
-    values = np.full((max(*lengths, 1), ends[-1]), np.nan, chunk.dtype)
-    for grid, end in zip(grids, ends, strict=True):
-        length, width = grid.shape
-        values[:length, end - width : end] = grid
-    return values
-
-
-def _spreads(values: Array) -> Array:
-    """Each column's standard deviation. 0 if it has no value, or varies only by rounding."""
-    is_known = np.isfinite(values)
-    is_whole = is_known.all()
-    known = values if is_whole else np.where(is_known, values, 0)
-    counts = len(values) if is_whole else is_known.sum(axis=0).clip(min=1)
-    largest = abs(known).max(axis=0).astype(np.float64)
-    # As shares of the largest value, whose squares neither overflow nor vanish.
-    shares = known / np.where(largest > 0, largest, 1)
-    shares -= _sum(shares) / counts
-    if not is_whole:
-        shares *= is_known
-    shares *= shares
-    spread = np.sqrt(_sum(shares) / counts)
-    # The values tell their precision, whatever type the suite stores them in.
-    unsure = np.flatnonzero((spread > 0) & (spread <= FLOAT32_NOISE))
-    is_float32 = (known[:, unsure].astype(np.float32) == known[:, unsure]).all(axis=0)
-    spread[unsure[is_float32 | (spread[unsure] <= FLOAT64_NOISE)]] = 0
-    return np.asarray(spread * largest)
-
-
-def _sum(values: Array) -> Array:
-    """Of each column, from top to bottom, so that its rounding does not depend on the chunk."""
-    if values.shape[1] == 1:  # NumPy would add a lone column in pairs
-        return np.asarray(values.cumsum(axis=0, dtype=np.float64)[-1])
-    return np.asarray(values.sum(axis=0, dtype=np.float64))

@@ -18,6 +18,7 @@ import numpy as np
 from dotime.core.ragged import Array, Ragged
 from dotime.errors import DotimeError, ModelError, first_few
 from dotime.interrupts import POLL_SECONDS
+from dotime.scoring.histories import history_ends
 from dotime.scoring.predictions import EpisodePrediction
 from dotime.scoring.runner import Calls, Runner
 from dotime.store.index import Columns, history_rows
@@ -82,20 +83,9 @@ def _turns(rows: Columns) -> tuple[Array, Array]:
         # Among equal histories, inputs that end sooner come first: later doses tell of answers too.
         last_query = np.zeros(len(units), np.int64)
         np.maximum.at(last_query, rows.query_step.rows, rows.query_step.values)
-        order = np.lexsort([last_query, n_history, _onset_times(rows, n_history), units])
+        order = np.lexsort([last_query, n_history, history_ends(rows, n_history), units])
         turns[order] = Ragged(order, counts).places
     return units, turns
-
-
-def _onset_times(rows: Columns, n_history: Array) -> Array:
-    """When each history ends. Windows that slide along one series differ only on their clocks."""
-    times: Array = n_history.astype(np.float64)
-    is_untreated = (rows.onset_step < 0) & (rows.n_queries > 0)
-    times[is_untreated | (rows.driven_times.sizes > 0)] = np.inf
-    first_queries = rows.query_time.keep(rows.query_time.each(is_untreated))
-    for moments in (rows.driven_times, first_queries):
-        np.minimum.at(times, moments.rows, moments.values)
-    return times
 
 
 def _stretches(bounds: Array, start: int, end: int, size: int) -> Iterator[tuple[int, int]]:

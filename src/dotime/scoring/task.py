@@ -17,10 +17,11 @@ from dotime.errors import UsageError, unknown
 from dotime.files import digest
 from dotime.forks import require_polars
 from dotime.format.episode_columns import EPISODE_COLUMNS
+from dotime.scoring.histories import histories
 from dotime.scoring.predictions import Predictions, median, quantile_column
 from dotime.scoring.results import Results
 from dotime.scoring.results_file import Record, stage_table
-from dotime.scoring.scales import FROM_HISTORY, Scales, floored, histories
+from dotime.scoring.scales import FROM_HISTORY, Scales, floored
 from dotime.store.admission import admit
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of, suite_over
 from dotime.version import VERSION
