@@ -57,24 +57,66 @@ def test_the_scale_is_as_defined(seed, monkeypatch):
         episode.metadata["dotime"] = {"unit": f"u{rng.integers(25)}"}
     suite = suite_of(episodes)
     units = suite.query("SELECT unit FROM episodes ORDER BY episode")["unit"]
-    in_history, in_arm, centres = defaultdict(list), defaultdict(list), {}
+    in_history, in_arm, centres, ends = defaultdict(list), defaultdict(list), {}, {}
     for episode, problem, unit in zip(episodes, suite.problems(), units, strict=True):
         for var in range(episode.n_vars * (not episode.metadata.get("diverged"))):
             seen = problem.history[problem.obs_mask[: problem.onset, var], var]
-            in_history[unit, var] += [seen.std()] if len(seen) else []
+            end = (problem.times[problem.onset] if problem.onset < episode.length else np.inf,)
+            ends[problem.id] = end = (*end, problem.onset)
+            in_history[unit, episode.structure, var] += [(end, seen.std())] if len(seen) else []
             in_arm[episode.structure, var] += filter(None, [episode.x_int[:, var].std()])
             centres[problem.id, var] = seen.mean() if len(seen) else 0
     results = dotime.evaluate(lambda problem: np.full(len(problem.query_target), 3.0), suite)
     errors = []
     for query in results.queries.iter_rows(named=True):
         var = query["var"]
-        h = np.mean(in_history[query["unit"], var] or 0)
+        of_unit = in_history[query["unit"], query["structure"], var]
+        h = np.mean([spread for end, spread in of_unit if end <= ends[query["episode"]]] or 0)
         scale = max(h, np.median(in_arm[query["structure"], var] or 0) / 10) or 1
         assert query["scale"] == pytest.approx(scale)
         if query["y_true"] is not None and not (query["self_query"] or query["no_history"]):
             z = (np.array([3, query["y_true"]]) - centres[query["episode"], var]) / scale
             errors.append(abs(np.diff(log_tail(z))))
     assert results.pooled["scaled_mae"] == pytest.approx(np.mean(errors))
+
+
+@pytest.mark.parametrize("clock", [None, "sliding", "from the onset"])
+def test_a_later_history_does_not_move_an_earlier_scale(clock):
+    series = np.random.default_rng(0).normal(size=(14, 2)) * np.arange(1, 15)[:, None]
+    onsets = np.array([8, 4, 6, 12, 10])
+    starts = onsets - 4 if clock == "sliding" else 0 * onsets
+    rows = np.minimum(starts[:, None] + np.arange(14), 13)
+    at_onset = (np.arange(14) == (onsets - starts)[:, None])[..., None]
+    origins = {"sliding": starts, "from the onset": -onsets}
+    suite = dotime.from_arrays(
+        x_int=series[rows],
+        driven=at_onset & [True, False],
+        times=np.arange(14.0) + origins[clock][:, None] if clock else None,
+        length=onsets - starts + 1,
+        episodes={"unit": "a"},
+    )
+    spreads = np.array([series[a:b, 1].std() for a, b in zip(starts, onsets, strict=True)])
+    expected = [spreads[onsets <= onset].mean() for onset in onsets]
+    assert dotime.evaluate("Zero", suite).queries["scale"].to_list() == pytest.approx(expected)
+
+
+def test_a_units_histories_count_only_within_their_structure():
+    x = np.random.default_rng(0).normal(size=(2, 9, 2)) * [[[1e200]], [[1]]]
+    suite = treated(x, 6, episodes={"unit": "a", "structure": ["large", "small"]})
+    scale = dotime.evaluate("Zero", suite).queries["scale"][1]
+    assert scale == pytest.approx(x[1, :6, 1].std())
+
+
+def test_where_no_query_has_a_history_all_are_flagged_and_scored(tmp_path):
+    suite = treated(20 + np.random.default_rng(0).normal(size=(8, 6, 2)), 0)
+    dotime.evaluate("Mean", suite).save(tmp_path / "r.parquet")
+    published = dotime.evaluate("Mean", suite, protocol="published")
+    for results in (dotime.Results.load(tmp_path / "r.parquet"), published):
+        assert results.queries["no_history"].all()
+        assert (results.pooled["n"], results.pooled["n_queries_without_history"]) == (8, 8)
+        assert results.by("no_history").select("no_history", "n").rows() == [(True, 8)]
+        assert "no query has a history" in repr(results)
+    assert len(dotime.compare(tmp_path / "r.parquet", dotime.evaluate(lambda _: 20, suite))) == 2
 
 
 def test_true_quantiles_win_after_a_flat_history():
@@ -234,7 +276,8 @@ def test_results_that_scored_an_episode_with_no_history_are_told_the_remedy(metr
     every = dotime.evaluate("AR1", suite, protocol="published")
     settings = every.settings | {"protocol": "default"}
     run = replace(every.run, settings=settings, default_metric="scaled_mae", scale=1)
-    old, new = replace(every, run=run), dotime.evaluate("Mean", suite)
+    old = replace(every, run=run, _queries=every._queries.drop("no_history"))
+    new = dotime.evaluate("Mean", suite)
     with pytest.raises(dotime.UsageError, match=r"dotime\.score\(results, suite\)"):
         dotime.compare(old, new, metric=metric)
     assert len(dotime.compare(dotime.score(old, suite), new, metric=metric)) == 2

@@ -87,7 +87,7 @@ def test_results_in_format_2_still_open():
 def test_old_predictions_are_scored_again_on_todays_scale(version):
     path, suite = STORED / f"results-format-{version}.parquet", dotime.open_suite(SUITE)
     old, new = dotime.Results.load(path), dotime.score(path, suite)
-    assert (old.run.scale, new.run.scale) == ([None, 1][version - 1], 2)
+    assert (old.run.scale, new.run.scale) == ([None, 1][version - 1], 3)
     assert (new.model, new.run.self_reported, new.run.whole_suite) == (old.model, False, True)
     # One of the two episodes is not known to share its noise, so its effects no longer count.
     assert (old.pooled["dir_n_valid_effect"], new.pooled["dir_n_valid_effect"]) == (6, 1)
@@ -160,12 +160,13 @@ def test_a_damaged_file_with_no_checksum_never_ends_the_process(path, tmp_path):
     assert int(run_python(code, path, tmp_path / "damaged.parquet")) > 30
 
 
-def test_results_in_format_3_still_open():
-    results = dotime.Results.load(STORED / "results-format-3.parquet")
-    expected = json.loads((STORED / "results-format-3.json").read_text())
+@pytest.mark.parametrize(("version", "scale"), [(3, 2), (4, 3)])
+def test_results_in_formats_3_and_4_still_open(version, scale):
+    results = dotime.Results.load(STORED / f"results-format-{version}.parquet")
+    expected = json.loads((STORED / f"results-format-{version}.json").read_text())
     assert {name: results.pooled[name] for name in expected} == pytest.approx(expected)
     run = results.run
-    assert (run.scale, run.history, run.graph, run.observed_future) == (2, 3, False, False)
+    assert (run.scale, run.history, run.graph, run.observed_future) == (scale, 3, False, False)
     today = dotime.evaluate("Mean", SUITE)
     for column in ("scale", "history_mean", "unit", "run_digest"):
         assert results.queries[column].equals(today.queries[column])

@@ -8,6 +8,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from dotime.errors import NotFoundError, UsageError, unknown
 from dotime.files import StrPath
 from dotime.scoring.metrics import Metric
@@ -228,6 +230,8 @@ def _ranking_metric(
     first, *others = (run._tables.metrics for run in runs)
     shared = [name for name in first if first[name].sign and all(name in own for own in others)]
     defaults = {run.default_metric for run in runs}
+    if not asked and {"scaled_mae", "scaled_rmse"} <= defaults:
+        raise _earlier_scale(next(run for run in runs if run.default_metric == "scaled_mae"))
     if not asked and len(defaults) > 1 and among_several:
         old = next(run for run in runs if run.run.scale is None)
         raise UsageError(
@@ -261,10 +265,25 @@ def _ranking_metric(
 
 
 def _check_scales(suites: list[SuiteEntries]) -> None:
-    scaled = [run for suite in suites if suite.metric.is_scaled for run in suite.runs]
-    if len({run.run.scale for run in scaled}) > 1:
-        old = min(scaled, key=lambda run: run.run.scale or 0)
-        raise UsageError(
-            f"cannot compare: {old.model} on {old.run.suite} was saved by an earlier release, "
-            f"which scaled errors differently; {SCORE_AGAIN}"
-        )
+    scaled = [suite for suite in suites if suite.metric.is_scaled]
+    runs = [run for suite in scaled for run in suite.runs]
+    if len({run.run.scale == 1 for run in runs}) > 1:  # the first definition had no log tail
+        raise _earlier_scale(next(run for run in runs if run.run.scale == 1))
+    for suite in scaled:
+        newest = suite.newest
+        for run in suite.runs:
+            if run.run.scale != newest.run.scale and not _has_same_scales(run, newest):
+                raise _earlier_scale(run)
+
+
+def _has_same_scales(first: Results, other: Results) -> bool:
+    cell = ["episode", "step", "var"]
+    one, two = (run._queries.sort(cell)["scale"].drop_nulls() for run in (first, other))
+    return len(one) == len(two) and np.allclose(one, two, rtol=1e-9, atol=0)
+
+
+def _earlier_scale(old: Results) -> UsageError:
+    return UsageError(
+        f"cannot compare: {old.model} on {old.run.suite} was saved by an earlier release, "
+        f"which scaled errors differently; {SCORE_AGAIN}"
+    )

@@ -102,7 +102,8 @@ def _about_effects(effects: EffectSizes, groups: pl.DataFrame) -> list[str]:
     notes = [
         f"Absolute difference between the arms, for {which} that are observed and untreated, in "
         "the scale of the scores: standard deviations (SDs) of a unit's history, with a floor for "
-        f"flat ones. Past {LOG_TAIL_FROM} SDs a size grows as its logarithm. The number "
+        f"flat ones. Past {LOG_TAIL_FROM} SDs a size grows as its logarithm. A sparse "
+        "variable, such as a rare event, has its SD in the whole suite instead. The number "
         "of episodes is in brackets.",
         _about_intervals(groups),
         *_about_lines(effects.lines),

@@ -148,8 +148,8 @@ def _outcomes(
 ) -> tuple[pl.DataFrame, pl.DataFrame | None]:
     """The observed, untreated variables that are queried, or all of them if none is.
 
-    The first frame has `episode`, `var` and `scale`. If they are queried, the second has each
-    episode's mean `size` at the queries, and the step that it `last_asked` about.
+    The first frame has `episode`, `var`, `scale` and `sparse`. If they are queried, the second has
+    each episode's mean `size` at the queries, and the step that it `last_asked` about.
     """
     cell = ["episode", "var"]
     observed = suite.scan("variables").filter(role="observed").select(cell)
@@ -160,13 +160,12 @@ def _outcomes(
     queries = queries.join(variables.lazy(), on=cell).filter(col("step") >= col("onset_step"))
     asked = queries.sort(*cell, "step").collect()
     rows = asked if len(asked) else variables.sort(cell)
-    scale = Scales(suite.source.stored).at(rows["episode"].to_numpy(), rows["var"].to_numpy())[
-        "scale"
-    ]
-    outcomes = rows.select(*cell, scale=scale).unique(cell, maintain_order=True)
+    found = Scales(suite.source.stored).at(rows["episode"].to_numpy(), rows["var"].to_numpy())
+    scale, sparse = found["scale"], found["sparse"]
+    outcomes = rows.select(*cell, scale=scale, sparse=sparse).unique(cell, maintain_order=True)
     if asked.is_empty():
         return outcomes, None
-    asked = asked.with_columns(size=in_scales(abs(asked["effect"].to_numpy()), scale))
+    asked = asked.with_columns(size=in_scales(abs(asked["effect"].to_numpy()), scale, sparse))
     return outcomes, asked.group_by("episode").agg(col("size").mean(), last_asked=col("step").max())
 
 
@@ -231,9 +230,8 @@ def _add_effects(window: _Window, lines: "_Lines", treated: "_Lines") -> pl.Data
     slots, n_episodes = window.slots, len(window.chunk)
     with np.errstate(all="ignore"):
         gaps = abs(window.values("int") - window.values("obs"))
-        sizes = in_scales(
-            np.where(np.isinf(gaps), np.nan, gaps), window.columns["scale"].to_numpy()
-        )
+        scale, sparse = (window.columns[name].to_numpy() for name in ("scale", "sparse"))
+        sizes = in_scales(np.where(np.isinf(gaps), np.nan, gaps), scale, sparse)
     before, after = sizes[:NOISE_STEPS], sizes[NOISE_STEPS:]
     # An episode counts once, however many variables it has.
     n_variables = np.bincount(slots, ~np.isnan(after).all(axis=0), n_episodes)

@@ -48,9 +48,12 @@ def histories(chunk: Chunk) -> Histories:
 
 
 def history_ends(rows: Columns, n_history: Array) -> Array:
-    """When each history ends. Windows that slide along one series differ only on their clocks."""
+    """When each history ends. Windows that slide along one series differ only on their clocks.
+
+    An episode with no intervention and no query is all history, and counts as ending last.
+    """
     times: Array = n_history.astype(np.float64)
-    is_untreated = (rows.onset_step < 0) & (rows.n_queries > 0)
+    is_untreated = rows.onset_step < 0
     times[is_untreated | (rows.driven_times.sizes > 0)] = np.inf
     first_queries = rows.query_time.keep(rows.query_time.each(is_untreated))
     for moments in (rows.driven_times, first_queries):

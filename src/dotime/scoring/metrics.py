@@ -22,6 +22,7 @@ from dotime.scoring.scales import in_scales
 
 DIRECTION_THRESHOLD = 0.1
 RELATIVE_LIMITS = (0.01, 100)
+SCALED_DEFAULTS = ("scaled_mae", "scaled_rmse")
 
 Values = Any  # an array with a number for each row, unit or resample; or one number
 
@@ -82,7 +83,8 @@ class ScoredRows:
         if "history_mean" not in self:  # saved when the scale had no tail
             return np.asarray((self[first] - self[second]) / self["scale"])
         centre, scale = self["history_mean"], self["scale"]
-        one, other = (in_scales(self[name] - centre, scale) for name in (first, second))
+        is_sparse = self.flags("sparse")
+        one, other = (in_scales(self[name] - centre, scale, is_sparse) for name in (first, second))
         return np.asarray(one - other)
 
     def _gathered(self, name: str, null: Any) -> Array:
@@ -180,10 +182,24 @@ class Metric:
 class ScaledMAE(Metric):
     label, total = "scaled_mae", "scaled error"
     is_scaled = True
-    unprinted_beside = ("rmse", "relative_rmse")
+    unprinted_beside = ("scaled_rmse", "rmse", "relative_rmse")
 
     def losses(self, rows: ScoredRows) -> Values:
         return abs(rows.scaled_difference(self.arm.prediction, self.arm.truth))
+
+
+class ScaledRMSE(Metric):
+    """A squared error rewards the mean, such as the true risk of an event, and not the median."""
+
+    label, total = "scaled_rmse", "squared scaled error"
+    is_scaled = True
+    unprinted_beside = ("scaled_mae", "rmse", "relative_rmse")
+
+    def losses(self, rows: ScoredRows) -> Values:
+        return rows.scaled_difference(self.arm.prediction, self.arm.truth) ** 2
+
+    def value(self, *sums: Values) -> Values:
+        return np.sqrt(super().value(*sums))
 
 
 class RawError(Metric):
@@ -195,6 +211,7 @@ class RawError(Metric):
 
 class MAE(RawError):
     label, total = "mae", "absolute error"
+    unprinted_beside = ("scaled_rmse", "relative_rmse")
 
     def losses(self, rows: ScoredRows) -> Values:
         return abs(self.arm.errors(rows))
@@ -214,7 +231,7 @@ class NMSE(RawError):
     """The mean squared error over the variance of the true values."""
 
     label, sign = "nmse", 0
-    unprinted_beside: ClassVar[tuple[str, ...]] = ("scaled_mae", "rmse", "relative_rmse")
+    unprinted_beside: ClassVar[tuple[str, ...]] = (*SCALED_DEFAULTS, "rmse", "relative_rmse")
 
     def terms(self, rows: ScoredRows) -> list[Values]:
         truth = rows[self.arm.truth]
@@ -239,7 +256,7 @@ class LevelDirection(Metric):
     """The share of right signs. A failure is a miss, whatever stands in for it."""
 
     label, sign, at_most = "dir_acc_level", -1, 1
-    unprinted_beside = ("relative_rmse",)
+    unprinted_beside: ClassVar[tuple[str, ...]] = ("scaled_rmse", "relative_rmse")
 
     def origin(self, rows: ScoredRows) -> Values:
         return 0
@@ -271,6 +288,7 @@ class EffectDirection(LevelDirection):
     known_pairs_only: bool = True  # so only the episodes that are known to share it count
     is_dir_acc: bool = False  # it is reported as `dir_acc` too, in place of the level's
     label = "dir_acc_effect"
+    unprinted_beside = ("relative_rmse",)
 
     def origin(self, rows: ScoredRows) -> Values:
         return rows["y_obs"]
@@ -321,7 +339,7 @@ class Pinball(Metric):
     levels: Levels = ()
     label, total = "pinball", "quantile loss"
     is_raw = True
-    unprinted_beside: ClassVar[tuple[str, ...]] = ("scaled_mae", "relative_rmse")
+    unprinted_beside: ClassVar[tuple[str, ...]] = (*SCALED_DEFAULTS, "relative_rmse")
 
     def shortfall(self, rows: ScoredRows, column: str) -> Values:
         return rows["y_true"] - rows[column]
@@ -439,7 +457,7 @@ def metrics_for(rows: ScoredRows, record: Record) -> list[Metric]:
     known_pairs_only = record.known_pairs_only
 
     def point_metrics(arm: Arm) -> list[Metric]:
-        kinds: list[type[Metric]] = [ScaledMAE] if "scale" in rows else []
+        kinds: list[type[Metric]] = [ScaledMAE, ScaledRMSE] if "scale" in rows else []
         kinds += [RMSE, MAE, NMSE, R2, LevelDirection]
         kinds += [RelativeRMSE, BeatsHold] if relative else []
         return [kind(arm) for kind in kinds]

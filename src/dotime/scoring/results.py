@@ -19,14 +19,17 @@ from dotime.scoring.results_file import (
     write_results,
 )
 from dotime.scoring.submission import submission
-from dotime.scoring.sums import Tables, UnitSums, gathered
+from dotime.scoring.sums import Tables, UnitSums, apart_without_history, gathered
 
 # One unit's share of an error is worth a remark only where there are many units.
 MANY_UNITS, LARGE_SHARE = 100, 0.1
+FACTUAL_NOTE = (
+    "Factual forecast: the doses may have reacted to the outcome, "
+    "so these scores say nothing about effects."
+)
 PRINTED_COUNTS = {
     "n_diverged": "diverged episodes left out",
     "n_without_history": "episodes with no history left out",
-    "n_queries_without_history": "queries with no history scored apart: see by('no_history')",
     "n_without_truth": "queries with no true value left out",
     "n_without_queries": "episodes have no query",
     "n_failed": "episodes failed, and score the baseline's error and a miss",
@@ -41,8 +44,9 @@ class Results:
 
     Attributes:
         run: The record of what was scored and how, with `suite`, `seed`, `levels` (of the
-            quantiles), `variables` (by name), `whole_suite`, `self_reported`, `in_sample` and
-            `n_unscored_cells`. `observed_future`, `history` and `graph` say what the model saw.
+            quantiles), `variables` (by name), `sparse_variables`, `whole_suite`, `self_reported`,
+            `in_sample`, `factual` and `n_unscored_cells`. `observed_future`, `history` and `graph`
+            say what the model saw.
         _queries: For dotime's own use; read `queries`.
         _episodes: For dotime's own use; read `episodes`.
         _stage_errors: For dotime's own use; read `stages`.
@@ -75,7 +79,7 @@ class Results:
 
     @property
     def default_metric(self) -> str:
-        """The metric that ranks models. It depends on the suite and the protocol alone."""
+        """The metric that ranks models. It depends on the queries and the protocol alone."""
         return self.run.default_metric
 
     @property
@@ -91,7 +95,8 @@ class Results:
         the `scale` and `history_mean` that scaled metrics use, and the `horizon` in steps since the
         onset. `failed` marks a baseline's prediction that stands in for the model's. A model's
         quantiles are `quantile_<level>`, and its answer without the intervention `obs_prediction`.
-        `self_query` and `no_history` mark the queries that the default protocol scores apart.
+        `self_query` and `no_history` mark the queries that the default protocol scores apart, and
+        `sparse` those of a sparse variable, such as a rare event.
 
         Example:
             >>> dotime.evaluate("Zero", "demo").queries["prediction"].max()
@@ -263,7 +268,9 @@ class Results:
         lines += map(self._metric_line, self.headline)
         if run.variables:
             lines.append(f"variables scored: {first_few(run.variables, 12)}")
-        return "\n  ".join([*lines, *self._dominant_units(), *self._what_was_set_apart()])
+        lines += _how_to_read(run)
+        lines += [*self._dominant_units(), *self._without_history(), *self._what_was_set_apart()]
+        return "\n  ".join(lines)
 
     @property
     def _tables(self) -> Tables:
@@ -300,6 +307,17 @@ class Results:
                 lines.append(f"{name}: unit {unit!r} alone is {share:.0%} of the {total}")
         return lines
 
+    def _without_history(self) -> list[str]:
+        count = self.pooled["n_queries_without_history"]
+        if not count:
+            return []
+        is_apart = apart_without_history(self._queries, self.run.is_published_protocol)
+        if self._queries.select(is_apart.any()).item():
+            return [f"{count:,} queries with no history scored apart: see by('no_history')"]
+        is_all = count == self.pooled["n"]
+        which = "no query has a history" if is_all else f"{count:,} queries have no history"
+        return [f"{which}: nothing tells a model the level, and Mean and AR1 predict 0"]
+
     def _what_was_set_apart(self) -> list[str]:
         run, pooled = self.run, self.pooled
         lines = [f"{pooled[key]:,} {text}" for key, text in PRINTED_COUNTS.items() if pooled[key]]
@@ -319,6 +337,21 @@ class Results:
         return lines
 
 
+def _how_to_read(run: Record) -> list[str]:
+    lines = []
+    if run.factual:
+        lines.append(FACTUAL_NOTE)
+    if run.default_metric == "scaled_rmse":
+        lines += [
+            "scaled_rmse is the default metric, because these variables are sparse (they have two "
+            f"values, or are mostly 0): {first_few(run.sparse_variables, 12)}",
+            'an absolute error would rank "no event" above the true risk',
+        ]
+        if run.levels:
+            lines.append("this model gave quantiles, so its median is scored in place of its mean")
+    return lines
+
+
 def _conditions(run: Record) -> list[str]:
     """What a reader must know before comparing these scores with others."""
     holds = {
@@ -329,6 +362,7 @@ def _conditions(run: Record) -> list[str]:
         "repaired": run.settings["repaired"],
         "self-reported": run.self_reported,
         "in sample": run.in_sample,
+        "factual forecast": run.factual,
         "own queries": run.queries,
         "an earlier release's scale": run.scale not in (None, SCALE_VERSION),
     }

@@ -23,12 +23,13 @@ from dotime.files import atomic_file
 from dotime.interfere.stages import STAGE_COLUMNS, STAGE_ERRORS, STAGES, stage_column
 from dotime.scoring.predictions import Levels, quantile_column
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA_KEY = "dotime_results"
 # The checksum covers every byte of the file, with this in its own place.
 UNSIGNED = b"dotime-sha256:" + b"0" * 64
 # The definition of the scale. Under 1 it depended on the selection, and had no log tail.
-SCALE_VERSION = 2
+# Under 2 a unit's later histories counted too, and sparse variables had no rule of their own.
+SCALE_VERSION = 3
 SCORE_AGAIN = "score its predictions again, with dotime.score(results, suite)"
 LAST_ROW = "the last row of the history"
 
@@ -66,6 +67,7 @@ class Record:
     history: int | None = None  # the model was shown only this many last rows of it
     graph: bool = True  # the model was shown the graph and the structure's name
     variables: tuple[str, ...] = ()  # the names of those that were scored
+    sparse_variables: tuple[str, ...] = ()  # those of them that are sparse
     queries: str | None = None  # a digest of the queries, if they are not the stored ones
     whole_suite: bool | None = None  # every episode, with its stored queries
     official: bool = False  # the shards are a published release's
@@ -73,6 +75,7 @@ class Record:
     baseline: str = LAST_ROW  # what the relative metrics divide by
     self_reported: bool = False  # made elsewhere, so what the model saw is unknown
     in_sample: bool = False  # the model may have been trained on these runs
+    factual: bool = False  # doses may have reacted to the outcome, so this is only a forecast
     n_unscored_cells: int = 0  # of trajectories that were predicted, but that no query asks for
     version: str | None = None  # of dotime
     revision: str | None = None  # of the model's weights, if it states one
@@ -173,7 +176,7 @@ def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame, pl.Dat
 
 def _migrated(document: dict[str, Any], version: int, columns: list[str]) -> dict[str, Any]:
     """The record of an earlier format, as today's."""
-    if version == FORMAT_VERSION:
+    if version >= 3:  # the defaults of the later fields are right for it
         return document
     of_queries = {
         "episode",

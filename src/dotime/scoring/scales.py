@@ -2,7 +2,8 @@
 
 A scale must not depend on what is selected, or one prediction would have several scores.
 Nor may one answer set it, or a large answer would lower its own weight. So it is the spread of a
-unit's histories, with a floor for flat ones that comes from all episodes of the structure.
+unit's histories so far, with a floor for flat ones that comes from all episodes of the structure.
+Sparse variables have a rule of their own, in `sparse.py`.
 """
 
 from collections.abc import Iterator
@@ -15,11 +16,13 @@ import pyarrow as pa
 
 from dotime.core.ragged import Array, Ragged
 from dotime.progress import progress
-from dotime.scoring.histories import Histories, arm_columns, histories, spreads
+from dotime.scoring.histories import Histories, arm_columns, histories, history_ends, spreads
+from dotime.scoring.sparse import outcomes, sparse_scales
 from dotime.store.admission import Admitted
 from dotime.store.chunk import Chunk
 from dotime.store.derived import derive
-from dotime.store.reader import EpisodeReader, open_reader
+from dotime.store.index import Columns, history_rows
+from dotime.store.reader import open_reader
 from dotime.store.runs import chunk_digests
 
 FLOOR_SHARE = 0.1  # of the usual spread of the whole arm
@@ -27,7 +30,7 @@ LOG_TAIL_FROM = 10  # scales
 
 
 FROM_HISTORY = ("n_observed", "history_mean", "mean", "hold")
-FROM_SUITE = ("scale", "floor")  # known only once every episode has been read
+FROM_SUITE = ("scale", "floor", "sparse")  # known only once every episode has been read
 PER_VARIABLE = (*FROM_HISTORY, *FROM_SUITE)
 
 
@@ -35,7 +38,7 @@ class Scales:
     """A suite's file of scales, which is made if need be."""
 
     def __init__(self, suite: Admitted) -> None:
-        path = derive(suite.root, f"scales/{suite.key}-floors.arrow", partial(_write, suite))
+        path = derive(suite.root, f"scales/{suite.key}-rolling.arrow", partial(_write, suite))
         with pa.memory_map(str(path)) as file:
             self._batches = pa.ipc.open_file(file).read_all().to_batches()
         self._starts = np.cumsum([0, *map(len, self._batches)])
@@ -47,7 +50,7 @@ class Scales:
             positions = batch["scale"].offsets.to_numpy()[rows] + variables[own]
             for name, values in columns.items():
                 values[own] = batch[name].values.to_numpy()[positions]
-        return columns
+        return columns | {"sparse": columns["sparse"] > 0}
 
     def run_digests(self, episodes: Array) -> Array:
         """For ids in order, 64 bits of the digest by which a run is recognised in any suite."""
@@ -64,15 +67,16 @@ class Scales:
             yield self._batches[number], episodes[own] - self._starts[number], own
 
 
-def in_scales(distance: Array, scale: Array) -> Array:
+def in_scales(distance: Array, scale: Array, is_sparse: Array) -> Array:
     """The distance over the scale, with a log tail, so that no exploding run outweighs the rest.
 
     It rises with the distance, so a true median or quantile is still the best prediction.
+    A sparse variable has no tail, which would discount its rare events.
     """
     distance, scale = np.broadcast_arrays(distance, scale)
     with np.errstate(over="ignore"):
         scaled: Array = distance / scale
-    far = abs(scaled) > LOG_TAIL_FROM
+    far = (abs(scaled) > LOG_TAIL_FROM) & ~is_sparse
     # A difference of logs, since the quotient may have overflowed.
     log_ratio = np.log(abs(distance[far])) - np.log(LOG_TAIL_FROM * scale[far])
     scaled[far] = np.sign(distance[far]) * LOG_TAIL_FROM * (1 + log_ratio)
@@ -89,7 +93,7 @@ def _write(suite: Admitted, path: Path) -> None:
     """The scales are known only after the pass, so until then the rest waits on disk."""
     reader = open_reader(suite, suite.index)
     n_episodes, numbering = suite.starts[-1], _Numbering()
-    in_history, in_arm = [], []
+    in_history, in_arm, after_onset = [], [], []
     with TemporaryFile(dir=path.parent) as waiting:
         with (
             pa.ipc.new_stream(waiting, _schema(FROM_HISTORY)) as writer,
@@ -97,23 +101,27 @@ def _write(suite: Admitted, path: Path) -> None:
             np.errstate(all="ignore"),
         ):
             for chunk in reader.chunks(range(n_episodes)):
-                found = histories(chunk)
+                found, arms = histories(chunk), arm_columns(chunk)
                 is_live = ~chunk.rows.diverged.repeat(chunk.rows.n_vars)
                 in_history.append(np.where(is_live & (found.n_observed > 0), found.spread, np.nan))
-                in_arm.append(np.where(is_live, spreads(arm_columns(chunk)), 0))
+                in_arm.append(np.where(is_live, spreads(arms), 0))
+                after_onset.append(outcomes(chunk, arms))
                 numbering.add(chunk)
                 writer.write_batch(_batch(chunk, found))
                 advance(len(chunk))
         scales, floors = _scales_and_floors(
-            reader, numbering, np.concatenate(in_history), np.concatenate(in_arm)
+            reader.index, numbering, np.concatenate(in_history), np.concatenate(in_arm)
         )
+        with np.errstate(all="ignore"):
+            chunks = reader.chunks(range(n_episodes))
+            sparse = sparse_scales(after_onset, numbering.variables(), chunks)
+        remaining = np.stack([np.where(sparse > 0, sparse, scales), floors, sparse > 0])
         waiting.seek(0)
         with pa.ipc.new_file(str(path), _schema(PER_VARIABLE)) as writer:
             for batch in pa.ipc.open_stream(waiting):
                 offsets = batch["mean"].offsets
-                own_scales, scales = np.split(scales, [offsets[-1].as_py()])
-                own_floors, floors = np.split(floors, [offsets[-1].as_py()])
-                added = [pa.ListArray.from_arrays(offsets, own) for own in (own_scales, own_floors)]
+                own, remaining = np.split(remaining, [offsets[-1].as_py()], axis=1)
+                added = [pa.ListArray.from_arrays(offsets, values) for values in own]
                 writer.write_batch(pa.record_batch([*batch.columns, *added], _schema(PER_VARIABLE)))
 
 
@@ -148,10 +156,13 @@ class _Numbering:
             numbers += self._by_names[names]
         self._parts.append(np.array(numbers, np.int32))
 
-    def groups(self, labels: pa.Array, n_vars: Array) -> Array:
+    def variables(self) -> Array:
+        """The number of each variable of each episode."""
+        return np.concatenate(self._parts)
+
+    def groups(self, labels: Array, n_vars: Array) -> Array:
         """For each variable of each episode, a number for it together with the episode's label."""
-        of_episode = labels.fill_null("").dictionary_encode().indices.to_numpy().astype(np.int64)
-        pairs = of_episode.repeat(n_vars) * len(self._numbers) + np.concatenate(self._parts)
+        pairs = labels.repeat(n_vars) * len(self._numbers) + self.variables()
         return np.unique(pairs, return_inverse=True)[1]
 
     def _numbered(self, names: tuple[str | None, ...]) -> list[int]:
@@ -161,18 +172,44 @@ class _Numbering:
 
 
 def _scales_and_floors(
-    reader: EpisodeReader, numbering: _Numbering, in_history: Array, in_arm: Array
+    index: Columns, numbering: _Numbering, in_history: Array, in_arm: Array
 ) -> tuple[Array, Array]:
     """From the spreads of each episode's variables. A history's is NaN if it does not count."""
-    index = reader.index
-    by_unit = numbering.groups(index.arrow("unit"), index.n_vars)
-    counts = np.bincount(by_unit, ~np.isnan(in_history))
-    totals = np.bincount(by_unit, np.where(np.isnan(in_history), 0, in_history))
-    unit_spread = totals / counts.clip(min=1)
-    by_structure = numbering.groups(index.arrow("structure"), index.n_vars)
+    units, structures = (label_numbers(index, name) for name in ("unit", "structure"))
+    by_unit = numbering.groups(units * (structures.max() + 1) + structures, index.n_vars)
+    # Among histories that end at one time, as where the clock counts from the onset, a longer one
+    # may still hold the answers of a shorter one.
+    n_history = history_rows(index)
+    times = np.unique(history_ends(index, n_history), return_inverse=True)[1]
+    ends = np.unique(times * (n_history.max() + 1) + n_history, return_inverse=True)[1]
+    unit_spread = _means_so_far(by_unit, ends.repeat(index.n_vars), in_history)
+    by_structure = numbering.groups(structures, index.n_vars)
     usual_spread = _positive_medians(by_structure, in_arm)
     floors = FLOOR_SHARE * usual_spread[by_structure]
-    return floored(unit_spread[by_unit], floors), floors
+    return floored(unit_spread, floors), floors
+
+
+def label_numbers(rows: Columns, name: str) -> Array:
+    """A column of text as numbers from 0, which are equal where the texts are."""
+    encoded = rows.arrow(name).fill_null("").dictionary_encode()
+    return np.asarray(encoded.indices.to_numpy(), np.int64)
+
+
+def _means_so_far(groups: Array, ends: Array, values: Array) -> Array:
+    """For each value, the mean of those in its group that end no later. NaN does not count."""
+    n_ends = ends.max() + 1
+    pairs, pair_of_value = np.unique(groups * n_ends + ends, return_inverse=True)
+    is_known, group_of_pair = ~np.isnan(values), pairs // n_ends
+    counts = np.bincount(pair_of_value, is_known)
+    totals = np.bincount(pair_of_value, np.where(is_known, values, 0))
+    # Running sums within each group, by doubling the reach. Differences of one running sum over
+    # all groups would lose a small variable beside a large one.
+    reach = 1
+    while (is_same := group_of_pair[reach:] == group_of_pair[:-reach]).any():
+        for sums in (counts, totals):
+            sums[reach:] += np.where(is_same, sums[:-reach], 0)
+        reach *= 2
+    return np.asarray(totals / counts.clip(min=1))[pair_of_value]
 
 
 def _positive_medians(groups: Array, values: Array) -> Array:

@@ -26,6 +26,20 @@ Key: TypeAlias = str | pl.Expr
 
 # With no intervention, the history ends at the first query.
 HORIZON = col("step") - col("onset_step").fill_null(col("step").min().over("episode"))
+# Of a query that has an answer, which the Problem does not give away.
+IS_OPEN = col("y_true").is_not_null() & ~col("self_query")
+
+
+def apart_without_history(queries: pl.DataFrame, is_published: bool) -> pl.Expr:
+    """Of a query that is not pooled because its variable was never observed before.
+
+    Nothing tells a model its level, so its error would swamp the others'. If no query has a
+    history, all of them count.
+    """
+    if is_published or "no_history" not in queries:  # earlier releases lack the column
+        return pl.lit(False)
+    some_have_history = queries.select((IS_OPEN & ~col("no_history")).any()).item()
+    return col("no_history") & bool(some_have_history)
 
 
 class UnitSums:
@@ -140,8 +154,8 @@ class Tables:
         is_scored = col("y_true").is_not_null()
         if "self_query" not in cells and not self.record.is_published_protocol:
             is_scored &= ~col("self_query")
-        if "no_history" not in cells and "no_history" in self.queries:  # earlier releases lack it
-            is_scored &= ~col("no_history")
+        if "no_history" not in cells:
+            is_scored &= ~apart_without_history(self.queries, self.record.is_published_protocol)
         scored = self.queries.select(is_scored).to_series().to_numpy()
         # A stage's errors count even where no query does.
         has_stages = any(metric.stage for metric in metrics)

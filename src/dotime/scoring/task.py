@@ -22,6 +22,7 @@ from dotime.scoring.predictions import Predictions, median, quantile_column
 from dotime.scoring.results import Results
 from dotime.scoring.results_file import Record, stage_table
 from dotime.scoring.scales import FROM_HISTORY, Scales, floored
+from dotime.scoring.sums import IS_OPEN, apart_without_history
 from dotime.store.admission import admit
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of, suite_over
 from dotime.version import VERSION
@@ -33,8 +34,6 @@ Protocol: TypeAlias = Literal["default", "published"]
 KEPT_COLUMNS = [
     name for name in EPISODE_COLUMNS if name not in ("effect", "self_query", "metadata")
 ]
-# Of a query that has an answer, which the Problem does not give away.
-IS_OPEN = col("y_true").is_not_null() & ~col("self_query")
 NEARLY_ALL = 0.95  # of the episodes; a few may be too short to show that they share their noise
 
 
@@ -43,9 +42,9 @@ def check_arms(both_arms: bool, observed_future: bool) -> None:
         raise UsageError("both_arms asks for the observational arm, which observed_future shows")
 
 
-def _wholly_without_history(queries: pl.DataFrame) -> pl.Series:
+def _wholly_without_history(queries: pl.DataFrame, is_apart: pl.Expr) -> pl.Series:
     """The episodes that have nothing left to score. A model is not asked about them."""
-    if not queries["no_history"].any():
+    if not queries.select(is_apart.any()).item():
         return queries["episode"].clear()
     by_episode = queries.filter(IS_OPEN).group_by("episode").agg(col("no_history").all())
     return by_episode.filter("no_history")["episode"]
@@ -59,7 +58,8 @@ class Task:
         episodes: Those that count. The default protocol leaves out the diverged ones, and those
             with no history.
         queries: A row for each query of `episodes`, with its true values, its scale, and the
-            predictions of Mean (`mean`) and of AR1 (`hold`). `no_history` sets a query apart.
+            predictions of Mean (`mean`) and of AR1 (`hold`). `no_history` says that its
+            variable was never observed before, and `sparse` that the variable is sparse.
     """
 
     def __init__(
@@ -92,8 +92,9 @@ class Task:
 
         self._scales = Scales(stored)
         queries = self._with_references(self._asked())
-        queries = queries.with_columns(no_history=self._lacks_history(queries))
-        left_out = _wholly_without_history(queries)
+        queries = queries.with_columns(no_history=IS_OPEN & (col("n_observed") == 0))
+        self.is_apart = apart_without_history(queries, self._is_published)
+        left_out = _wholly_without_history(queries, self.is_apart)
         self._n_without_history = len(left_out)
         has_history = ~col("episode").is_in(left_out.implode())
         self.queries = queries.filter(has_history).drop("n_observed")
@@ -159,6 +160,7 @@ class Task:
             history=source.history,
             graph=source.graph,
             variables=self._variable_names(),
+            sparse_variables=self._sparse_names(),
             whole_suite=has_every_episode and not source.questions,
             official=source.stored.official,
             levels=predictions.levels,
@@ -171,7 +173,10 @@ class Task:
         stated: list[str | None] = self.all_episodes["default_metric"].unique().to_list()
         if len(stated) == 1 and stated[0]:
             return stated[0]
-        return "rmse" if self._is_published else "scaled_mae"
+        if self._is_published:
+            return "rmse"
+        is_sparse = self._scored().select(col("sparse").any()).collect().item()
+        return "scaled_rmse" if is_sparse else "scaled_mae"
 
     def _asked(self) -> pl.DataFrame:
         """A row for each query, with its true values. One that is not finite is null."""
@@ -222,24 +227,15 @@ class Task:
             found = histories(chunk)
             scales = floored(found.spread[in_chunk], columns["floor"][positions])
             has_moved = found.n_observed[in_chunk] != columns["n_observed"][positions]
+            has_moved &= ~columns["sparse"][positions]  # whose scale no history sets
             columns["scale"][positions[has_moved]] = scales[has_moved]
             for name in FROM_HISTORY:
                 columns[name][positions] = getattr(found, name)[in_chunk]
 
-    def _lacks_history(self, queries: pl.DataFrame) -> pl.Expr:
-        """Of a query whose variable was never observed before, unless all are so.
-
-        Nothing tells a model its level, so its error would swamp the others'.
-        """
-        is_seen = col("n_observed") > 0
-        if self._is_published or not queries.select((IS_OPEN & is_seen).any()).item():
-            return pl.lit(False)
-        return IS_OPEN & ~is_seen
-
     def _scored(self) -> pl.LazyFrame:
         """The queries whose errors are pooled."""
         is_scored = col("y_true").is_not_null() if self._is_published else IS_OPEN
-        return self.queries.lazy().filter(is_scored, ~col("no_history"))
+        return self.queries.lazy().filter(is_scored & ~self.is_apart)
 
     def _shares_noise(self) -> bool:
         """Whether the direction of the effect stands for `dir_acc`."""
@@ -253,17 +249,24 @@ class Task:
         is_shared = is_shared.filter(self.episodes["episode"].is_in(scored.implode()))
         return bool(is_shared.any() and is_shared.sum() >= NEARLY_ALL * len(is_shared))
 
-    def _variable_names(self) -> tuple[str, ...]:
-        """Of those that are scored, by position. Empty if none has a name."""
-        scored = self._scored().select("episode", "var")
+    @cached_property
+    def _variables(self) -> pl.DataFrame:
+        """Those that are scored, by position: their `name`, a `label` for it, and `sparse`."""
+        scored = self._scored().select("episode", "var", "sparse")
         nodes = scan_index(self.source).select("episode", "node_names")
         name = col("node_names").list.get(col("var"), null_on_oob=True)
-        distinct = scored.join(nodes, on="episode").select("var", name=name).unique()
-        variables = distinct.sort("var", "name").collect()
-        if not variables["name"].count():
+        distinct = scored.join(nodes, on="episode").select("var", "sparse", name=name).unique()
+        label = pl.coalesce("name", pl.format("var {}", "var"))
+        return distinct.sort("var", "name").with_columns(label=label).collect()
+
+    def _variable_names(self) -> tuple[str, ...]:
+        """Empty if none has a name."""
+        if not self._variables["name"].count():
             return ()
-        names = variables.select(pl.coalesce("name", pl.format("var {}", "var")))
-        return tuple(names.to_series().unique(maintain_order=True))
+        return tuple(self._variables["label"].unique(maintain_order=True))
+
+    def _sparse_names(self) -> tuple[str, ...]:
+        return tuple(self._variables.filter("sparse")["label"].unique(maintain_order=True))
 
     def _answers(self, predictions: Predictions) -> dict[str, Any]:
         """Where the model gave no answer the baseline's stands in, and `failed` says so."""
