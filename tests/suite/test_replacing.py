@@ -11,10 +11,10 @@ import pytest
 import dotime
 from dotime.files import staging_folder
 from dotime.format import writer
+from dotime.places import folder as folder_place
+from dotime.places.replacement import publish
 from dotime.store import indexing, reader
 from dotime.suite import inventory
-from dotime.writing import creation
-from dotime.writing.replacement import publish
 from tests.support import python_command, snapshot
 
 pytestmark = pytest.mark.slow
@@ -100,7 +100,9 @@ def once_after(monkeypatch, module, name, act, *, before=False):
 
 
 def test_a_save_never_returns_the_next_writers_suite(demo, tmp_path, monkeypatch):
-    once_after(monkeypatch, creation, "publish", lambda: demo[2:4].save(tmp_path, overwrite=True))
+    once_after(
+        monkeypatch, folder_place, "publish", lambda: demo[2:4].save(tmp_path, overwrite=True)
+    )
     saved = demo[:2].save(tmp_path)
     with pytest.raises(dotime.DataError, match="was replaced"):
         saved.query("FROM queries")

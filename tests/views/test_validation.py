@@ -7,7 +7,7 @@ import dotime
 from dotime.format import shards
 from dotime.format.contracts import Effects, IndexRows, Observations
 from dotime.format.report import Report
-from dotime.store import admission
+from dotime.places import Folder
 from dotime.views.scans import scan_index
 from tests.support import row, write_release
 
@@ -129,7 +129,7 @@ def test_each_shard_is_hashed_once_whether_or_not_it_was_opened(tmp_path, monkey
 
 def test_damage_to_a_shard_that_left_its_stamps_alone_is_found(tmp_path, monkeypatch):
     stored = dotime.open_suite(write_release(tmp_path, [row(0)], [row(1)])).source.stored
-    monkeypatch.setattr(admission, "suite_stamps", lambda *_: stored.stamps)
+    monkeypatch.setattr(Folder, "stamps", lambda *_: stored.stamps)
     with (tmp_path / "shard-0001.parquet").open("r+b") as damaged:
         damaged.seek(40)
         damaged.write(b"\xff" * 100)

@@ -1,1 +1,1 @@
-"""Suites on disk: the cache, downloads, admission, the index and the array copies."""
+"""Reading stored suites: the cache, admission, the index and the array copies."""

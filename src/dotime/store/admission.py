@@ -19,20 +19,17 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from dotime.errors import DataError
-from dotime.files import digest, require_utf8, scratch, stamp
-from dotime.format.first_release import (
-    is_from_first_release,
-    restore_interrupted,
-)
+from dotime.files import digest, scratch
+from dotime.format.first_release import is_from_first_release
 from dotime.format.manifest import (
     MANIFEST,
     STRUCTURE_ALIASES,
     Manifest,
     manifest_text,
     parse_manifest,
-    read_manifest,
 )
-from dotime.format.suite_folder import read_steadily, suite_stamps
+from dotime.places import Place
+from dotime.places.remote import is_offline
 from dotime.published import errata
 from dotime.published.generators import origin_of
 from dotime.published.registry import Release, SuiteMetadata, release_claimed, version_history
@@ -47,8 +44,7 @@ from dotime.store.derived import (
     writable_derived,
     write_derived,
 )
-from dotime.store.places import Place, Remote, is_offline
-from dotime.store.shard_files import ShardFiles, fetch_manifest, shard_files
+from dotime.store.shard_files import ShardFiles, shard_files
 from dotime.workers import look_ahead
 
 CARRIED = "-carried"  # ends the key of an index that came with its suite
@@ -117,7 +113,7 @@ class Admitted:
 
     @property
     def is_remote(self) -> bool:
-        return isinstance(self.folder, Remote)
+        return self.folder.is_remote
 
     @cached_property
     def starts(self) -> list[int]:
@@ -131,8 +127,7 @@ class Admitted:
     @property
     def release(self) -> Release | None:
         """The publication that this suite's name claims."""
-        folder = self.folder if isinstance(self.folder, Path) else self.root
-        return release_claimed(folder, self.manifest)
+        return release_claimed(self.folder.path or self.root, self.manifest)
 
     @property
     def official(self) -> bool:
@@ -200,28 +195,21 @@ class Admitted:
         return readmit, (self.folder, root, self.repair, self.fingerprint)
 
     def _is_unchanged(self, shard: int | None = None) -> bool:
-        if isinstance(self.folder, Remote):
-            return True  # its shards are asked for by their md5s
         if shard is None:
-            return self.stamps == suite_stamps(self.folder, self.manifest)
-        return self.stamps[1 + shard] == stamp(self.folder / self.manifest.shards[shard].file)
+            return self.stamps == self.folder.stamps(self.manifest)
+        return self.folder.is_shard_unchanged(self.manifest, self.stamps, shard)
 
 
 def admit(folder: Place, root: Path, *, repair: bool = True) -> Admitted:
-    if isinstance(folder, Remote):
-        return _admit(folder, root, repair, manifest_at(folder, root))
-    require_utf8(folder)
-    restore_interrupted(folder)
-    return read_steadily(folder, lambda: _admit(folder, root, repair, read_manifest(folder)))
+    return folder.read_steadily(lambda: _admit(folder, root, repair, manifest_at(folder, root)))
 
 
 def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) -> Admitted:
     """The suite that was opened before, here or in another process."""
     root = root or cache_root()
-    if isinstance(folder, Remote):
-        known = _kept_manifest(folder, root)
-        if known and _fingerprint([shard.md5 for shard in known.shards]) == fingerprint:
-            return _admit(folder, root, repair, known)
+    known = _kept_manifest(folder, root)
+    if known and _fingerprint([shard.md5 for shard in known.shards]) == fingerprint:
+        return _admit(folder, root, repair, known)
     admitted = admit(folder, root, repair=repair)
     if admitted.fingerprint != fingerprint:
         raise _replaced(folder)
@@ -229,21 +217,19 @@ def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) ->
 
 
 def manifest_at(folder: Place, root: Path) -> Manifest:
-    """A remote one is fetched each time, and kept for when requests are forbidden."""
-    if isinstance(folder, Path):
-        return read_manifest(folder)
+    """Read a suite's manifest. The cache keeps a copy of a remote one, for use offline."""
     known = _kept_manifest(folder, root)
     if known and is_offline():
         return known
-    manifest = fetch_manifest(folder)
-    if manifest != known:
+    manifest = folder.read_manifest()
+    if folder.is_remote and manifest != known:
         path = writable_derived(root, _manifest_name(folder))
         write_derived(path, lambda draft: draft.write_text(manifest_text(manifest.document)))
     return manifest
 
 
 def _admit(folder: Place, root: Path, repair: bool, manifest: Manifest) -> Admitted:
-    stamps = stamps_at(folder, manifest)
+    stamps = folder.stamps(manifest)
     for receipt in _kept(root, _receipt_name(folder, repair)):
         recorded = json.loads(receipt)
         if [recorded["manifest"], recorded["stamps"]] == [digest(manifest.document), stamps]:
@@ -253,10 +239,6 @@ def _admit(folder: Place, root: Path, repair: bool, manifest: Manifest) -> Admit
                 return Admitted(folder, root, repair, manifest, stamps, *found)
     files = shard_files(folder, manifest, root)
     return record_admission(files, repair, stamps, first_open(files, repair=repair))
-
-
-def stamps_at(folder: Place, manifest: Manifest) -> list[list[int]]:
-    return suite_stamps(folder, manifest) if isinstance(folder, Path) else []
 
 
 def record_admission(
@@ -286,7 +268,7 @@ def first_open(
     """
     from dotime.store import indexing
 
-    manifest, stamps = files.manifest, stamps_at(files.place, files.manifest)
+    manifest, stamps = files.manifest, files.place.stamps(files.manifest)
     counts, extended = files.layout()
     verified: dict[int, str] = {}
 
@@ -295,14 +277,10 @@ def first_open(
             verified[shard] = files.verify(shard, path)
 
     def verify_the_rest() -> None:
-        if isinstance(files.place, Path):
-            threads = indexing.reading_threads()
-            checks = look_ahead(
-                lambda pair: verify(*pair), enumerate(files), threads=threads, ahead=threads
-            )
-            list(checks)
+        threads, shards = indexing.reading_threads(), files.to_verify()
+        list(look_ahead(lambda pair: verify(*pair), shards, threads=threads, ahead=threads))
         # The md5s and the index come from separate reads, which must have met the same bytes.
-        if stamps_at(files.place, manifest)[1:] != stamps[1:]:
+        if files.place.stamps(manifest)[1:] != stamps[1:]:
             raise DataError(
                 f"{files.place}: its shards changed while they were read; open it again"
             )
@@ -383,9 +361,9 @@ def _kept(root: Path, name: str) -> Iterator[bytes]:
                 yield path.read_bytes()
 
 
-def _kept_manifest(remote: Remote, root: Path) -> Manifest | None:
-    for content in _kept(root, _manifest_name(remote)):
-        return parse_manifest(content, remote / MANIFEST)
+def _kept_manifest(place: Place, root: Path) -> Manifest | None:
+    for content in _kept(root, _manifest_name(place)):
+        return parse_manifest(content, place / MANIFEST)
     return None
 
 
@@ -393,13 +371,12 @@ def _index_name(key: str) -> str:
     return f"index/{key}.parquet"
 
 
-def _manifest_name(remote: Remote) -> str:
-    return f"manifests/{digest(str(remote))}.json"
+def _manifest_name(place: Place) -> str:
+    return f"manifests/{digest(place.key)}.json"
 
 
-def _receipt_name(folder: Place, repair: bool) -> str:
-    place = folder.resolve() if isinstance(folder, Path) else folder
-    return f"receipts/{digest(DECODING_VERSION, str(place), repair)}.json"
+def _receipt_name(place: Place, repair: bool) -> str:
+    return f"receipts/{digest(DECODING_VERSION, place.key, repair)}.json"
 
 
 def _fingerprint(md5s: list[Any]) -> str:

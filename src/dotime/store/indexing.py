@@ -25,12 +25,12 @@ from dotime.format.first_release import (
 )
 from dotime.format.rows import RowError
 from dotime.format.shards import ARMS, read_narrowed
+from dotime.places.remote import AccessError
 from dotime.progress import progress
 from dotime.published.conventions import Conventions
 from dotime.store.decoding import DECODED, EpisodeError, decode
 from dotime.store.derived import checksum
 from dotime.store.index import INDEX, with_column
-from dotime.store.places import AccessError
 from dotime.store.shard_files import ShardFiles
 from dotime.workers import look_ahead, usable_cores
 

@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
-from dotime.errors import DataError, DownloadError, NotFoundError
-from dotime.format.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, parse_manifest
+from dotime.errors import DataError, DownloadError
+from dotime.format.manifest import MANIFEST, Manifest
+from dotime.places import Place
+from dotime.places.remote import Remote
 from dotime.store.derived import DERIVED, derive, mark_used
-from dotime.store.places import Place, Remote
 from dotime.store.quota import REMOTE, Claim
 from dotime.workers import look_ahead
 
@@ -31,7 +32,7 @@ class ShardFiles:
                 yield path
 
     def name(self, shard: int) -> str:
-        return str(self.place / self.manifest.shards[shard].file)
+        return self.place / self.manifest.shards[shard].file
 
     @contextmanager
     def opened(self, shard: int) -> Iterator[Path]:
@@ -55,8 +56,12 @@ class ShardFiles:
 
         return verify_md5(path, self.manifest.shards[shard].md5)
 
+    def to_verify(self) -> Iterable[tuple[int, Path]]:
+        """The shards whose md5s the first open must check, with their numbers."""
+        return enumerate(self)
+
     def copy_index(self, name: str, to: Path, check: Callable[[Path], object]) -> None:
-        shutil.copyfile(str(self.place / name), to)
+        shutil.copyfile(self.place / name, to)
         check(to)
 
 
@@ -94,6 +99,9 @@ class RemoteShardFiles(ShardFiles):
 
     def verify(self, shard: int, path: Path) -> str:
         return str(self.manifest.shards[shard].md5)  # which it was checked against on arrival
+
+    def to_verify(self) -> Iterable[tuple[int, Path]]:
+        return ()
 
     def copy_index(self, name: str, to: Path, check: Callable[[Path], object]) -> None:
         self.place.download(name, to, check)
@@ -143,20 +151,5 @@ class RemoteShardFiles(ShardFiles):
 
 
 def shard_files(place: Place, manifest: Manifest, root: Path) -> ShardFiles:
-    kind = RemoteShardFiles if isinstance(place, Remote) else ShardFiles
+    kind = RemoteShardFiles if place.is_remote else ShardFiles
     return kind(place, manifest, root)
-
-
-def fetch_manifest(remote: Remote) -> Manifest:
-    try:
-        content = remote.read(MANIFEST, limit=MAX_MANIFEST_BYTES + 1)
-    except FileNotFoundError:
-        raise NotFoundError(f"{remote} is not a suite: it has no {MANIFEST}") from None
-    manifest = parse_manifest(content, remote / MANIFEST)
-    for shard in manifest.shards:
-        if shard.n_episodes is None or not (shard.md5 or "").isalnum():
-            raise DataError(
-                f"{remote / MANIFEST}: {shard.file} needs its md5 and n_episodes to be read from "
-                "a URL; copy the folder to this machine instead"
-            )
-    return manifest

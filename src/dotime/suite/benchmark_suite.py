@@ -81,7 +81,7 @@ class BenchmarkSuite:
     def path(self) -> Path | str:
         """The suite's folder, or its URL without any credentials."""
         folder = self.source.stored.folder
-        return folder if isinstance(folder, Path) else str(folder)
+        return folder.path or str(folder)
 
     @property
     def ids(self) -> Sequence[int]:

@@ -11,8 +11,8 @@ from dotime.errors import UsageError
 from dotime.files import StrPath
 from dotime.format.writer import Content
 from dotime.importers.arrays import read_arrays
+from dotime.places import place_of
 from dotime.store.cache import cache_root
-from dotime.store.places import place_of
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.suite.saving import SuiteLabels
@@ -76,7 +76,9 @@ def build(
     if not callable(make):
         raise UsageError(f"make must be a function of the part, not {type(make).__name__}")
     place = place_of(out)
-    labels = SuiteLabels(name or default_name(place), version, license, description)
+    labels = SuiteLabels(
+        name or default_name(place.path or str(place)), version, license, description
+    )
     job = Job(
         make=partial(_content, make),
         values=_values(parts),

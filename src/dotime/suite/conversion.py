@@ -12,8 +12,8 @@ from dotime.files import StrPath
 from dotime.format.manifest import folder_name, is_suite_folder
 from dotime.importers.arrays import read_arrays
 from dotime.importers.choice import import_paths
+from dotime.places import Folder, place_of
 from dotime.store.cache import cache_root
-from dotime.store.places import place_of
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.tables.keys import listed
@@ -88,7 +88,7 @@ def convert(
         raise UsageError("name at least one file, folder or archive to convert")
     root = cache_root(cache_dir)
     name = name or (default_name(paths[0]) if len(paths) == 1 else "converted")
-    in_cache = root / folder_name(name, version)
+    in_cache = Folder(root / folder_name(name, version))
     destination = in_cache if out is None else place_of(out)
     options = _given(
         interventions=interventions,

@@ -11,8 +11,8 @@ from dotime.files import StrPath, new_files, require_utf8
 from dotime.importers.exported_limits import footer_of
 from dotime.interfere.episodes import write_files
 from dotime.interrupts import plain_interrupts
+from dotime.places import place_of
 from dotime.progress import progress
-from dotime.store.places import place_of
 from dotime.suite.hub import write_upload
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
@@ -58,9 +58,10 @@ def export(
     """
     if to not in FORMATS:
         raise unknown("format", to, FORMATS)
-    folder = place_of(out)
-    if not isinstance(folder, Path):
-        raise UsageError(f"export writes a local folder, not {folder}; `save` can write to a URL")
+    place = place_of(out)
+    folder = place.path
+    if folder is None:
+        raise UsageError(f"export writes a local folder, not {place}; `save` can write to a URL")
     require_utf8(folder)
     if to == "hub":
         if views:

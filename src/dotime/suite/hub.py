@@ -15,14 +15,15 @@ from dotime.errors import DataError, UsageError, first_few
 from dotime.files import staging_folder
 from dotime.format.manifest import CARRIED_INDEX, MANIFEST, manifest_text, read_manifest
 from dotime.format.shards import md5_of
+from dotime.places import Folder
+from dotime.places.replacement import publish
 from dotime.progress import progress
 from dotime.store.admission import Admitted, forget
 from dotime.store.indexing import copy_carried_index
 from dotime.suite import cards
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.views.source import Source
-from dotime.writing.creation import Destination, drafting
-from dotime.writing.replacement import publish
+from dotime.writing.creation import Destination
 
 CARD_FILES = (cards.CARD, cards.CROISSANT)
 UNFINISHED = ".dotime-export"  # marks a folder as an export while it has no cards
@@ -39,7 +40,7 @@ def write_upload(suite: BenchmarkSuite, folder: Path, *, overwrite: bool) -> Non
         raise UsageError(f"there is no episode of {stored} to export")
     _check_destination(folder, stored, overwrite=overwrite)
     contents = cards.contents_of(suite.source)
-    with drafting(folder) as draft:
+    with Folder(folder).draft() as draft:
         staged = draft.folder / "upload"
         if _can_be_copied(suite.source):
             _copy_files(stored.current(), staged)
@@ -60,11 +61,11 @@ def write_upload(suite: BenchmarkSuite, folder: Path, *, overwrite: bool) -> Non
 
 def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> None:
     """Only an earlier export may be replaced: any other suite could be the only copy."""
-    Destination(folder, original.root, overwrite=True).check(original.manifest.name)
+    Destination(Folder(folder), original.root, overwrite=True).check(original.manifest.name)
     if not (folder / MANIFEST).exists():
         return
     manifest = read_manifest(folder)
-    if folder == original.folder:
+    if folder == original.folder.path:
         raise UsageError(f"{folder} is the suite that is being exported; choose another folder")
     has_cards = bool(manifest.dotime) and (folder / cards.CROISSANT).exists()
     if not has_cards and not (folder / UNFINISHED).exists():

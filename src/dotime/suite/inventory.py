@@ -17,11 +17,12 @@ from dotime.format.first_release import (
 )
 from dotime.format.manifest import folder_name, read_manifest
 from dotime.format.suite_folder import missing_files, read_steadily
+from dotime.places import Folder
+from dotime.places.replacement import remove_leftovers
 from dotime.published.registry import DOWNLOADS, find_release, release_claimed, releases
 from dotime.store import cache
 from dotime.store.admission import forget
 from dotime.store.derived import DERIVED, delete_derived, derived_in, is_sound
-from dotime.writing.replacement import remove_leftovers
 
 
 class Entry(NamedTuple):
@@ -132,7 +133,7 @@ def _delete(folder: Path) -> int:
 
 
 def remove(entry: Entry, root: Path) -> None:
-    forget(entry.folder, root)
+    forget(Folder(entry.folder), root)
     discard(previous_copy(entry.folder))
     discard(root / DOWNLOADS / entry.folder.name)
     if entry.folder.is_symlink():

@@ -14,10 +14,10 @@ from dotime.format.first_release import (
 )
 from dotime.format.manifest import MANIFEST
 from dotime.format.suite_folder import missing_files
+from dotime.places import Folder, Place, is_url, place_of
 from dotime.published.registry import available_suites, get_release, release_in, releases
 from dotime.store import cache
 from dotime.store.admission import admit
-from dotime.store.places import Place, Remote, is_url, place_of
 from dotime.suite import on_demand
 from dotime.views.source import Source
 
@@ -39,7 +39,7 @@ def find_folder(reference: StrPath, root: Path) -> Place:
     name, _, version = reference.partition("@")
     folder = find_cached(name, version or "latest", root)
     if folder:
-        return folder
+        return Folder(folder)
     if Path(reference).name != reference or Path(reference).exists():
         return folder_at(reference, root)
     raise not_cached(name, version or "latest", root)
@@ -75,12 +75,13 @@ def not_cached(name: str, version: str, root: Path) -> NotFoundError:
     return unknown("suite", name, [on_demand.DEMO, *available_suites(), *(s.name for s in local)])
 
 
-def admit_whole(folder: Place, root: Path, *, repair: bool = True) -> Source:
+def admit_whole(place: Place, root: Path, *, repair: bool = True) -> Source:
     """Open a suite. If a downloaded one is damaged, the error says how to fetch it again."""
     try:
-        return Source.whole(admit(folder, root, repair=repair))
+        return Source.whole(admit(place, root, repair=repair))
     except DataError as error:
-        if isinstance(folder, Remote) or folder.parent != root:
+        folder = place.path
+        if folder is None or folder.parent != root:
             raise
         release = release_in(folder.name)
         if release is None:
@@ -90,9 +91,11 @@ def admit_whole(folder: Place, root: Path, *, repair: bool = True) -> Source:
 
 
 def folder_at(reference: StrPath, root: Path) -> Place:
-    path = place_of(reference)
-    if isinstance(path, Remote):
-        return path
+    place = place_of(reference)
+    return Folder(_suite_folder(place.path, root)) if place.path else place
+
+
+def _suite_folder(path: Path, root: Path) -> Path:
     restore_interrupted(path)
     if not path.exists():
         raise NotFoundError(f"{path}: no such file or folder")

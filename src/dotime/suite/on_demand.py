@@ -14,7 +14,6 @@ from dotime.files import digest, human_size, stamp
 from dotime.format.manifest import MANIFEST, MAX_MANIFEST_BYTES, parse_manifest
 from dotime.importers.choice import files_to_open, import_paths
 from dotime.store.derived import derive_folder
-from dotime.store.places import Place, Remote
 from dotime.tables.file_kinds import table_stem
 
 DEMO, DEMO_VERSION, DEMO_EPISODES = "demo", "1.0.0", 200
@@ -92,9 +91,10 @@ def _unzip(archive: zipfile.ZipFile, inside: PurePosixPath, folder: Path) -> Non
             shutil.copyfileobj(packed, file)
 
 
-def default_name(source: Place) -> str:
-    if isinstance(source, Remote):
-        stem = str(source).rpartition("/")[2]
+def default_name(source: Path | str) -> str:
+    """Name a suite after a path or a URL."""
+    if isinstance(source, str):
+        stem = source.rpartition("/")[2]
     else:
         stem = table_stem(source) if source.is_file() else source.name
     return re.sub(r"[\\@\x00-\x1f]", "_", stem).lstrip(".")[:100] or "converted"

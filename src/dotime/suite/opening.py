@@ -3,9 +3,9 @@
 from dotime.files import StrPath
 from dotime.format.manifest import folder_name
 from dotime.format.suite_folder import missing_files
+from dotime.places import Folder, is_url
 from dotime.published.registry import find_release, get_release, releases
 from dotime.store.cache import cache_root, cached_suites
-from dotime.store.places import is_url
 from dotime.suite import locate
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 
@@ -59,7 +59,7 @@ def load_benchmark(
         if found is None:
             raise locate.not_cached(name, version, root)
         folder = found
-    return suite_over(locate.admit_whole(folder, root, repair=repair))
+    return suite_over(locate.admit_whole(Folder(folder), root, repair=repair))
 
 
 def open_suite(

@@ -17,12 +17,12 @@ from dotime.files import StrPath, scratch
 from dotime.format.manifest import folder_name
 from dotime.format.shards import BATCH_BYTES, SCHEMA
 from dotime.format.writer import RowBatches
+from dotime.places import place_of
 from dotime.published import errata
 from dotime.published.registry import SuiteMetadata, find_release
 from dotime.store.admission import Admitted
 from dotime.store.cache import cache_root
 from dotime.store.chunk import Chunk
-from dotime.store.places import place_of
 from dotime.store.reader import EpisodeReader
 from dotime.views.source import Source
 from dotime.writing.creation import SOURCE_EPISODE, Destination, create_suite, create_temporary

@@ -18,28 +18,26 @@ import pyarrow as pa
 
 from dotime.core.ragged import Array
 from dotime.errors import UsageError
-from dotime.files import StrPath, require_utf8
+from dotime.files import StrPath
 from dotime.forks import require_polars
 from dotime.format.contracts import IndexRows, ReleaseRows, Schema1Rows
 from dotime.format.manifest import Manifest
 from dotime.format.report import Report
 from dotime.format.shards import ARMS, read_batches
-from dotime.format.suite_folder import read_steadily
 from dotime.format.view_columns import view_named
+from dotime.places import Place, is_url, place_of
 from dotime.progress import progress
 from dotime.store.admission import (
     carried_index,
     first_open,
     manifest_at,
     record_admission,
-    stamps_at,
 )
 from dotime.store.cache import cache_root
 from dotime.store.decoding import EpisodeError, wrong_answers
 from dotime.store.derived import delete_derived, distrust_earlier_checks
 from dotime.store.index import IndexFile
 from dotime.store.indexing import Decoded, read_summary, reading_threads, write_index
-from dotime.store.places import Place, is_url, place_of
 from dotime.store.shard_files import ShardFiles, shard_files
 from dotime.suite.locate import SuiteLike, find_cached, find_folder, source_of
 from dotime.suite.view_validation import check_views, validate_files, validate_frame, view_files
@@ -137,17 +135,14 @@ def _validate_suite(suite: SuiteLike, root: Path) -> Report:
         stored = part.stored.current()
         return _validate(place, stored.root, stored.manifest, repair=stored.repair, part=part)
 
-    if not isinstance(place, Path):
-        return check()
-    require_utf8(place)
-    return read_steadily(place, check)
+    return place.read_steadily(check)
 
 
 def _validate(
     place: Place, root: Path, manifest: Manifest, *, repair: bool, part: Source | None
 ) -> Report:
     """Rule failures are reported. A file that cannot be read at all raises DataError."""
-    files, stamps = shard_files(place, manifest, root), stamps_at(place, manifest)
+    files, stamps = shard_files(place, manifest, root), place.stamps(manifest)
     checks = _Checks(files, part)
     try:
         found = first_open(files, repair=repair, make_index=checks.write_index, use_carried=False)

@@ -1,16 +1,9 @@
-"""Writing a suite: each shard is checked, decoded and stored on its own, and the manifest is last.
-
-A folder is filled aside and then put in place. An object store cannot rename, so there the shards
-go straight to the suite's URL, under names made from their content, and it is the manifest's
-arrival that makes them a suite.
-"""
+"""Writing a suite: each shard is checked, decoded and stored on its own, then the manifest."""
 
 import hashlib
-import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,13 +14,11 @@ import pyarrow as pa
 from dotime.core.json_columns import collector_paused
 from dotime.core.metadata import with_source_episodes
 from dotime.core.ragged import Ragged
-from dotime.errors import DataError, NotFoundError, UsageError
-from dotime.files import remove_abandoned, require_utf8, scratch, staging_folder
+from dotime.errors import DataError, UsageError
 from dotime.format.manifest import (
     CARRIED_INDEX,
     MANIFEST,
     MAX_SHARDS,
-    Manifest,
     Shard,
     manifest_text,
     parse_manifest,
@@ -41,6 +32,8 @@ from dotime.format.writer import (
     encode_shard,
     manifest_document,
 )
+from dotime.places import Draft, Folder, Place
+from dotime.places.folder import FolderDraft
 from dotime.published.registry import release_in, releases
 from dotime.store.admission import (
     Admitted,
@@ -57,14 +50,10 @@ from dotime.store.decoding import DECODED, decode, wrong_answers
 from dotime.store.derived import checksum
 from dotime.store.index import with_column
 from dotime.store.indexing import IndexWriter, read_summary, reading_threads
-from dotime.store.places import Place, Remote
-from dotime.store.shard_files import fetch_manifest, shard_files
+from dotime.store.shard_files import shard_files
 from dotime.workers import look_ahead
-from dotime.writing.replacement import check_destination, occupied, publish
 
 SOURCE_EPISODE = "source_episode"  # a further column of the rows of a copy, for their metadata
-# The files that dotime writes at a URL, apart from the manifest. It deletes no others.
-_OURS = re.compile(r"(shard-[\d-]+|dotime-index)-[0-9a-f]{12}\.(parquet|bin)|\.dotime-.*")
 
 
 class CheckedShard(NamedTuple):
@@ -87,16 +76,9 @@ class Destination:
 
     def check(self, name: str) -> None:
         """Refuse a place that holds anything but a suite which may be replaced."""
-        if isinstance(self.place, Remote):
-            names = self.place.listing()
-            if not all(map(_OURS.fullmatch, names)):
-                is_suite = MANIFEST in names and _remote_manifest(self.place) is not None
-                if not (is_suite and self.overwrite):
-                    raise occupied(self.place, is_suite=is_suite)
-            return
-        require_utf8(self.place)
-        self._refuse_reserved_name(self.place, name)
-        check_destination(self.place, overwrite=self.overwrite)
+        if self.place.path:
+            self._refuse_reserved_name(self.place.path, name)
+        self.place.check_free(overwrite=self.overwrite)
 
     def _refuse_reserved_name(self, folder: Path, name: str) -> None:
         """Whoever loads a published name from a cache must get the published data."""
@@ -119,7 +101,7 @@ def create_suite(
 ) -> Admitted:
     """`header` and `section` are as in `manifest_document`, and `strict` as in `checked_shards`."""
     destination.check(header["name"])
-    with drafting(destination.place) as draft:
+    with destination.place.draft() as draft:
         _fill(content, draft, header, section, strict=strict)
         return put_in_place(draft, destination, repair=repair)
 
@@ -129,7 +111,7 @@ def create_temporary(
 ) -> Admitted:
     """A suite of exactly these episodes, which goes with its derived files when it is dropped."""
     temporary = TemporaryFolder()
-    destination = Destination(temporary.path / "suite", root=temporary.path / "cache")
+    destination = Destination(Folder(temporary.path / "suite"), root=temporary.path / "cache")
     stored = create_suite(content, destination, header, section, repair=False, strict=strict)
     return replace(stored, temporary=temporary)
 
@@ -138,30 +120,7 @@ def write_suite(
     content: Content, folder: Path, header: Mapping[str, Any], section: Mapping[str, Any]
 ) -> None:
     """Fill an empty folder that nobody else knows of."""
-    _fill(content, Draft(folder, folder), header, section, strict=True)
-
-
-class Draft(NamedTuple):
-    shards: Place  # where the shards go
-    folder: Path  # where the manifest and the index wait
-
-
-@contextmanager
-def drafting(place: Place) -> Iterator[Draft]:
-    """An empty draft, of which nothing is left if the block fails."""
-    if isinstance(place, Remote):
-        with staging_folder(scratch() / "draft") as folder:
-            try:
-                yield Draft(place, folder)
-            except BaseException:
-                with suppress(OSError):
-                    _delete_unlisted(place, _remote_manifest(place), only=_written_by(folder))
-                raise
-        return
-    remove_abandoned(place.parent)
-    # Inside a folder that exists, since its parent may be read-only or on another disk.
-    with staging_folder(place / "new" if place.is_dir() else place) as folder:
-        yield Draft(folder, folder)
+    _fill(content, FolderDraft(Folder(folder), folder), header, section, strict=True)
 
 
 def _fill(
@@ -174,15 +133,14 @@ def _fill(
 ) -> None:
     def store(numbered: tuple[int, CheckedShard]) -> WrittenShard:
         number, shard = numbered
-        is_remote = isinstance(draft.shards, Remote)
-        return store_shard(shard, draft, f"shard-{number:04d}", by_content=is_remote)
+        return store_shard(shard, draft, f"shard-{number:04d}")
 
     # Encoding and hashing release the GIL, so they overlap with the making of the next rows.
     checked = enumerate(checked_shards(content, strict=strict))
     threads = reading_threads()
     with closing(look_ahead(store, checked, threads=threads, ahead=threads - 1 or 1)) as shards:
         notes = content.notes if isinstance(content, RowBatches) else {}
-        describe(shards, draft.folder, header, [section, notes])
+        describe(shards, draft, header, [section, notes])
 
 
 def checked_shards(content: Content, *, strict: bool = True) -> Iterator[CheckedShard]:
@@ -255,27 +213,17 @@ def _refuse_invalid(batch: pa.RecordBatch, rows: pa.RecordBatch) -> None:
     )
 
 
-def store_shard(shard: CheckedShard, draft: Draft, stem: str, *, by_content: bool) -> WrittenShard:
-    """`by_content` adds part of the md5 to the name, so that no other bytes can come under it."""
+def store_shard(shard: CheckedShard, draft: Draft, stem: str) -> WrittenShard:
     content = encode_shard(shard.batches)
     md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
-    name = f"{stem}-{md5[:12]}.parquet" if by_content else f"{stem}.parquet"
-    if isinstance(draft.shards, Remote):
-        with suppress(OSError):  # on another machine there is no such folder, and no need
-            (draft.folder / name).touch()
-        draft.shards.write(name, content.to_pybytes())
-    else:
-        # Renamed, since a task of an earlier run may still be writing the same shard.
-        written = draft.shards / f"{stem}.{os.urandom(4).hex()}"
-        written.write_bytes(content)
-        written.replace(draft.shards / name)
+    name = draft.add_shard(stem, memoryview(content), md5)
     entry = Shard(file=name, n_episodes=len(shard.rows), md5=md5, n_bytes=len(content))
     return WrittenShard(entry, shard.rows, shard.is_float32)
 
 
 def describe(
     shards: Iterable[WrittenShard],
-    folder: Path,
+    draft: Draft,
     header: Mapping[str, Any],
     sections: Iterable[Mapping[str, Any]],
 ) -> None:
@@ -283,7 +231,7 @@ def describe(
 
     `sections` are read after the last shard, so whatever makes the episodes may add to them.
     """
-    entries, structures = [], set()
+    entries, structures, folder = [], set(), draft.folder
     with IndexWriter(folder / CARRIED_INDEX) as index:
         for shard in shards:
             index.add(shard.rows, shard.entry.file, is_float32=shard.is_float32)
@@ -294,10 +242,11 @@ def describe(
     section = {key: value for one in sections for key, value in one.items() if key != "index"}
     document = manifest_document(header, section, entries, structures, index.summary.dtype)
     manifest = parse_manifest(manifest_text(document).encode(), "the new suite's manifest")
+    index_checksum = checksum(folder / CARRIED_INDEX)
     document["dotime"]["index"] = {
-        "file": CARRIED_INDEX,
+        "file": draft.index_name(index_checksum),
         "key": index_key(manifest, [str(entry.md5) for entry in entries], repair=True),
-        "checksum": checksum(folder / CARRIED_INDEX),
+        "checksum": index_checksum,
     }
     (folder / MANIFEST).write_text(manifest_text(document), encoding="utf-8")
 
@@ -308,59 +257,16 @@ def put_in_place(draft: Draft, destination: Destination, *, repair: bool = True)
     manifest = parse_manifest((draft.folder / MANIFEST).read_bytes(), MANIFEST)
     own_index = draft.folder / CARRIED_INDEX
     summary = read_summary(own_index)
-    if isinstance(place, Remote):
-        name = f"dotime-index-{manifest.dotime['index']['checksum'][:12]}.bin"
-        manifest.document["dotime"]["index"]["file"] = name
     index = None
     if repair or not summary.repaired:  # otherwise this opening needs another index
         files = shard_files(place, manifest, root)
         index = keep_carried_index(files, repair, lambda to: shutil.copyfile(own_index, to))
 
     destination.check(manifest.name)  # writing may have taken long
-    stamps: list[list[int]] = []
-    if isinstance(place, Remote):
-        _publish_remote(own_index, manifest, place)
-    else:
-        try:
-            manifest, stamps = publish(
-                draft.folder, place, replace=destination.overwrite, keep_names=False
-            )
-        except FileExistsError:
-            destination.check(manifest.name)  # another writer was first
-            raise
+    manifest, stamps = draft.publish(overwrite=destination.overwrite)
     if index is None:
         return admit(place, root, repair=repair)
     md5s = [str(shard.md5) for shard in manifest.shards]
     counts = [shard.n_episodes or 0 for shard in manifest.shards]
     found = Findings(carried_key(manifest, repair), index, md5s, counts, bool(counts), *summary)
     return record_admission(shard_files(place, manifest, root), repair, stamps, found)
-
-
-def _publish_remote(index: Path, manifest: Manifest, remote: Remote) -> None:
-    sizes = remote.listing()
-    for shard in manifest.shards:
-        if sizes.get(shard.file) != shard.n_bytes:
-            raise DataError(f"{remote / shard.file}: this shard was written, but is not there")
-    old = _remote_manifest(remote) if MANIFEST in sizes else None
-    remote.upload(str(manifest.index_file), index)
-    remote.write(MANIFEST, manifest_text(manifest.document).encode())
-    stale = {name for name in sizes if _OURS.fullmatch(name) and not name.startswith(".")}
-    stale.update(shard.file for shard in (old.shards if old else ()))
-    _delete_unlisted(remote, manifest, only=stale)
-
-
-def _delete_unlisted(remote: Remote, manifest: Manifest | None, only: set[str]) -> None:
-    listed = {manifest.index_file, *(shard.file for shard in manifest.shards)} if manifest else ()
-    remote.delete(sorted(only.difference(listed)))
-
-
-def _written_by(folder: Path) -> set[str]:
-    """A remote draft's folder has an empty file for each shard that this machine sent."""
-    return {path.name for path in folder.glob("shard-*")}
-
-
-def _remote_manifest(remote: Remote) -> Manifest | None:
-    try:
-        return fetch_manifest(remote)
-    except (NotFoundError, DataError):
-        return None

@@ -13,11 +13,11 @@ from dotime.format.first_release import (
 from dotime.format.manifest import MANIFEST, folder_name, read_manifest
 from dotime.format.shards import count_episodes, md5_of
 from dotime.format.suite_folder import missing_files
+from dotime.places.replacement import publish
 from dotime.published.fetch import obtain_all
 from dotime.published.http import ServiceError, offline_variable
 from dotime.published.registry import DOWNLOADS, Release, record_provenance, releases
 from dotime.published.services import SERVICES, TITLES, RemoteSuite
-from dotime.writing.replacement import publish
 
 
 def fetch(release: Release, root: Path, *, force: bool = False, source: str | None = None) -> Path:

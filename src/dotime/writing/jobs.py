@@ -24,31 +24,27 @@ import xxhash
 from dotime.core.numbers import whole_number
 from dotime.core.ragged import Array, Ragged
 from dotime.errors import DataError, DownloadError, UsageError
-from dotime.files import discard, locked, scratch, staging_folder
 from dotime.format.manifest import MAX_SHARDS, Shard
-from dotime.format.shards import ARMS, md5_of
+from dotime.format.shards import ARMS
 from dotime.format.writer import Content, RowBatches
+from dotime.places import Draft, Place
 from dotime.progress import progress
 from dotime.store.admission import Admitted
 from dotime.store.decoding import DECODED
 from dotime.store.derived import DECODING_VERSION
 from dotime.store.indexing import reading_threads
-from dotime.store.places import Place, Remote
 from dotime.store.seeding import MARKS, marks_of, repeating_parts
 from dotime.workers import Mapper, look_ahead, mapping
 from dotime.writing.creation import (
     Destination,
-    Draft,
     WrittenShard,
     checked_shards,
     describe,
-    drafting,
     put_in_place,
     store_shard,
 )
 from dotime.writing.unit_numbers import SeenUnits, numbered_units, parts_that_share, unit_digests
 
-UNFINISHED = ".dotime-build"
 SAMPLE_SHARE, MIN_SAMPLE = 0.02, 4  # of the finished parts, which a resumed build makes again
 CARRYING_TASKS = 32  # under way on an executor, where each holds its part's data
 STRAIGHT_LINES = "straight_lines"  # the note of the variables that default queries leave out
@@ -113,40 +109,23 @@ class PartRecords:
     """The records of an unfinished build, in a hidden folder."""
 
     place: Place
-    folder: str
 
     def __str__(self) -> str:
-        return str(self.place / self.folder)
+        return str(self.place)
 
     def numbers(self) -> list[int]:
-        if isinstance(self.place, Remote):
-            names: Iterable[str] = self.place.listing(self.folder)
-        else:
-            names = [path.name for path in (self.place / self.folder).iterdir()]
-        return sorted(int(name) for name in names if name.isdecimal())
+        return sorted(int(name) for name in self.place.names() if name.isdecimal())
 
     def read(self, number: int) -> PartRecord | None:
-        name = f"{self.folder}/{number:05d}"
         with suppress(FileNotFoundError):
-            if isinstance(self.place, Remote):
-                return PartRecord.from_bytes(self.place.read(name))
-            return PartRecord.from_bytes((self.place / name).read_bytes())
+            return PartRecord.from_bytes(self.place.read(f"{number:05d}"))
         return None
 
     def write(self, number: int, record: bytes) -> None:
-        name = f"{self.folder}/{number:05d}"
-        if isinstance(self.place, Remote):
-            self.place.write(name, record)
-        else:
-            (self.place / name).write_bytes(record)
+        self.place.write(f"{number:05d}", record)
 
     def delete(self, numbers: Iterable[int]) -> None:
-        names = [f"{self.folder}/{number:05d}" for number in numbers]
-        if isinstance(self.place, Remote):
-            self.place.delete(names)
-        else:
-            for name in names:
-                (self.place / name).unlink(missing_ok=True)
+        self.place.delete(f"{number:05d}" for number in numbers)
 
 
 class Assignment(NamedTuple):
@@ -175,8 +154,7 @@ class PartWriter:
             if not task.is_rehearsal:
                 marks += map(marks_of, shard.batches, shard.rows.to_batches())
                 stem = f"shard-{task.number:05d}-{number:03d}"
-                # Named by content, since a task of an earlier run may still be writing here.
-                shards.append(store_shard(shard, self.draft, stem, by_content=True))
+                shards.append(store_shard(shard, self.draft, stem))
         record = PartRecord(
             value=task.value_digest,
             content=digest.hexdigest(),
@@ -212,7 +190,7 @@ class Job:
 def write_in_parts(job: Job, conclude: Conclude) -> Admitted:
     """For parts that are read from files. After a failure nothing is kept: files get mended."""
     _check(job)
-    with drafting(job.destination.place) as draft, ExitStack() as running:
+    with job.destination.place.draft() as draft, ExitStack() as running:
         executor, ahead = job.executor, CARRYING_TASKS if job.executor else 2 * job.workers
         if executor is None and job.workers == 1:
             # Encoding and hashing release the GIL, so they overlap with the parsing of the next.
@@ -230,7 +208,8 @@ def write_in_parts(job: Job, conclude: Conclude) -> Admitted:
 def build_in_parts(job: Job) -> Admitted:
     """For parts that a simulator makes. Finished ones are kept until the suite is in place."""
     _check(job)
-    with _workshop(job.destination.place) as (draft, records):
+    with job.destination.place.resumable_draft() as (draft, hidden):
+        records = PartRecords(hidden)
         job.destination.check(job.header["name"])  # another build may have been first
         # Before any `make`, which could change a part that is a random generator.
         tasks = [Assignment(n, value, _value_digest(value)) for n, value in enumerate(job.values)]
@@ -262,7 +241,7 @@ def _check(job: Job) -> None:
 
 
 def _finish(job: Job, draft: Draft, records: Iterable[PartRecord], conclude: Conclude) -> Admitted:
-    section, files = dict(job.section), set[str]()
+    section = dict(job.section)
 
     def shards() -> Iterator[WrittenShard]:
         notes, n_episodes = [], 0
@@ -270,15 +249,11 @@ def _finish(job: Job, draft: Draft, records: Iterable[PartRecord], conclude: Con
             for record in records:
                 notes.append(record.notes)
                 n_episodes += len(record.marks)
-                files.update(shard.entry.file for shard in record.shards)
                 yield from record.shards
                 advance(1)
         section.update(conclude(notes, n_episodes))
 
-    describe(shards(), draft.folder, job.header, [section])
-    for path in draft.folder.glob("shard-*"):  # left by parts that were made again
-        if draft.shards == draft.folder and path.name not in files:
-            path.unlink()
+    describe(shards(), draft, job.header, [section])
     return put_in_place(draft, job.destination)
 
 
@@ -293,46 +268,15 @@ def _joined_notes(notes: list[dict[str, Any]], n_episodes: int) -> dict[str, Any
     return {key: list(variables) for key, variables in joined.items()}
 
 
-@contextmanager
-def _workshop(place: Place) -> Iterator[tuple[Draft, PartRecords]]:
-    """A draft and records that outlast a failure, at a place that the next run finds again."""
-    if isinstance(place, Remote):
-        records = PartRecords(place, UNFINISHED)
-        with staging_folder(scratch() / "draft") as folder:
-            yield Draft(place, folder), records
-        records.delete(records.numbers())
-        return
-    # Inside a folder that exists, since its parent may be read-only or on another disk.
-    beside = place.with_name(f".{place.name}{UNFINISHED}") if place.name else place / UNFINISHED
-    folder = place / UNFINISHED if place.is_dir() and not beside.exists() else beside
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with locked(folder):  # a second build waits its turn
-        (folder / "suite").mkdir(parents=True, exist_ok=True)
-        records = PartRecords(folder.parent, folder.name)
-        try:
-            yield Draft(folder / "suite", folder / "suite"), records
-        except BaseException:
-            if not records.numbers():
-                discard(folder)
-            raise
-        discard(folder)
-
-
 def _finished_parts(tasks: list[Assignment], draft: Draft, records: PartRecords) -> dict[int, str]:
     """The digest of each part that an earlier run made from the same value, and left whole."""
-    sizes = draft.shards.listing() if isinstance(draft.shards, Remote) else None
-
-    def is_there(shard: Shard) -> bool:
-        if sizes is not None:
-            return sizes.get(shard.file) == shard.n_bytes
-        path = draft.folder / shard.file
-        return path.exists() and md5_of(path) == shard.md5
+    is_whole = draft.shard_checker()
 
     def digest_of(number: int) -> str | None:
         record = records.read(number)
         if record is None or record.value != tasks[number].value_digest:
             return None
-        return record.content if all(is_there(shard.entry) for shard in record.shards) else None
+        return record.content if all(is_whole(shard.entry) for shard in record.shards) else None
 
     numbers = [number for number in records.numbers() if number < len(tasks)]
     threads = reading_threads()

@@ -11,9 +11,8 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from dotime.errors import DataError, UsageError
+from dotime.errors import DataError
 from dotime.files import (
     aside,
     atomic_file,
@@ -39,16 +38,10 @@ from dotime.format.manifest import (
     stays_inside,
 )
 from dotime.format.suite_folder import shards_in, suite_stamps
+from dotime.places.place import Published, occupied
 
 LOCK = ".dotime"
 JOURNAL = ".dotime-replacing"  # the shards of a replacement under way, old and new
-
-
-class Published(NamedTuple):
-    """A suite as it was put in place. Another writer may have replaced it since."""
-
-    manifest: Manifest
-    stamps: list[list[int]]
 
 
 def check_destination(destination: Path, *, overwrite: bool) -> None:
@@ -67,14 +60,6 @@ def check_destination(destination: Path, *, overwrite: bool) -> None:
         raise occupied(destination, is_suite=False) from None
     if not overwrite:
         raise occupied(destination, is_suite=True)
-
-
-def occupied(destination: object, *, is_suite: bool) -> UsageError:
-    if not is_suite:
-        return UsageError(f"{destination} exists and is not a suite; choose another path")
-    return UsageError(
-        f"{destination} already holds a suite; replace it with --overwrite (overwrite=True)"
-    )
 
 
 def publish(

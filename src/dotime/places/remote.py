@@ -1,21 +1,33 @@
-"""Where a suite lies: a folder on this machine, or an fsspec URL.
+"""A suite at an fsspec URL.
+
+An object store cannot rename. So the shards of a new suite go straight to its URL, under names made
+from their content, and they become a suite when the manifest arrives.
 
 A URL can hold a password or a signature. Only a pickle may carry those on, so a `Remote` prints
 without them, and strips them from whatever error its file system raises.
 """
 
-import os
 import re
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from dotime.errors import DataError, DownloadError, UsageError
-from dotime.files import StrPath, require_local
-from dotime.format.manifest import MANIFEST
+from dotime.errors import DataError, DownloadError, NotFoundError, UsageError
+from dotime.files import scratch, staging_folder
+from dotime.format.manifest import (
+    CARRIED_INDEX,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    Manifest,
+    Shard,
+    parse_manifest,
+    read_manifest,
+)
+from dotime.places.place import UNFINISHED, Draft, Place, Published, Stamps, occupied, shard_name
 
 T = TypeVar("T")
 
@@ -25,6 +37,8 @@ _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 # A password may hold any character. What only has a port after its colon is a host.
 _USER = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+/)\S*|[^/?\s]*)@")
 _QUERY = re.compile(r"\?[^\s'\"]*")
+# The files that dotime writes at a URL, apart from the manifest. It deletes no others.
+_OURS = re.compile(r"(shard-[\d-]+|dotime-index)-[0-9a-f]{12}\.(parquet|bin)|\.dotime-.*")
 
 
 class AccessError(DownloadError):
@@ -32,14 +46,19 @@ class AccessError(DownloadError):
 
 
 @dataclass(frozen=True, repr=False)
-class Remote:
+class Remote(Place):
     url: str
+    subfolder: str = ""  # below the URL's own path
+    path = None
 
     def __repr__(self) -> str:
-        return _without_credentials(self.url).rstrip("/")
+        return "/".join(filter(None, [_without_credentials(self.url).rstrip("/"), self.subfolder]))
+
+    @property
+    def key(self) -> str:
+        return str(self)
 
     def __truediv__(self, name: str) -> str:
-        """A file's name for messages."""
         return f"{self}/{name}"
 
     def read(self, name: str, limit: int | None = None) -> bytes:
@@ -67,7 +86,10 @@ class Remote:
             "write", name, lambda fs, path: fs.put_file(str(file), _with_parent(fs, path))
         )
 
-    def listing(self, folder: str = "") -> dict[str, int]:
+    def names(self) -> list[str]:
+        return list(self.listing())
+
+    def listing(self) -> dict[str, int]:
         """The size of each entry, by name. A folder that does not exist has none."""
 
         def entries(fs: Any, path: str) -> dict[str, int]:
@@ -80,7 +102,7 @@ class Remote:
             below = (entry for entry in found if entry["name"].rstrip("/") != path)
             return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in below}
 
-        return self._request("list", folder, entries)
+        return self._request("list", "", entries)
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -88,6 +110,56 @@ class Remote:
                 self._request("delete", name, lambda fs, path: fs.rm_file(path))
             except FileNotFoundError:
                 continue
+
+    def read_manifest(self) -> Manifest:
+        try:
+            content = self.read(MANIFEST, limit=MAX_MANIFEST_BYTES + 1)
+        except FileNotFoundError:
+            raise NotFoundError(f"{self} is not a suite: it has no {MANIFEST}") from None
+        manifest = parse_manifest(content, self / MANIFEST)
+        for shard in manifest.shards:
+            if shard.n_episodes is None or not (shard.md5 or "").isalnum():
+                raise DataError(
+                    f"{self / MANIFEST}: {shard.file} needs its md5 and n_episodes to be read from "
+                    "a URL; copy the folder to this machine instead"
+                )
+        return manifest
+
+    # Shards are fetched whole and checked against their md5s, so a reader needs no stamps.
+
+    def stamps(self, manifest: Manifest) -> Stamps:
+        return []
+
+    def is_shard_unchanged(self, manifest: Manifest, stamps: Stamps, shard: int) -> bool:
+        return True
+
+    def read_steadily(self, read: Callable[[], T]) -> T:
+        return read()
+
+    def check_free(self, *, overwrite: bool) -> None:
+        names = self.names()
+        if not all(map(_OURS.fullmatch, names)):
+            is_suite = MANIFEST in names and _manifest_if_any(self) is not None
+            if not (is_suite and overwrite):
+                raise occupied(self, is_suite=is_suite)
+
+    @contextmanager
+    def draft(self) -> Iterator[Draft]:
+        with staging_folder(scratch() / "draft") as folder:
+            try:
+                yield RemoteDraft(self, folder)
+            except BaseException:
+                sent = {path.name for path in folder.glob("shard-*")}
+                with suppress(OSError):
+                    _delete_unlisted(self, _manifest_if_any(self), only=sent)
+                raise
+
+    @contextmanager
+    def resumable_draft(self) -> Iterator[tuple[Draft, Place]]:
+        records = replace(self, subfolder=UNFINISHED)
+        with staging_folder(scratch() / "draft") as folder:
+            yield RemoteDraft(self, folder), records
+        records.delete(records.names())
 
     def _request(self, verb: str, name: str, action: Callable[[Any, str], T]) -> T:
         """Do `action` with the file system and the file's path there, trying again if it fails."""
@@ -123,7 +195,7 @@ class Remote:
         except Exception as error:
             raise self._failure("open", "", error) from None
         folder, mark, query = folder.partition("?") if "://" in folder else (folder, "", "")
-        path = "/".join(filter(None, [folder.rstrip("/"), name]))
+        path = "/".join(filter(None, [folder.rstrip("/"), self.subfolder, name]))
         return fs, path + mark + query
 
     def _failure(self, verb: str, name: str, error: Exception) -> Exception:
@@ -136,7 +208,52 @@ class Remote:
         return kind(f"cannot {verb} {self / name}: {cause}")
 
 
-Place: TypeAlias = Path | Remote
+@dataclass(frozen=True)
+class RemoteDraft(Draft):
+    """`folder` gets an empty file for each shard that this machine sent, to undo a failure."""
+
+    destination: Remote
+    folder: Path
+
+    def add_shard(self, stem: str, content: memoryview, md5: str) -> str:
+        name = shard_name(stem, md5)
+        with suppress(OSError):  # a worker on another machine has no such folder
+            (self.folder / name).touch()
+        self.destination.write(name, bytes(content))
+        return name
+
+    def shard_checker(self) -> Callable[[Shard], bool]:
+        sizes = self.destination.listing()
+        return lambda shard: sizes.get(shard.file) == shard.n_bytes
+
+    def index_name(self, checksum: str) -> str:
+        return f"dotime-index-{checksum[:12]}.bin"
+
+    def publish(self, *, overwrite: bool) -> Published:
+        remote, manifest = self.destination, read_manifest(self.folder)
+        sizes = remote.listing()
+        for shard in manifest.shards:
+            if sizes.get(shard.file) != shard.n_bytes:
+                raise DataError(f"{remote / shard.file}: this shard was written, but is not there")
+        old = _manifest_if_any(remote) if MANIFEST in sizes else None
+        remote.upload(str(manifest.index_file), self.folder / CARRIED_INDEX)
+        remote.write(MANIFEST, (self.folder / MANIFEST).read_bytes())
+        stale = {name for name in sizes if _OURS.fullmatch(name) and not name.startswith(".")}
+        stale.update(shard.file for shard in (old.shards if old else ()))
+        _delete_unlisted(remote, manifest, only=stale)
+        return Published(manifest, remote.stamps(manifest))
+
+
+def _manifest_if_any(remote: Remote) -> Manifest | None:
+    try:
+        return remote.read_manifest()
+    except (NotFoundError, DataError):
+        return None
+
+
+def _delete_unlisted(remote: Remote, manifest: Manifest | None, only: set[str]) -> None:
+    listed = {manifest.index_file, *(shard.file for shard in manifest.shards)} if manifest else ()
+    remote.delete(sorted(only.difference(listed)))
 
 
 def is_url(reference: object) -> bool:
@@ -150,18 +267,7 @@ def is_offline() -> bool:
     return offline_variable() == "DOTIME_OFFLINE"
 
 
-def place_of(reference: StrPath) -> Place:
-    """What a user means by a path or a URL."""
-    text = os.fspath(reference)
-    if text.startswith("file://"):
-        text = unquote(text.removeprefix("file://"))
-    elif is_url(text):
-        return _remote(text.strip())
-    require_local(Path(text))
-    return Path(text).expanduser().resolve()
-
-
-def _remote(url: str) -> Remote:
+def remote_at(url: str) -> Remote:
     location, mark, query = url.rpartition("?") if "?" in _USER.sub("", url) else (url, "", "")
     if location.lower().endswith(".zip") and not url.startswith("zip://"):
         raise UsageError(
