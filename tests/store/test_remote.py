@@ -296,6 +296,18 @@ def test_a_build_at_a_url_resumes_and_is_no_suite_until_it_is_whole(local, tmp_p
     assert len(snapshot(tmp_path / "prior")) == len(manifest["shards"]) + 2
 
 
+def test_a_store_that_forbids_deleting_still_takes_a_build(tmp_path, monkeypatch, caplog):
+    def forbid(*_):
+        raise PermissionError("no deleting")
+
+    monkeypatch.setattr(Far, "rm_file", forbid)
+    url = url_of(tmp_path / "prior")
+    assert len(dotime.build(make, 2, url)) == 80
+    assert len(dotime.build(make, 1, url, overwrite=True)) == 40
+    assert len(dotime.open_suite(url)) == 40
+    assert "was written, but some files" in caplog.text
+
+
 def test_commands_take_urls(local, benchmark_folder, tmp_path):
     url = url_of(tmp_path / "converted")
     for arguments in (

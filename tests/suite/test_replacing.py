@@ -15,6 +15,7 @@ from dotime.places import folder as folder_place
 from dotime.places.replacement import publish
 from dotime.store import indexing, reader
 from dotime.suite import inventory
+from tests.simulators import make
 from tests.support import python_command, snapshot
 
 pytestmark = pytest.mark.slow
@@ -85,6 +86,19 @@ def test_cleaning_the_cache_spares_live_writers(demo, cache):
             os.utime(dead, (0, 0))
             inventory.clean(cache)
             assert (live.exists(), dead.exists()) == (True, False)
+
+
+def test_a_failed_clean_up_does_not_fail_a_published_build(tmp_path, monkeypatch, caplog):
+    def forbid(_):
+        raise PermissionError("no deleting")
+
+    monkeypatch.setattr(folder_place, "discard", forbid)
+    monkeypatch.setattr("dotime.places.replacement.discard", forbid)
+    assert len(dotime.build(make, 2, tmp_path / "s")) == 80
+    assert list(dotime.build(make, 1, tmp_path / "s", overwrite=True)) == list(
+        dotime.from_arrays(**make(0))
+    )
+    assert "was written, but some files" in caplog.text
 
 
 def once_after(monkeypatch, module, name, act, *, before=False):

@@ -11,7 +11,7 @@ from dotime.files import discard, locked, remove_abandoned, require_utf8, stagin
 from dotime.format.first_release import restore_interrupted
 from dotime.format.manifest import CARRIED_INDEX, Manifest, Shard, read_manifest
 from dotime.format.suite_folder import read_steadily, shards_in, suite_stamps
-from dotime.places.place import UNFINISHED, Draft, Place, Published, Stamps, shard_name
+from dotime.places.place import UNFINISHED, Draft, Place, Published, Stamps, cleaning_up, shard_name
 from dotime.places.replacement import check_destination, publish
 
 T = TypeVar("T")
@@ -84,7 +84,8 @@ class Folder(Place):
                 if all(path == shards for path in work.iterdir()):  # nothing was recorded
                     discard(work)
                 raise
-            discard(work)
+            with cleaning_up(self):
+                discard(work)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The interface to a suite's folder or URL, and to a new suite that is being written there."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -111,6 +112,19 @@ class Draft(ABC):
 def shard_name(stem: str, md5: str | None = None) -> str:
     """With `md5` the name depends on the content, so no writer can put other bytes under it."""
     return f"{stem}-{md5[:12]}.parquet" if md5 else f"{stem}.parquet"
+
+
+@contextmanager
+def cleaning_up(place: object) -> Iterator[None]:
+    """Only warn if the block fails. The new suite is in place by now, so the write succeeded."""
+    try:
+        yield
+    except OSError as error:
+        logging.getLogger("dotime").warning(
+            "%s was written, but some files that it no longer needs are still there: %s",
+            place,
+            error,
+        )
 
 
 def occupied(place: object, *, is_suite: bool) -> UsageError:

@@ -27,7 +27,16 @@ from dotime.format.manifest import (
     parse_manifest,
     read_manifest,
 )
-from dotime.places.place import UNFINISHED, Draft, Place, Published, Stamps, occupied, shard_name
+from dotime.places.place import (
+    UNFINISHED,
+    Draft,
+    Place,
+    Published,
+    Stamps,
+    cleaning_up,
+    occupied,
+    shard_name,
+)
 
 T = TypeVar("T")
 
@@ -159,7 +168,8 @@ class Remote(Place):
         records = replace(self, subfolder=UNFINISHED)
         with staging_folder(scratch() / "draft") as folder:
             yield RemoteDraft(self, folder), records
-        records.delete(records.names())
+        with cleaning_up(self):
+            records.delete(records.names())
 
     def _request(self, verb: str, name: str, action: Callable[[Any, str], T]) -> T:
         """Do `action` with the file system and the file's path there, trying again if it fails."""
@@ -240,7 +250,8 @@ class RemoteDraft(Draft):
         remote.write(MANIFEST, (self.folder / MANIFEST).read_bytes())
         stale = {name for name in sizes if _OURS.fullmatch(name) and not name.startswith(".")}
         stale.update(shard.file for shard in (old.shards if old else ()))
-        _delete_unlisted(remote, manifest, only=stale)
+        with cleaning_up(remote):
+            _delete_unlisted(remote, manifest, only=stale)
         return Published(manifest, remote.stamps(manifest))
 
 

@@ -38,7 +38,7 @@ from dotime.format.manifest import (
     stays_inside,
 )
 from dotime.format.suite_folder import shards_in, suite_stamps
-from dotime.places.place import Published, occupied
+from dotime.places.place import Published, cleaning_up, occupied
 
 LOCK = ".dotime"
 JOURNAL = ".dotime-replacing"  # the shards of a replacement under way, old and new
@@ -93,13 +93,16 @@ def publish(
                 draft.write_text(json.dumps([*old, *(name for one in rounds for name in one)]))
             for files in rounds:
                 _install(staged, manifest, destination, files)
-        finally:
+        except BaseException:
             _finish(destination)
+            raise
         _move_index(staged, destination)
-        if old and destination.name:
-            discard(previous_copy(destination))
-        for shard in manifest.shards:  # first, because losing a link changes a file's stamp
-            (staged / shard.file).unlink()
+        with cleaning_up(destination):
+            for shard in manifest.shards:  # before the stamps, since losing a link changes them
+                (staged / shard.file).unlink()
+            _finish(destination)
+            if old and destination.name:
+                discard(previous_copy(destination))
         manifest = _renamed(manifest, rounds[-1])
         return Published(manifest, suite_stamps(destination, manifest))
 
