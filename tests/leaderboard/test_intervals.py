@@ -30,9 +30,9 @@ def width(board, model, prefix=""):
     return row[f"{prefix}ci_high"] - row[f"{prefix}ci_low"]
 
 
-def walks(seed=0, n=40, units=None, noise=0.0, **more):
+def walks(seed=0, n=40, units=None, noise=0.0, shift=0.0, **more):
     """Random walks, treated from step 15. `noise` is of measurement, and in the history alone."""
-    x = np.random.default_rng(seed).normal(size=(n, 20, 2)).cumsum(axis=1)
+    x = np.random.default_rng(seed).normal(size=(n, 20, 2)).cumsum(axis=1) + shift
     x[:, :15] += noise * np.random.default_rng(99).normal(size=(n, 15, 2))
     driven = np.zeros(x.shape, bool)
     driven[:, 15:, 0] = True
@@ -126,27 +126,25 @@ def test_unnamed_models_are_never_averaged(demo):
         dotime.compare(runs(demo[:9]), runs(demo[9:20]))
 
 
+def skill_width(*suites):
+    return width(dotime.compare(dotime.evaluate("AR1", suite) for suite in suites), "AR1")
+
+
 @pytest.mark.parametrize("shared", ["runs", "units"])
 def test_copies_of_a_suite_are_no_more_certain_than_it_is(shared):
-    def board(suites):
-        return dotime.compare(dotime.evaluate("AR1", suite) for suite in suites)
-
     if shared == "runs":  # under other names, and with other noise in their histories
         names = [[f"{copy}-{unit}" for unit in range(40)] for copy in range(4)]
         copies = [walks(units=names[n], noise=n / 100, name=f"s{n}") for n in range(4)]
     else:  # in two suites of the same patients, no run is the same
-        copies = [walks(seed=n, name=f"s{n}") for n in range(4)]
-    assert board(copies)["n_units"][0] == 40
-    if shared == "runs":
-        assert width(board(copies), "AR1") == pytest.approx(
-            width(board(copies[:2]), "AR1"), rel=0.1
-        )
+        copies = [walks(shift=n, name=f"s{n}") for n in range(4)]
+    assert skill_width(*copies) == pytest.approx(skill_width(*copies[:2]), rel=0.1)
 
 
 def test_names_do_not_chain_units_that_runs_pair_otherwise():
     shifted = [f"u{(n + 1) % 40}" for n in range(40)]
-    suites = walks(name="a"), walks(units=shifted, noise=0.1, name="b")
-    assert dotime.compare(dotime.evaluate("AR1", suite) for suite in suites)["n_units"][0] == 40
+    alike, renamed = (walks(units=units, noise=0.1, name="b") for units in (None, shifted))
+    first = walks(name="a")
+    assert skill_width(first, renamed) == pytest.approx(skill_width(first, alike), rel=0.1)
 
 
 def test_no_interval_under_five_units_or_for_a_raw_error(demo):
@@ -231,6 +229,11 @@ def test_names_like_patterns_stay_names(name):
     assert dotime.format_table(board).count("\n|") == 3
 
 
-def test_suites_that_only_number_their_episodes_alike_keep_their_units():
-    suites = [walks(seed, units=np.arange(40), name=f"s{seed}") for seed in (0, 1)]
-    assert dotime.compare(dotime.evaluate("AR1", suite) for suite in suites)["n_units"][0] == 80
+def test_a_table_over_suites_counts_the_units_of_the_smallest(demo):
+    runs = [dotime.evaluate(m, s) for m in ("AR1", "Mean") for s in (demo[:6], demo[6:])]
+    for board in (dotime.compare(runs), dotime.compare(runs, pairwise=True)):
+        assert set(board["n_units"]) == {6}
+        assert "Units in the smallest suite: 6." in dotime.format_table(board)
+    parts = dotime.compare(runs, by=(col("episode") % 3 == 0).alias("third"))
+    assert parts["n_units"].to_list() == [4, 4, 2, 2]
+    assert "Units in smallest suite" in dotime.format_table(parts, "latex")

@@ -237,9 +237,13 @@ def _move_constants_to_notes(table: pl.DataFrame, columns: dict[str, TextColumn]
         if name in table and all(value == usual for value in table[name]):
             del columns[name]
     counts = set(table["n_units"]) if table.schema.get("n_units") == pl.Int64 else set()
+    is_over_suites = score_name(table) == "skill"
     if len(counts) == 1 and None not in counts:
-        sentences.append(f"Units in each row: {counts.pop():,}.")
+        place = "the smallest suite" if is_over_suites else "each row"
+        sentences.append(f"Units in {place}: {counts.pop():,}.")
         del columns["n_units"]
+    elif counts and is_over_suites:
+        columns["n_units"] = replace(columns["n_units"], title="Units in smallest suite")
     if "metric" in table and table["metric"].n_unique() == 1:
         subject = "Each suite's metric" if "skill" in table else "Metric"
         sentences.append(f"{subject}: {table['metric'][0]}.")

@@ -83,6 +83,7 @@ def compare(
         `difference` is from the best model; the intervals of all differences hold together, 95% of
         the time. Intervals cover the choice of units and of seeds. They are null under five
         `n_units`, and for a raw error such as `rmse`, except under the published protocol.
+        On several suites, `n_units` counts the units of the smallest.
 
         `win_rate` is the share of units won, averaged over the other ranked models and the
         suites; a tie is half a win, and a failure a loss. `seed_std` is the standard deviation of
@@ -172,12 +173,13 @@ class _Ranking:
         seed: int,
     ) -> None:
         self.entries, self.facts, self.seed = entries, facts, seed
-        self.n_units = sums["unit"].n_unique()
         self.by_label = {
             entries[number].label: SuiteStandings(own, entries[number].metric)
             for (number,), own in sums.partition_by("suite", as_dict=True).items()
         }
         self.suites = list(self.by_label.values())
+        # Each suite has the same weight, so a large one adds little certainty to a small one.
+        self.n_units = min(len(suite.clusters) for suite in self.suites)
         self.is_skill = len(entries) > 1
         self.name = "skill" if self.is_skill else entries[0].metric.name
         scores = {model: self._score(model) for model in facts}

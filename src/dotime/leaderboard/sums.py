@@ -1,7 +1,7 @@
 """The one frame that models are ranked from: sums by cell, suite, model, seed and unit.
 
-Suites may hold the same units or runs, as the variants of dot-Observed-v1 do. Those get one number
-here, so that they are resampled together and count once.
+Suites may hold the same units or runs, as the variants of dot-Observed-v1 do. Such units form one
+cluster, which is resampled whole.
 """
 
 from collections.abc import Sequence
@@ -47,13 +47,12 @@ def sums_by_unit(
         cells_by_suite.append(cells)
         frames.append(frame)
     key_columns, cell_numbers = _common_cells(cells_by_suite)
-    unit_numbers = _common_units(suites)
+    clusters = _common_clusters(suites)
     renumbered = [
         frame.with_columns(
             suite=pl.lit(number, pl.UInt32),
             cell=cell_numbers[number].gather(frame["cell"]),
-            unit=unit_numbers[number]["unit"].gather(frame["unit"]),
-            cluster=unit_numbers[number]["cluster"].gather(frame["unit"]),
+            cluster=clusters[number].gather(frame["unit"]),
         )
         for number, frame in enumerate(frames)
     ]
@@ -125,17 +124,15 @@ def _common_cells(cells_by_suite: list[pl.DataFrame]) -> tuple[list[pl.Series], 
     return key_columns, [places[start:end] for start, end in pairwise(starts)]
 
 
-def _common_units(suites: list[SuiteEntries]) -> list[pl.DataFrame]:
-    """For each suite, the `unit` and the `cluster` of each of its units, in order of their names.
+def _common_clusters(suites: list[SuiteEntries]) -> list[pl.Series]:
+    """For each suite, the cluster of each of its units, in order of their names.
 
-    Units are one if they have a run in common, or a name: other plans of one patient share no run.
-    A name that is only an episode's id is weaker evidence. It joins clusters, which are resampled
-    whole and lose nothing if they pair strangers, but not the units that are counted.
+    Units are in one cluster if they have a run or a name in common, since the plans of one patient
+    share no run. A name may pair strangers, but resampling them together does no harm.
     """
-    names = [suite.runs[0]._tables.unit_names for suite in suites]
     if len(suites) == 1:
-        numbers = pl.int_range(len(names[0]), dtype=pl.UInt32, eager=True)
-        return [pl.DataFrame({"unit": numbers, "cluster": numbers})]
+        n_units = len(suites[0].runs[0]._tables.unit_names)
+        return [pl.int_range(n_units, dtype=pl.UInt32, eager=True)]
     units = pl.concat(_units_of(suite, number) for number, suite in enumerate(suites))
     # Numbered by name, so that the order in which suites were given changes nothing.
     units = units.with_columns(number=pl.struct("name", "stored").rank("dense") - 1)
@@ -145,23 +142,17 @@ def _common_units(suites: list[SuiteEntries]) -> list[pl.DataFrame]:
     by_run = runs.select("number", other=col("number").min().over("run"))
     # Runs may pair units otherwise than their names do. Following both would chain them all.
     paired = runs.filter(col("stored").n_unique().over("run") > 1)["number"].implode()
-
-    def joined(named: pl.DataFrame) -> pl.Series:
-        by_name = named.select("number", other=col("number").min().over("name"))
-        links = pl.concat([by_run, by_name.filter(~col("number").is_in(paired))])
-        lowest = _connected(len(units), links["number"].to_numpy(), links["other"].to_numpy())
-        return pl.Series(lowest, dtype=pl.UInt32).gather(units["number"])
-
-    common = units.select("suite", unit=joined(units.filter("is_stated")), cluster=joined(units))
-    return common.partition_by("suite", include_key=False)
+    by_name = units.select("number", other=col("number").min().over("name"))
+    links = pl.concat([by_run, by_name.filter(~col("number").is_in(paired))])
+    lowest = _connected(len(units), links["number"].to_numpy(), links["other"].to_numpy())
+    units = units.with_columns(cluster=pl.Series(lowest, dtype=pl.UInt32).gather(units["number"]))
+    return [own["cluster"] for own in units.partition_by("suite")]
 
 
 def _units_of(suite: SuiteEntries, number: int) -> pl.DataFrame:
     tables = suite.runs[0]._tables
-    is_stated = (tables.episodes["unit"] != tables.episodes["episode"].cast(pl.String)).any()
     units = tables.unit_names.to_frame("name")
-    stored = pl.lit(tables.record.fingerprint)
-    return units.with_columns(suite=number, stored=stored, is_stated=is_stated)
+    return units.with_columns(suite=number, stored=pl.lit(tables.record.fingerprint))
 
 
 def _runs_of(suite: SuiteEntries, number: int) -> pl.DataFrame:
