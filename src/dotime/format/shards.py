@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Lock
@@ -102,13 +102,16 @@ def inspect_shard(path: Path) -> tuple[int, bool]:
     return n_episodes, extended
 
 
-def read_batches(path: Path, *, use_threads: bool = False) -> Iterator[pa.RecordBatch]:
-    """The shard's rows in `SCHEMA`, with nulls for the columns that schema 1 lacks."""
+def read_batches(
+    path: Path, *, columns: Sequence[str] = SCHEMA.names, use_threads: bool = False
+) -> Iterator[pa.RecordBatch]:
+    """The shard's rows in `SCHEMA`'s types, with nulls for the columns that schema 1 lacks."""
+    schema = pa.schema(map(SCHEMA.field, columns))
     with open_shard(path) as shard:
         rows = rows_per_batch(path, shard, BATCH_BYTES)
-        stored = [name for name in SCHEMA.names if name in shard.schema_arrow.names]
+        stored = [name for name in columns if name in shard.schema_arrow.names]
         for batch in shard.iter_batches(rows, columns=stored, use_threads=use_threads):
-            yield pa.record_batch([_conformed(batch, field) for field in SCHEMA], schema=SCHEMA)
+            yield pa.record_batch([_conformed(batch, field) for field in schema], schema=schema)
 
 
 def read_narrowed(path: Path, memory: int) -> Iterator[pa.RecordBatch]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from dotime.errors import UsageError
-from dotime.files import delete_if_abandoned, human_size, locked, remove_abandoned
+from dotime.files import delete_if_abandoned, human_size, locked, remove_abandoned, size_of
 from dotime.store.derived import delete_derived, derived_in, last_used, writable_derived
 
 REMOTE = "remote"  # the folder of derived files that the limit covers
@@ -123,6 +123,6 @@ def _evict(folder: Path, claimed: dict[str, int], room: int) -> None:
     others = [path for path in derived_in(folder) if path.name not in claimed]
     for path in sorted(others, key=last_used, reverse=True):
         with suppress(OSError):  # Windows does not delete a file that is mapped
-            room -= path.stat().st_size
+            room -= size_of(path)
             if room < 0:
                 delete_derived(path)
