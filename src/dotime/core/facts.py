@@ -17,6 +17,7 @@ class Facts(NamedTuple):
     clean_y_obs: tuple[float | None, ...] | None = None  # at each query, if x_obs does not have it
     last_step: int | None = None  # of a window that is stored as its onset alone
     own_schedules: bool = False  # a NaN among the intervention's values means "not driven here"
+    planned: bool | None = None  # the doses were fixed before the onset, or drawn at random
 
     diverged: bool | None = None
     absent_arm: Literal["obs", "int"] | None = None  # never run, and stored as NaN

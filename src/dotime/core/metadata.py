@@ -39,6 +39,7 @@ class MetadataSection(TypedDict, total=False):
     variant: str | None
     unit: str | None
     own_schedules: bool
+    planned: bool | None
     absent_arm: Literal["obs", "int"] | None
     shared_noise: bool | None
     measurement_noise: bool

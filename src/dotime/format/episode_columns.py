@@ -63,6 +63,12 @@ EPISODE_COLUMNS = {
     ),
     "intervention_type": INTERVENTION_TYPE,
     "treated": Column(list[int], "The variables that the intervention acts on."),
+    "planned": Column(
+        bool,
+        "True if the author declared that the doses were fixed before the onset, or drawn at "
+        "random. False if they may have reacted to the outcome. NULL if the author did not say.",
+        nullable=True,
+    ),
     "n_queries": Column(int, "The number of values that a model is asked to predict.", minimum=0),
     "effect": Column(
         float,

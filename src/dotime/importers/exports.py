@@ -31,6 +31,8 @@ from dotime.tables.keys import are_names
 COMPUTED = tuple(name for name in EPISODE_COLUMNS if name not in LABELS)
 # Enough to know an export by, also one from a release whose view had fewer columns.
 HALLMARKS = {*LABELS, "n_vars", "length", "onset_step", "last_step", "treated", "n_queries"}
+HALLMARKS -= {"planned"}
+NO_ATTRIBUTES = {*LABELS, "treated", "source_episode"}
 VarNames = Sequence[str] | None
 
 
@@ -57,7 +59,7 @@ def part_maker(
     if "targets" in declarations:
         raise UsageError("targets chooses the default queries; leave out the exported queries")
     stated_facts(described["metadata"], names, fault)  # to refuse bad JSON by its episode
-    labels = {name: described[name] for name in (*LABELS, "treated")}
+    labels = {name: described[name] for name in (*LABELS, "treated") if name in described}
     ids, units = labels["episode"], labels["unit"]
     if are_names(ids.to_pylist()):  # a selection, whose ids were positions in another suite
         labels["source_episode"] = typed_label("scm_id", ids, fault)
@@ -77,7 +79,7 @@ def _rows(
         metadata = parse_metadata(row["metadata"])
         facts = _labelled(read_facts(metadata, stored=True), row)
         facts = facts._replace(var_names=tuple(names) if names else facts.var_names)
-        added = {name: row[name] for name in row if name not in (*HALLMARKS, "source_episode")}
+        added = {name: row[name] for name in row if name not in NO_ATTRIBUTES}
         metadata |= plain_metadata(added)
         if declarations:
             facts = _declared(facts, grid.slab.n_vars[number], declarations, metadata)
@@ -87,7 +89,7 @@ def _rows(
 
 def _labelled(facts: Facts, row: dict[str, Any]) -> Facts:
     """The row's columns overrule its metadata, since a user may have edited them."""
-    names = ("name", "variant", "unit", "source_episode")
+    names = ("name", "variant", "unit", "planned", "source_episode")
     labels = {name: row[name] for name in names if row.get(name) is not None}
     if row["tier"] not in (None, facts.tier or 0):
         labels["tier"] = row["tier"]

@@ -33,11 +33,11 @@ from dotime.tables.keys import are_names
 LABELS = {
     **dict.fromkeys(("episode", "name", "structure", "variant", "unit"), pa.string()),
     **dict.fromkeys(("scm_id", "tier"), pa.int64()),
-    **dict.fromkeys(("diverged", "shared_noise"), pa.bool_()),
+    **dict.fromkeys(("diverged", "shared_noise", "planned"), pa.bool_()),
     **dict.fromkeys(("metadata", "intervention_type"), pa.string()),
 }
 # The labels that are fields of Facts, and so may also be stated in the `metadata` column.
-FACT_LABELS = ("name", "variant", "unit", "tier", "diverged", "shared_noise")
+FACT_LABELS = ("name", "variant", "unit", "tier", "diverged", "shared_noise", "planned")
 FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 Fault = Callable[[str, int], DataError]  # of a cause and the position of an episode
 

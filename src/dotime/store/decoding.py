@@ -27,7 +27,7 @@ DECODED = pa.schema(list(INDEX)[3:])  # all but the keys, which depend on the ot
 # Facts that go in the index under their own names.
 _PLAIN_FACTS = (
     *("name", "variant", "unit", "own_schedules", "absent_arm", "measurement_noise", "hidden"),
-    *("drivers", "edges", "initial_steps", "state_at_onset", "default_metric", "static"),
+    *("drivers", "edges", "initial_steps", "state_at_onset", "default_metric", "static", "planned"),
 )
 
 
