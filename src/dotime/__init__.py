@@ -11,6 +11,7 @@ from dotime.errors import (
     InstallError,
     ModelError,
     NotFoundError,
+    StorageError,
     UsageError,
 )
 from dotime.version import VERSION
@@ -85,6 +86,7 @@ __all__ = [
     "Report",
     "Results",
     "Scenario",
+    "StorageError",
     "SuiteMetadata",
     "UsageError",
     "available_suites",

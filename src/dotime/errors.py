@@ -27,6 +27,10 @@ class DownloadError(DotimeError, OSError):
     """A published suite could not be fetched."""
 
 
+class StorageError(DotimeError, OSError):
+    """A file could not be stored on this machine, as when the disk is full."""
+
+
 class ModelError(DotimeError):
     """A model raised, or returned something that cannot be scored."""
 

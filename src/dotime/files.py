@@ -1,5 +1,6 @@
 """Atomic writes, locks and stamps, for every layer."""
 
+import errno
 import hashlib
 import os
 import re
@@ -11,12 +12,28 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from dotime.errors import UsageError, first_few
+from dotime.errors import StorageError, UsageError, first_few
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".dotime-partial"
 LOCK_SUFFIX = ".lock"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def needing_room(path: StrPath) -> Iterator[None]:
+    """Turn a full disk or an exceeded quota into a StorageError that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM or isinstance(error, StorageError):
+            raise
+        failure = StorageError(
+            f"cannot write {path}: {os.strerror(error.errno)}. Free some space there and try again"
+        )
+        failure.errno = error.errno
+        raise failure from None
 
 
 @contextmanager
@@ -25,14 +42,15 @@ def aside(path: Path) -> Iterator[Path]:
 
     The name is locked meanwhile, which tells `remove_abandoned` that its writer is alive.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove_abandoned(path.parent)
     draft = path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
-    with locked(draft):
-        try:
-            yield draft
-        finally:
-            _delete(draft)
+    with needing_room(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(path.parent)
+        with locked(draft):
+            try:
+                yield draft
+            finally:
+                _delete(draft)
 
 
 def remove_abandoned(folder: Path) -> int:

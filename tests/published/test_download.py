@@ -305,7 +305,7 @@ def test_a_full_disk_is_one_clear_error(services, cache):
         resource.setrlimit(resource.RLIMIT_FSIZE, (70_000, 70_000))
         try:
             dotime.load_benchmark({NAME!r})
-        except dotime.DownloadError as error:
+        except dotime.StorageError as error:
             print(error)
     """
     assert f"cannot store {NAME}@1.0.0 in {cache}" in run_python(child(code))

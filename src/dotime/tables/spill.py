@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from dotime.files import needing_room
+
 Item = TypeVar("Item")
 
 
@@ -25,7 +27,9 @@ class Spill:
 
     def add(self, key: Any, value: Any) -> None:
         self._places.setdefault(key, []).append(self._file.seek(0, os.SEEK_END))
-        pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
+        with needing_room(f"a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
+            pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
 
     def read(self, key: Any) -> list[Any]:
         values = []

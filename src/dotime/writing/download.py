@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from dotime.errors import DataError, DownloadError, first_few, unknown
+from dotime.errors import DataError, DownloadError, StorageError, first_few, unknown
 from dotime.files import discard, locked, staging_folder, stamp
 from dotime.format.first_release import (
     restore_interrupted,
@@ -52,16 +52,16 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
             download()
         except OSError as error:
             if not arrived():  # where locks do nothing, another process can finish and clean up
-                raise _as_download_error(error, release, root) from None
+                raise _explained(error, release, root) from None
     if release.name in releases() and not release.is_registered:
         record_provenance(folder, release)
     return folder
 
 
-def _as_download_error(error: OSError, release: Release, root: Path) -> DownloadError:
-    if isinstance(error, DownloadError):
+def _explained(error: OSError, release: Release, root: Path) -> OSError:
+    if isinstance(error, DownloadError | StorageError):
         return error
-    return DownloadError(
+    return StorageError(
         f"cannot store {release} in {root}: {error.strerror or error}; "
         "mend that and run it again, or set DOTIME_CACHE to another folder"
     )
