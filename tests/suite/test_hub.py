@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import fsspec
 import numpy as np
 import pytest
 import yaml
@@ -13,8 +14,10 @@ import dotime
 from dotime.core.text import markdown_paragraph, one_line
 from dotime.format import writer
 from dotime.suite import hub
+from tests.simulators import make
 from tests.support import (
     assert_same_views,
+    md5,
     random_suite,
     row,
     run_python,
@@ -100,6 +103,7 @@ def test_what_only_the_author_knows_is_listed_and_not_invented(tmp_path, caplog)
     for field in ("description", "creator", "rai:dataBiases", "rai:hasSyntheticData"):
         assert field in texts
         assert field in caplog.text
+    assert "export with --url" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -148,11 +152,18 @@ def test_what_cannot_be_shared_is_refused_and_nothing_is_written(demo, tmp_path)
         (random_suite(0)[0], {}, "has no licence"),
         (demo[:0], {}, "no episode"),
         (demo, {"views": ["queries"]}, "takes no views"),
+        (demo, {"url": "hf://datasets/lab/mine"}, r"http\(s\) address"),
+        (demo, {"url": 7}, r"http\(s\) address"),
+        (demo, {"url": "https://lab:secret@example.org/mine"}, "will be published"),
+        (demo, {"url": "https://example.org/mine?token=secret"}, "will be published"),
+        (demo, {"url": "https://doi.org/10.5281/zenodo.1"}, "is a DOI"),
     ):
         with pytest.raises(dotime.UsageError, match=said):
             export(suite, tmp_path / "up", **options)
     with pytest.raises(dotime.UsageError, match="local folder"):
         export(demo, "memory://up")
+    with pytest.raises(dotime.UsageError, match='only an export to "hub"'):
+        dotime.export(demo, tmp_path / "up", url="https://example.org/mine")
     assert not list(tmp_path.iterdir())
 
 
@@ -174,6 +185,83 @@ def test_only_an_earlier_export_is_replaced(demo, tmp_path):
         with pytest.raises(dotime.UsageError, match=said):
             export(suite, out, overwrite=overwrite)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("removed", [None, "README.md", "croissant.json"])
+def test_no_writer_leaves_a_card_beside_another_suite(demo, tmp_path, benchmark_folder, removed):
+    folder = export(demo[:3], tmp_path / "up")
+    if removed:
+        (folder / removed).unlink()
+    before, url = snapshot(folder), f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe({f"{url}/{name}": data for name, data in before.items()})
+    for write in (
+        lambda: demo.save(folder, overwrite=True),
+        lambda: demo.save(url, overwrite=True),
+        lambda: dotime.build(make, 1, folder, overwrite=True),
+        lambda: dotime.convert(benchmark_folder, out=folder, overwrite=True),
+    ):
+        with pytest.raises(dotime.UsageError, match="old suite's licence and size"):
+            write()
+    assert snapshot(folder) == before
+    (folder / "croissant.json").unlink(missing_ok=True)
+    (folder / "README.md").write_text("My notes on dotime.")
+    assert len(demo[:5].save(folder, overwrite=True)) == 5
+
+
+def card_examples(folder):
+    tokens = MARKDOWN.parse((folder / "README.md").read_text("utf-8"))
+    return {token.content.split()[1]: token.content for token in tokens if token.type == "fence"}
+
+
+def test_the_cards_examples_run_and_the_first_needs_only_duckdb(demo, tmp_path):
+    folder = export(demo[5:8], tmp_path / "up")
+    examples = card_examples(folder)
+    assert list(examples) == ["duckdb", "datasets", "dotime"]
+    shown = run_python(
+        f"import sys; sys.modules['dotime'] = None\n{examples['duckdb']}", cwd=folder
+    )
+    cells = re.findall(r"(?m)^│ +(\d+) │ +(\d+) │ +(\S+) │ +(\S+) │$", shown)
+    assert len(cells) > 6
+    for step, var, *values in cells:
+        expected = [arm[int(step), int(var)] for arm in (demo[5].x_obs, demo[5].x_int)]
+        assert list(map(float, values)) == expected
+    assert "│ 3 " in run_python(examples["dotime"], cwd=folder)
+    assert "spark.sql.parquet.enableVectorizedReader=false" in " ".join(read_card(folder)[1])
+
+
+@pytest.mark.parametrize(
+    ("url", "files"),
+    [
+        ("https://example.org/a%20b/", "https://example.org/a%20b"),
+        ("https://huggingface.co/datasets/a/b", "https://huggingface.co/datasets/a/b/resolve/main"),
+        (
+            "https://huggingface.co/datasets/a/b/tree/v1",
+            "https://huggingface.co/datasets/a/b/resolve/v1",
+        ),
+        ("https://zenodo.org/uploads/12", "https://zenodo.org/records/12/files"),
+        ("https://zenodo.org/records/12/files", "https://zenodo.org/records/12/files"),
+    ],
+)
+def test_with_an_address_croissant_lists_every_file(
+    demo, tmp_path, monkeypatch, caplog, url, files
+):
+    monkeypatch.setattr(writer, "SHARD_EPISODES", 4)
+    folder = export(demo[:6], tmp_path / "up", url=url)
+    croissant = read_croissant(folder)
+    paths = [folder / "manifest.json", *sorted(folder.glob("shard-*"))]
+    listed = [(file["contentUrl"], file["md5"]) for file in croissant["distribution"]]
+    assert listed == [(f"{files}/{path.name}", md5(path.read_bytes())) for path in paths]
+    assert (croissant["url"], len(croissant["recordSet"])) == (url, 2)
+    assert "--url" not in caplog.text
+
+
+def test_too_many_files_for_the_hub_get_a_remedy_that_works(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(hub, "HUB_FOLDER_FILES", 7)
+    suite = dotime.build(make, 3, tmp_path / "s", license="MIT")
+    export(suite.save(tmp_path / "merged"), tmp_path / "few")
+    assert "Hugging Face Hub" not in caplog.text
+    export(suite, tmp_path / "many")
+    assert "has 7 files, and the Hugging Face Hub takes at most 7" in caplog.text
 
 
 def test_a_replacement_leaves_no_old_shard_and_keeps_other_files(demo, tmp_path, monkeypatch):

@@ -167,6 +167,7 @@ def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) 
     show_default=True,
 )
 @click.option("--view", "views", multiple=True, help="Repeatable. Default: all eight.")
+@click.option("--url", help="With --to hub: the address that the uploaded folder will have.")
 @click.option("--overwrite", is_flag=True, help="Replace files of the same names.")
 def export(suite: str, out: str, views: tuple[str, ...], **options: Any) -> None:
     """Write the views as Parquet, Interfere files as JSON, or a folder to upload to a hub.

@@ -1,104 +1,69 @@
-"""Describing a suite for its hosts: a data set card, and Croissant metadata.
+"""Write the data set card, which describes a shared suite to people and to the Hugging Face Hub.
 
-Both say only what the manifest states or the data shows. What only the author knows is left out,
-and listed for them to add.
+It says only what the manifest states or the data shows, and lists what the author must add.
 """
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import pyarrow as pa
+from typing import NamedTuple
 
 from dotime.core.text import markdown_paragraph, one_line, plain_markdown
 from dotime.errors import first_few
-from dotime.format.manifest import MANIFEST, Manifest, read_manifest
-from dotime.format.shards import SCHEMA, md5_of
-from dotime.published.registry import AUTHORS, Release, all_releases
+from dotime.format.manifest import Manifest, read_manifest
+from dotime.published.registry import AUTHORS
+from dotime.suite.dataset_info import COLUMNS, LICENCES, SHARDS, published_original, spdx_name_of
+from dotime.version import VERSION
 from dotime.views.query import run_query
 from dotime.views.source import Source
+from dotime.writing.card_files import CARD, CARD_TAG, CROISSANT
 
-CARD, CROISSANT = "README.md", "croissant.json"
-SHARDS = "shard-*.parquet"
 MAX_LISTED = 30
 
-COLUMNS = {
-    "scm_id": "The number of the simulated system, or -1.",
-    "structure": "The name of its causal structure, or empty.",
-    "tier": "Its level of difficulty, or 0.",
-    "n_vars": "N, the number of variables.",
-    "length": "T, the number of steps.",
-    "x_obs": "The run without the intervention: T x N values, step by step. NaN is missing.",
-    "x_int": "The run under the intervention, in the same layout.",
-    "intervention_json": "The intervention's variables, steps, type and values, as JSON.",
-    "query_target": "For each query, the variable to predict.",
-    "query_time": "For each query, its time. Its step is query_time_idx in metadata_json.",
-    "y_true": "For each query, the true value.",
-    "metadata_json": "All else that is known of the episode, as JSON.",
-    "obs_times": "The time of each step, or null if that is the step's number.",
-    "obs_mask": "Which cells of x_obs were observed, or null if that is not recorded.",
-}
+USAGE = f"""\
+## Use
 
-# Croissant's core fields that a manifest may lack, and then the Responsible AI fields.
-AUTHORS_FIELDS = {
-    "description": "what the data set holds",
-    "creator": "who made it",
-    "url": "its page on the host",
-    "datePublished": "the day of its publication",
-    "citeAs": "how to cite it",
-    "rai:dataLimitations": "what it is not fit for",
-    "rai:dataBiases": "how it departs from what it stands for",
-    "rai:personalSensitiveInformation": "any personal or sensitive information in it",
-    "rai:dataUseCases": "what it is meant for",
-    "rai:dataSocialImpact": "the good and the harm that it could do",
-    "rai:hasSyntheticData": "whether any of it is simulated",
-    "prov:wasDerivedFrom": "the data sets that it was made from",
-    "prov:wasGeneratedBy": "how it was simulated or collected",
-}
+Download the files, and run these examples in their folder. The shards are Parquet files with one
+row for each episode. This shows the first episode's two runs, and needs only `pip install duckdb`:
 
-# The SPDX names of the licences usual for data, with their identifiers on the Hugging Face Hub.
-_SAME_ON_THE_HUB = (
-    *("Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "GPL-3.0", "MIT", "MPL-2.0", "Unlicense"),
-    *("CC0-1.0", "CC-BY-3.0", "CC-BY-4.0", "CC-BY-SA-3.0", "CC-BY-SA-4.0", "CC-BY-ND-4.0"),
-    *("CC-BY-NC-4.0", "CC-BY-NC-SA-4.0", "CC-BY-NC-ND-4.0"),
-    *("CDLA-Permissive-2.0", "CDLA-Sharing-1.0"),
-)
-LICENCES = {name: name.lower() for name in _SAME_ON_THE_HUB}
-LICENCES |= {"ODbL-1.0": "odbl", "ODC-By-1.0": "odc-by", "PDDL-1.0": "pddl"}
+```python
+import duckdb
 
-# The terms of Croissant 1.0's JSON-LD context that stand for themselves under `cr:`.
-_CROISSANT_TERMS = (
-    *("citeAs", "column", "equivalentProperty", "extract", "field", "fileObject", "fileProperty"),
-    *("fileSet", "format", "includes", "isLiveDataset", "jsonPath", "key", "md5", "parentField"),
-    *("path", "recordSet", "references", "regex", "repeated", "replace", "samplingRate"),
-    *("separator", "source", "subField", "transform"),
-)
-_CONTEXT = {
-    "@language": "en",
-    "@vocab": "https://schema.org/",
-    "sc": "https://schema.org/",
-    "cr": "http://mlcommons.org/croissant/",
-    "rai": "http://mlcommons.org/croissant/RAI/",
-    "dct": "http://purl.org/dc/terms/",
-    "prov": "http://www.w3.org/ns/prov#",
-    "conformsTo": "dct:conformsTo",
-    "data": {"@id": "cr:data", "@type": "@json"},
-    "dataType": {"@id": "cr:dataType", "@type": "@vocab"},
-    "examples": {"@id": "cr:examples", "@type": "@json"},
-    **{term: f"cr:{term}" for term in _CROISSANT_TERMS},
-}
-_DATA_TYPES = {
-    pa.int64(): "sc:Integer",
-    pa.float64(): "sc:Float",
-    pa.string(): "sc:Text",
-    pa.bool_(): "sc:Boolean",
-}
+duckdb.sql('''
+    SELECT cell // n_vars AS step, cell % n_vars AS var,
+           x_obs[cell + 1] AS x_obs, x_int[cell + 1] AS x_int
+    FROM (FROM '{SHARDS}' LIMIT 1), range(length * n_vars) AS cells(cell)
+    ORDER BY cell
+''').show()
+```
+
+With `pip install datasets`, the one split, `train`, holds every episode:
+
+```python
+import datasets
+
+rows = datasets.load_dataset("parquet", data_files="{SHARDS}", split="train")
+print(rows[0]["y_true"])
+```
+
+In Spark, set `spark.sql.parquet.enableVectorizedReader=false`. The runs are stored with Parquet's
+BYTE_STREAM_SPLIT encoding, which the default reader of Spark 4.0 cannot read. Spark 4.3 can.
+
+To train and score models, use dotime {VERSION} or later, which keeps the answers out of a
+model's inputs. Install it by running `pip install .` in a clone of its repository. The package
+named `dotime` on PyPI is a different one, DoTime's reference loader, and cannot run this:
+
+```python
+import dotime
+
+suite = dotime.open_suite(".")
+print(suite.query("SELECT count(*) FROM episodes"))
+```"""
 
 
 class Contents(NamedTuple):
-    """What the data shows."""
+    """The counts and names that the card reports, taken from the data."""
 
     n_episodes: int
     n_units: int
@@ -135,27 +100,11 @@ def contents_of(source: Source) -> Contents:
     return Contents(**run_query([source], sql, None, None).row(0, named=True))
 
 
-def write_cards(folder: Path, contents: Contents) -> list[str]:
-    """Describe the suite in this folder, and return the fields that its author must add."""
+def write_card(folder: Path, contents: Contents, to_fill: dict[str, str]) -> None:
+    """Describe the suite in `folder`. `to_fill` explains the Croissant fields that are missing."""
     manifest = read_manifest(folder)
-    croissant = _croissant(manifest, manifest_md5=md5_of(folder / MANIFEST))
-    to_fill = [field for field in AUTHORS_FIELDS if field not in croissant]
     card = "\n\n".join([_front_matter(manifest), *_card_blocks(manifest, contents, to_fill)])
     (folder / CARD).write_text(card + "\n", encoding="utf-8")
-    (folder / CROISSANT).write_text(json.dumps(croissant, indent=2) + "\n", encoding="utf-8")
-    return to_fill
-
-
-def _spdx_name(licence: str) -> str | None:
-    """Of a licence that the hosts know, however it is spelt: "cc by 4.0" is CC-BY-4.0."""
-    wanted = "-".join(licence.lower().split())
-    return next((name for name in LICENCES if name.lower() == wanted), None)
-
-
-def _published_original(manifest: Manifest) -> Release | None:
-    """A saved copy keeps the DOI of the published suite that its episodes came from."""
-    doi = manifest.dotime.get("doi")
-    return next((release for release in all_releases() if release.doi == doi), None)
 
 
 def _front_matter(manifest: Manifest) -> str:
@@ -163,7 +112,7 @@ def _front_matter(manifest: Manifest) -> str:
         return json.dumps(one_line(text), ensure_ascii=False)  # YAML reads JSON's strings
 
     licence = manifest.document["license"]
-    spdx_name = _spdx_name(licence)
+    spdx_name = spdx_name_of(licence)
     if spdx_name:
         licence_lines = [f"license: {LICENCES[spdx_name]}"]
     else:
@@ -175,7 +124,7 @@ def _front_matter(manifest: Manifest) -> str:
         f"pretty_name: {quoted(manifest.name)}",
         *licence_lines,
         "tags:",
-        "- dotime",
+        CARD_TAG,
         "configs:",
         "- config_name: default",
         "  data_files:",
@@ -186,13 +135,13 @@ def _front_matter(manifest: Manifest) -> str:
     return "\n".join(lines)
 
 
-def _card_blocks(manifest: Manifest, contents: Contents, to_fill: list[str]) -> Iterator[str]:
+def _card_blocks(manifest: Manifest, contents: Contents, to_fill: dict[str, str]) -> Iterator[str]:
     yield f"# {plain_markdown(manifest.name)}"
     description = manifest.dotime.get("description") or ""
     for paragraph in re.split(r"\n\s*\n", description):
         if paragraph.strip():
             yield markdown_paragraph(paragraph)
-    original = _published_original(manifest)
+    original = published_original(manifest)
     if original:
         yield (
             f"These episodes come from {original.name} (https://doi.org/{original.doi}), "
@@ -204,11 +153,8 @@ def _card_blocks(manifest: Manifest, contents: Contents, to_fill: list[str]) -> 
     )
     yield _table(("property", "value"), _properties(manifest, contents))
 
-    yield "## Use"
-    yield "With dotime, which keeps the answers out of a model's inputs:"
-    yield '```python\nimport dotime\n\nsuite = dotime.open_suite("path/to/this/folder")\n```'
-    yield "As stored, with a row an episode. The one split, `train`, holds them all:"
-    yield '```python\nimport datasets\n\nrows = datasets.load_dataset("path/to/this/folder")\n```'
+    yield USAGE
+    yield "## Columns"
     yield _table(("column", "holds"), {f"`{name}`": text for name, text in COLUMNS.items()})
 
     cautions = list(_cautions(manifest, contents))
@@ -217,15 +163,18 @@ def _card_blocks(manifest: Manifest, contents: Contents, to_fill: list[str]) -> 
         yield "\n".join(f"- {caution}" for caution in cautions)
 
     yield "## For the author to add"
-    yield f"Add these fields to `{CROISSANT}`, and put the answers here in place of this table."
-    yield _table(("field", "says"), {f"`{field}`": AUTHORS_FIELDS[field] for field in to_fill})
+    yield (
+        "Above, add a link to the repository that you installed dotime from. Then add these fields "
+        f"to `{CROISSANT}`, and put the answers here in place of this table."
+    )
+    yield _table(("field", "says"), {f"`{field}`": meaning for field, meaning in to_fill.items()})
 
 
 def _properties(manifest: Manifest, contents: Contents) -> dict[str, str]:
     def span(ends: list[int]) -> str:
         return " to ".join(f"{end:,}" for end in dict.fromkeys(ends))
 
-    doi = None if _published_original(manifest) else manifest.dotime.get("doi")
+    doi = None if published_original(manifest) else manifest.dotime.get("doi")
     properties = {
         "version": manifest.version,
         "licence": manifest.document["license"],
@@ -242,7 +191,7 @@ def _properties(manifest: Manifest, contents: Contents) -> dict[str, str]:
 
 
 def _cautions(manifest: Manifest, contents: Contents) -> Iterator[str]:
-    """What dotime allows for, and someone who reads the shards directly must know."""
+    """List the traps that dotime handles, for those who read the shards without it."""
     if contents.n_with_shared_noise:
         yield (
             f"In {contents.n_with_shared_noise:,} episodes the two runs share their history, so "
@@ -268,7 +217,7 @@ def _cautions(manifest: Manifest, contents: Contents) -> Iterator[str]:
         yield f"A model is to see only the last {limits['history']:,} steps of each history."
     if limits.get("graph") is False:
         yield "A model is to see neither the graph nor the structure's name."
-    # They were copied when it was saved, and their counts and ids are the original's.
+    # A saved copy keeps the original's caveats, whose counts and ids refer to the original.
     prefix = "Of the suite that it was saved from: " if manifest.dotime.get("origin") else ""
     for caveat in manifest.dotime.get("caveats") or ():
         yield markdown_paragraph(prefix + caveat)
@@ -277,60 +226,3 @@ def _cautions(manifest: Manifest, contents: Contents) -> Iterator[str]:
 def _table(titles: tuple[str, str], rows: dict[str, str]) -> str:
     lines = [titles, ("---", "---"), *rows.items()]
     return "\n".join(f"| {left} | {right} |" for left, right in lines)
-
-
-def _croissant(manifest: Manifest, *, manifest_md5: str) -> dict[str, Any]:
-    licence = manifest.document["license"]
-    spdx_name = _spdx_name(licence)
-    original = _published_original(manifest)
-    document = {
-        "@context": _CONTEXT,
-        "@type": "sc:Dataset",
-        "conformsTo": "http://mlcommons.org/croissant/1.0",
-        "name": manifest.name,
-        "version": manifest.version,
-        "description": manifest.dotime.get("description"),
-        "license": f"https://spdx.org/licenses/{spdx_name}.html" if spdx_name else licence,
-        "prov:wasDerivedFrom": {"@id": f"https://doi.org/{original.doi}"} if original else None,
-        "distribution": [
-            {
-                "@type": "cr:FileObject",
-                "@id": MANIFEST,
-                "name": MANIFEST,
-                "description": "The list of the shards, with their md5s.",
-                "contentUrl": MANIFEST,
-                "encodingFormat": "application/json",
-                "md5": manifest_md5,
-            },
-            {
-                "@type": "cr:FileSet",
-                "@id": "shards",
-                "name": "shards",
-                "encodingFormat": "application/x-parquet",
-                "includes": SHARDS,
-            },
-        ],
-        "recordSet": [
-            {
-                "@type": "cr:RecordSet",
-                "@id": "episodes",
-                "name": "episodes",
-                "description": "A system with and without an intervention, and queries about it.",
-                "field": [_croissant_field(column) for column in SCHEMA],
-            }
-        ],
-    }
-    return {key: value for key, value in document.items() if value}
-
-
-def _croissant_field(column: pa.Field) -> dict[str, Any]:
-    is_list = pa.types.is_list(column.type)
-    return {
-        "@type": "cr:Field",
-        "@id": f"episodes/{column.name}",
-        "name": column.name,
-        "description": COLUMNS[column.name],
-        "dataType": _DATA_TYPES[column.type.value_type if is_list else column.type],
-        "repeated": is_list,
-        "source": {"fileSet": {"@id": "shards"}, "extract": {"column": column.name}},
-    }

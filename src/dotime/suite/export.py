@@ -30,6 +30,7 @@ def export(
     *,
     to: Literal["parquet", "interfere", "hub"] = "parquet",
     views: Sequence[str] | None = None,
+    url: str | None = None,
     overwrite: bool = False,
     cache_dir: StrPath | None = None,
 ) -> Path:
@@ -41,6 +42,8 @@ def export(
         to: "parquet"; "interfere", for a suite that was converted from such files; or "hub", for
             the suite with a data set card and Croissant metadata, ready to upload.
         views: For "parquet", the views to write. By default all eight.
+        url: For "hub", the http(s) address that the folder will have, or its page on Hugging Face
+            or Zenodo. The Croissant file then points there, so that it works on its own.
         overwrite: Replace files of the same names, or for "hub" an earlier export. Old and new
             files are never left mixed.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
@@ -66,8 +69,10 @@ def export(
     if to == "hub":
         if views:
             raise UsageError('an export to "hub" holds the suite itself, so it takes no views')
-        write_upload(as_suite(suite, cache_dir), folder, overwrite=overwrite)
+        write_upload(as_suite(suite, cache_dir), folder, url=url, overwrite=overwrite)
         return folder
+    if url is not None:
+        raise UsageError('url goes in the Croissant file, which only an export to "hub" has')
 
     views = [views] if isinstance(views, str) else views or VIEWS
     origin = suite if isinstance(suite, str | os.PathLike) else as_suite(suite).path

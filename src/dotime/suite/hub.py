@@ -1,7 +1,8 @@
-"""A folder to upload: a suite, with its data set card and its Croissant metadata.
+"""Write a folder to upload: a suite, with its data set card and its Croissant file.
 
-Hosts and their readers go by the card and by a pattern of file names, not by the manifest. So no
-kill may leave a card beside another suite's shards, and no other file may fit the pattern.
+Hosts and their readers rely on the card and on a pattern of file names, and ignore the manifest.
+So a killed export must not leave a card beside another suite's shards, and no other file may match
+the pattern.
 """
 
 import logging
@@ -20,16 +21,22 @@ from dotime.places.replacement import publish
 from dotime.progress import progress
 from dotime.store.admission import Admitted, forget
 from dotime.store.indexing import copy_carried_index
-from dotime.suite import cards
 from dotime.suite.benchmark_suite import BenchmarkSuite
+from dotime.suite.cards import contents_of, write_card
+from dotime.suite.croissant import check_address, write_croissant
+from dotime.suite.dataset_info import SHARDS
 from dotime.views.source import Source
+from dotime.writing.card_files import CARD, CROISSANT
 from dotime.writing.creation import Destination
 
-CARD_FILES = (cards.CARD, cards.CROISSANT)
+CARD_FILES = (CARD, CROISSANT)
 UNFINISHED = ".dotime-export"  # marks a folder as an export while it has no cards
+HUB_FOLDER_FILES = 10_000  # the most that the Hugging Face Hub takes in one folder
 
 
-def write_upload(suite: BenchmarkSuite, folder: Path, *, overwrite: bool) -> None:
+def write_upload(suite: BenchmarkSuite, folder: Path, *, url: str | None, overwrite: bool) -> None:
+    if url is not None:
+        check_address(url)
     stored = suite.source.stored
     if not stored.meta.license.strip():
         raise UsageError(
@@ -39,7 +46,7 @@ def write_upload(suite: BenchmarkSuite, folder: Path, *, overwrite: bool) -> Non
     if not len(suite):
         raise UsageError(f"there is no episode of {stored} to export")
     _check_destination(folder, stored, overwrite=overwrite)
-    contents = cards.contents_of(suite.source)
+    contents = contents_of(suite.source)
     with Folder(folder).draft() as draft:
         staged = draft.folder / "upload"
         if _can_be_copied(suite.source):
@@ -47,36 +54,57 @@ def write_upload(suite: BenchmarkSuite, folder: Path, *, overwrite: bool) -> Non
         else:
             saved = suite.save(staged).source.stored
             forget(saved.folder, saved.root)  # the cache would keep its index under this path
-        to_fill = cards.write_cards(staged, contents)
+        to_fill = write_croissant(staged, url)
+        write_card(staged, contents, to_fill)
         _check_destination(folder, stored, overwrite=overwrite)  # writing may have taken long
         with _replacing_cards(staged, folder):
             publish(staged, folder, replace=overwrite)
-    logging.getLogger("dotime").warning(
+    _advise(folder, list(to_fill), has_address=url is not None)
+
+
+def _advise(folder: Path, to_fill: list[str], *, has_address: bool) -> None:
+    warn = logging.getLogger("dotime").warning
+    warn(
         "Before you upload, add to %s what only you know: %s. %s explains each.",
-        folder / cards.CROISSANT,
+        folder / CROISSANT,
         ", ".join(to_fill),
-        cards.CARD,
+        CARD,
     )
+    if not has_address:
+        warn(
+            "%s finds the data only while it lies beside the shards. To submit it on its own, "
+            "export with --url (url=), the address that the folder will have.",
+            CROISSANT,
+        )
+    n_files = len(list(folder.iterdir()))
+    if n_files >= HUB_FOLDER_FILES:  # the Hub adds a .gitattributes file
+        warn(
+            f"%s has {n_files:,} files, and the Hugging Face Hub takes at most "
+            f"{HUB_FOLDER_FILES:,} in a folder, with one of its own. `suite.save(path)` merges "
+            "small shards, so export the saved copy.",
+            folder,
+        )
 
 
 def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> None:
     """Only an earlier export may be replaced: any other suite could be the only copy."""
-    Destination(Folder(folder), original.root, overwrite=True).check(original.manifest.name)
+    destination = Destination(Folder(folder), original.root, overwrite=True, replaces_cards=True)
+    destination.check(original.manifest.name)
     if not (folder / MANIFEST).exists():
         return
     manifest = read_manifest(folder)
     if folder == original.folder.path:
         raise UsageError(f"{folder} is the suite that is being exported; choose another folder")
-    has_cards = bool(manifest.dotime) and (folder / cards.CROISSANT).exists()
+    has_cards = bool(manifest.dotime) and (folder / CROISSANT).exists()
     if not has_cards and not (folder / UNFINISHED).exists():
         raise UsageError(f"{folder} holds a suite that is no earlier export; choose another folder")
     if not overwrite:
         raise UsageError(
             f"{folder} already holds an export; --overwrite (overwrite=True) replaces it, with "
-            f"anything that you added to {cards.CARD} and {cards.CROISSANT}"
+            f"anything that you added to {CARD} and {CROISSANT}"
         )
     listed = {shard.file for shard in manifest.shards}
-    strays = sorted(path.name for path in folder.glob(cards.SHARDS) if path.name not in listed)
+    strays = sorted(path.name for path in folder.glob(SHARDS) if path.name not in listed)
     if strays:
         raise UsageError(f"{folder}: hosts would take {first_few(strays)} for shards; move them")
 
@@ -90,7 +118,7 @@ def _can_be_copied(source: Source) -> bool:
     if source != Source.whole(stored) or not stored.manifest.dotime:
         return False
     names = [shard.file for shard in stored.manifest.shards]
-    fits_pattern = all(fnmatchcase(name, cards.SHARDS) and "/" not in name for name in names)
+    fits_pattern = all(fnmatchcase(name, SHARDS) and "/" not in name for name in names)
     return fits_pattern and not stored.repaired and not stored.misfit
 
 

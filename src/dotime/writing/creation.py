@@ -52,6 +52,7 @@ from dotime.store.index import with_column
 from dotime.store.indexing import IndexWriter, read_summary, reading_threads
 from dotime.store.shard_files import shard_files
 from dotime.workers import look_ahead
+from dotime.writing.card_files import refuse_stale_cards
 
 SOURCE_EPISODE = "source_episode"  # a further column of the rows of a copy, for their metadata
 
@@ -73,12 +74,15 @@ class Destination:
     place: Place
     root: Path  # the cache
     overwrite: bool = False
+    replaces_cards: bool = False  # the caller writes a new card and Croissant file too
 
     def check(self, name: str) -> None:
         """Refuse a place that holds anything but a suite which may be replaced."""
         if self.place.path:
             self._refuse_reserved_name(self.place.path, name)
         self.place.check_free(overwrite=self.overwrite)
+        if self.overwrite and not self.replaces_cards:
+            refuse_stale_cards(self.place)
 
     def _refuse_reserved_name(self, folder: Path, name: str) -> None:
         """Whoever loads a published name from a cache must get the published data."""
