@@ -49,7 +49,8 @@ def test_structures_partition_a_suite():
     assert list(groups) == ["_all", "a", "b"]
     assert sum(map(len, groups.values())) == len(suite)
     assert list(suite.filter("a")) == [episode for episode in episodes if episode.structure == "a"]
-    assert len(suite.filter("absent")) == 0
+    with pytest.warns(UserWarning, match="unknown structure 'absent'"):
+        assert len(suite.filter("absent")) == 0
 
 
 def test_samples_are_seeded(demo):
@@ -139,3 +140,13 @@ if __name__ == "__main__":
 """)
     code = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
     assert run_python(code, script) == "True\n"
+
+
+def test_filter_explains_a_misspelt_structure_and_a_condition(demo):
+    with pytest.warns(UserWarning, match="did you mean back_door") as caught:
+        assert not demo.filter("backdoor")
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match=r"use where\(\)"):
+        demo.filter("tier > 1")
+    with pytest.raises(dotime.UsageError, match=r"not Expr; .* use where\(\)"):
+        demo.filter(pl.col("tier") > 1)

@@ -11,9 +11,10 @@ from dotime.core.input_limits import NO_LIMITS, InputLimits
 from dotime.core.interpolator import Interpolator
 from dotime.core.intervention import InterventionSpec
 from dotime.core.metadata import plain_metadata, read_facts
+from dotime.core.notebook import html_table
 from dotime.core.numbers import ArrayOrTensor, like, to_numpy
 from dotime.core.query_rows import EpisodeQueries, asks_only_self_queries, query_rows
-from dotime.errors import DataError
+from dotime.errors import DataError, first_few
 
 if TYPE_CHECKING:
     from dotime.interfere.scenario import Scenario
@@ -147,6 +148,28 @@ class Episode:
             f"Episode({known}shape=({self.length}, {self.n_vars}), "
             f"queries={to_numpy(self.y_true).size}, {self.intervention!r})"
         )
+
+    def _repr_html_(self) -> str:
+        facts, spec = self.facts, self.intervention
+        names = dict(enumerate(facts.var_names or ()))
+        treated = first_few([names.get(var, var) for var in spec.targets], 12)
+        steps = spec.window and f"steps {spec.window[0]} to {spec.window[-1]}"
+        known = {
+            "name": facts.name,
+            "structure": self.structure,
+            "variant": facts.variant,
+            "unit": facts.unit,
+            "shape": f"{self.length:,} steps, {self.n_vars:,} variables",
+            "variables": first_few(list(names.values()), 12) or None,
+            "intervention": (
+                f"{spec.intervention_type.value}, on {treated}, at {steps}" if steps else "none"
+            ),
+            "queries": f"{to_numpy(self.y_true).size:,}",
+            "diverged": facts.diverged or None,
+        }
+        rows = [row for row in known.items() if row[1] is not None]
+        title = "Episode" if self.id is None else f"Episode {self.id}"
+        return html_table(title, [*rows, *facts.attributes.items()])
 
 
 def queries_of(episode: Episode) -> EpisodeQueries:

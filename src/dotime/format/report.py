@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dotime.core.notebook import html_table
 from dotime.errors import first_few
 
 if TYPE_CHECKING:
@@ -74,6 +75,17 @@ class Report:
         if self.ok:
             return f"{self.suite}: valid ({sum(self.rows_checked.values()):,} rows checked)"
         return "\n".join([f"{self.suite}: not valid", *map(str, self.failures)])
+
+    def _repr_html_(self) -> str:
+        checked = [(table, f"{count:,}") for table, count in self.rows_checked.items()]
+        if self.ok:
+            return html_table(f"{self.suite}: valid", checked, ["table", "rows checked"])
+        rows = [
+            (one.table, one.rule, f"{one.count:,}", first_few(one.episodes), one.file)
+            for one in self.failures
+        ]
+        headers = ["table", "rule", "failing rows", "first episodes", "file"]
+        return html_table(f"{self.suite}: not valid", rows, headers)
 
     def add(self, table: str, rule: str, episodes: "NDArray[np.int64]") -> None:
         """For dotime's own use: count one failure for each entry of `episodes`."""

@@ -1,5 +1,7 @@
 """A lazy sequence of episodes."""
 
+import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast, overload
 import numpy as np
 
 from dotime.core.episode import Episode
+from dotime.core.notebook import html_table
 from dotime.core.numbers import generator, to_tensors, torch, whole_number, with_tensors
 from dotime.errors import NotFoundError, UsageError, first_few, unknown
 from dotime.files import StrPath
@@ -120,6 +123,27 @@ class BenchmarkSuite:
         kind = self.source.stored.dtype + (" tensors" if self.format == "torch" else "")
         return f"BenchmarkSuite({self.meta.name}@{self.meta.version}, {count} episodes, {kind})"
 
+    def _repr_html_(self) -> str:
+        """It reads a few columns of the index and no shard, so it is quick on any suite."""
+        rows, stored = self._reader.index.take(np.asarray(self.ids, np.int64)), self.source.stored
+
+        def span(values: Any) -> str:
+            ends = (values.min(), values.max()) if len(values) else ()
+            return " to ".join(f"{end:,}" for end in dict.fromkeys(ends))
+
+        structures = sorted(rows.arrow("structure").unique().drop_null().to_pylist())
+        known = {
+            "description": self.meta.description,
+            "units": f"{len(rows.arrow('unit').unique()):,}",
+            "structures": first_few(structures, 12),
+            "variables": span(rows.n_vars),
+            "steps": span(rows.length),
+            "queries": f"{rows.n_queries.sum():,}",
+            "diverged episodes": f"{rows.diverged.sum():,}" if rows.diverged.any() else "",
+        }
+        table = [row for row in known.items() if row[1]]
+        return html_table(repr(self), table, notes=stored.caveats)
+
     def where(self, condition: "pl.Expr | str", params: "Params" = None) -> Self:
         """Select episodes by a condition on the `episodes` view.
 
@@ -187,13 +211,27 @@ class BenchmarkSuite:
             structure: Its name.
 
         Returns:
-            Its episodes, or none if it does not occur.
+            Its episodes. If it does not occur, an empty suite, with a warning.
+
+        Raises:
+            UsageError: `structure` is not text. To select by a condition, use `where`.
 
         Example:
             >>> len(dotime.load_benchmark("demo").filter("back_door"))
             50
         """
-        return self._subset(self._groups("structure").get(structure, []))
+        if not isinstance(structure, str):
+            raise UsageError(
+                f"filter() takes the name of a structure, not {type(structure).__name__}; "
+                'to select by a condition, use where(), as in suite.where(pl.col("tier") > 1)'
+            )
+        groups = self._groups("structure")
+        if structure not in groups:
+            advice = str(unknown("structure", structure, groups))
+            if re.search(r"[=<>]", structure):
+                advice += ". To select by a condition, use where()"
+            warnings.warn(f"filter() found no episodes: {advice}", stacklevel=2)
+        return self._subset(groups.get(structure, []))
 
     def by_structure(self) -> Iterator[tuple[str, Self]]:
         """Group the episodes by structure.
