@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import dotime
 from dotime.errors import UsageError
-from dotime.files import atomic_file, new_files, remove_abandoned, staging_folder
+from dotime.files import atomic_file, new_files, path_of_file_url, remove_abandoned, staging_folder
 from tests.support import run_python, snapshot
 
 
@@ -92,3 +93,16 @@ def test_old_and_new_files_never_mix_and_an_error_restores_the_old(tmp_path, mon
         assert len(set(files.values())) <= 1
         assert "b" not in files or len(files) == 3
     assert snapshot(tmp_path) == dict.fromkeys("abc", b"old")
+
+
+@pytest.mark.parametrize("host", ["", "localhost"])
+def test_a_file_url_opens_its_folder(demo, tmp_path, host):
+    folder = demo[:2].save(tmp_path / "a b#é").path
+    assert dotime.open_suite(folder.as_uri().replace("file://", f"file://{host}")).path == folder
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_file_url_with_a_drive_is_read_as_on_windows(monkeypatch):
+    windows = pytest.importorskip("nturl2path")  # what urllib uses there
+    monkeypatch.setattr("urllib.request.url2pathname", windows.url2pathname)
+    assert path_of_file_url("file:///C:/my%20data/s") == r"C:\my data\s"

@@ -60,6 +60,12 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> NotFoundError:
     return NotFoundError(f"unknown {kind} {name!r}; {advice}")
 
 
+def wrong_kind(name: str, wanted: str, value: object) -> UsageError:
+    """An error for an argument of the wrong type. It omits the value, which may be large."""
+    given = "None" if value is None else type(value).__name__
+    return UsageError(f"{name} must be {wanted}, not {given}")
+
+
 def describe_fault(error: Mapping[str, Any]) -> str:
     """One of pydantic's errors, as in `.times[3]: Input should be a valid integer`."""
     place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in error["loc"])

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from dotime.errors import StorageError, UsageError, first_few
+from dotime.errors import StorageError, UsageError, first_few, wrong_kind
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -205,6 +205,23 @@ def _replace_together(sources: dict[Path, Path]) -> None:
                 source.replace(target)
                 undo.callback(target.replace, source)
             undo.pop_all()
+
+
+def path_text(reference: StrPath) -> str:
+    """Return a path argument as text, or refuse a value that cannot be a path."""
+    text = os.fspath(reference) if isinstance(reference, os.PathLike) else reference
+    if not isinstance(text, str):
+        raise wrong_kind("a path", "text or a Path", text)
+    if "\0" in text:
+        raise UsageError(f"{text!a}: a path cannot contain a NUL character")
+    return text
+
+
+def path_of_file_url(url: str) -> str:
+    """Return the path that a file:// URL names. On Windows, file:///C:/a is C:\\a."""
+    from urllib.request import url2pathname  # slow to import
+
+    return url2pathname(re.sub("^file://(localhost(?=/))?", "", url))
 
 
 def require_local(path: Path) -> None:

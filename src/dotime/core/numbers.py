@@ -1,5 +1,6 @@
 """The numbers and arrays that callers and their models hand over. torch is never a dependency."""
 
+import reprlib
 from dataclasses import fields, replace
 from importlib import import_module
 from numbers import Integral, Real
@@ -55,6 +56,13 @@ def whole_number(name: str, value: Any, minimum: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise UsageError(f"{name} must be a whole number, {minimum} or more, not {value!r}")
     return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """An argument as a bool. Text such as "false" is refused, since Python takes it for True."""
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise UsageError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
 
 
 def generator(seed: int | None) -> np.random.Generator:

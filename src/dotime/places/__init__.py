@@ -3,11 +3,9 @@
 `Place` is the interface. Other packages read and write through it, whichever kind they are given.
 """
 
-import os
 from pathlib import Path
-from urllib.parse import unquote
 
-from dotime.files import StrPath, require_local
+from dotime.files import StrPath, path_of_file_url, path_text, require_local
 from dotime.places.folder import Folder
 from dotime.places.place import Draft, Place
 from dotime.places.remote import is_url, remote_at
@@ -17,9 +15,9 @@ __all__ = ["Draft", "Folder", "Place", "is_url", "place_of"]
 
 def place_of(reference: StrPath) -> Place:
     """Return the place that a user means by a path or a URL."""
-    text = os.fspath(reference)
+    text = path_text(reference)
     if text.startswith("file://"):
-        text = unquote(text.removeprefix("file://"))
+        text = path_of_file_url(text)
     elif is_url(text):
         return remote_at(text.strip())
     require_local(Path(text))

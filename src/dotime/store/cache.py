@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dotime.errors import DataError
-from dotime.files import StrPath
+from dotime.files import StrPath, path_text, require_utf8
 from dotime.format.first_release import (
     restore_all_interrupted,
 )
@@ -14,8 +14,10 @@ from dotime.format.manifest import Manifest, is_suite_folder, read_manifest
 
 
 def cache_root(cache_dir: StrPath | None = None) -> Path:
-    chosen = cache_dir or os.environ.get("DOTIME_CACHE") or "~/.cache/dotime"
-    return Path(chosen).expanduser().resolve()
+    given = None if cache_dir is None else path_text(cache_dir)
+    root = Path(given or os.environ.get("DOTIME_CACHE") or "~/.cache/dotime").expanduser().resolve()
+    require_utf8(root)
+    return root
 
 
 class Cached(NamedTuple):

@@ -10,7 +10,7 @@ shard once and never needs room for all of them. That order depends on the numbe
 
 import numpy as np
 
-from dotime.core.numbers import generator, whole_number
+from dotime.core.numbers import flag, generator, whole_number
 from dotime.core.ragged import Array
 from dotime.errors import UsageError
 from dotime.views.source import Source
@@ -33,6 +33,7 @@ def plan_epoch(
     size = whole_number("the batch size", size, 1)
     world_size = whole_number("world_size", world_size, 1)
     start = whole_number("start", start, 0)
+    shuffle, drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
     if whole_number("rank", rank, 0) >= world_size:
         raise UsageError(
             f"rank counts from 0, so it must be under world_size, which is {world_size}"

@@ -17,6 +17,7 @@ from dotime.suite.hub import write_upload
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 from dotime.suite.protection import refuse_overwrite
+from dotime.tables.keys import listed
 from dotime.views.connection import Catalog, current
 from dotime.views.engine import copy_to_parquet
 from dotime.views.source import VIEWS, Source
@@ -74,7 +75,7 @@ def export(
     if url is not None:
         raise UsageError('url goes in the Croissant file, which only an export to "hub" has')
 
-    views = [views] if isinstance(views, str) else views or VIEWS
+    views = listed(views) or VIEWS
     origin = suite if isinstance(suite, str | os.PathLike) else as_suite(suite).path
 
     def protect(files: Iterable[StrPath]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
-from dotime.errors import DataError, NotFoundError, UsageError, unknown
+from dotime.errors import DataError, NotFoundError, UsageError, unknown, wrong_kind
 from dotime.files import StrPath
 from dotime.format.first_release import (
     restore_interrupted,
@@ -122,8 +122,10 @@ def sources_of(suites: Suites, root: Path) -> list[Source]:
         return [source_of(suites, root)]  # type: ignore[arg-type]
     if isinstance(suites, Mapping):
         sources = [replace(source_of(suite, root), label=key) for key, suite in suites.items()]
-    else:
+    elif isinstance(suites, Iterable):
         sources = _labelled([source_of(suite, root) for suite in suites])
+    else:
+        raise wrong_kind("suites", "a suite, its name or its path, or a list of those", suites)
     if not sources:
         raise UsageError("suites is empty; name at least one, or pass None for all in the cache")
     return sources

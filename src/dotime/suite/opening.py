@@ -1,5 +1,6 @@
 """Opening one suite, by name or by path."""
 
+from dotime.errors import wrong_kind
 from dotime.files import StrPath
 from dotime.format.manifest import folder_name
 from dotime.format.suite_folder import missing_files
@@ -39,6 +40,10 @@ def load_benchmark(
         >>> len(load_benchmark("demo"))
         200
     """
+    if not isinstance(name, str):
+        raise wrong_kind("name", "text (open_suite takes a path)", name)
+    if not isinstance(version, str):
+        raise wrong_kind("version", 'text, such as "1.0.0"', version)
     if is_url(name):
         return open_suite(name, repair=repair, cache_dir=cache_dir)
     root = cache_root(cache_dir)

@@ -13,7 +13,10 @@ from dotime.errors import UsageError
 
 def checked_shares(fraction: Any) -> list[float]:
     """Each part's share, from one fraction or from one for each part."""
-    shares = np.asarray(fraction)
+    try:
+        shares = np.asarray(fraction)
+    except ValueError:  # lists of unequal lengths
+        shares = np.asarray(None)
     if shares.dtype.kind not in "if" or shares.ndim > 1 or not ((shares > 0) & (shares < 1)).all():
         raise UsageError(f"a split needs fractions between 0 and 1, not {fraction!r}")
     if not shares.ndim:
