@@ -120,8 +120,7 @@ def _local_path(reference: StrPath, root: Path) -> Path | None:
         name, _, version = reference.partition("@")
         if is_url(reference) or find_cached(name, version or "latest", root):
             return None
-    place = place_of(reference)
-    return place if isinstance(place, Path) else None
+    return place_of(reference).path
 
 
 def _validate_suite(suite: SuiteLike, root: Path) -> Report:
