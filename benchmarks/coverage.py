@@ -1,5 +1,6 @@
-"""How often the 95% intervals are right, on dot-Continuous-v1: python -m benchmarks.coverage
+"""How often the 95% intervals are right: python -m benchmarks.coverage
 
+The first table is of dot-Continuous-v1, and the second of simulated binary and count outcomes.
 Each model is scored once. The suite's units are then dealt at random into samples, and `by` and
 `compare` treat each sample as a cell of a breakdown. The truth is the score on the whole suite.
 """
@@ -18,6 +19,18 @@ SIZES = (10, 20, 50, 200)
 TABLE_SIZES = (2, 10, 20)
 NOISE = 0.3  # in scales
 METRIC = "scaled_mae"
+EVENT_SIZES = (8, 30, 60, 200, 1000)
+# For each outcome: its mean without and with treatment, and how to draw it.
+OUTCOMES = {
+    "binary, risk 1% or 3%": ((0.01, 0.03), lambda rng, mean: rng.binomial(1, mean)),
+    "binary, risk 10% or 30%": ((0.1, 0.3), lambda rng, mean: rng.binomial(1, mean)),
+    "binary, risk 5% or 95%": ((0.05, 0.95), lambda rng, mean: rng.binomial(1, mean)),
+    "Poisson, mean 0.2 or 0.6": ((0.2, 0.6), lambda rng, mean: rng.poisson(mean)),
+    "geometric, mean 0.25 or 0.75": (
+        (0.25, 0.75),
+        lambda rng, mean: rng.geometric(1 / (1 + mean)) - 1,
+    ),
+}
 
 
 class Simulation:
@@ -67,6 +80,20 @@ class Simulation:
             runs.append(dotime.score(table, self.suite, name=f"copy {number}"))
         return self._any_worse(runs, samples)
 
+    def calls_a_model_worse_beside_a_near_copy(self, samples, rng):
+        runs = [self.equals[number] for number in rng.choice(len(self.equals), 2, replace=False)]
+        return self._any_worse([*runs, self._near_copy(runs[0], runs[1], samples)], samples)
+
+    def finds_a_difference(self, samples, rng, with_near_copy):
+        """Between Mean and a model that halves its errors. The copy is one of Mean."""
+        halfway = (col("prediction") + col("y_true")) / 2
+        table = self.mean.queries.select("episode", prediction=halfway)
+        runs = [self.mean, dotime.score(table, self.suite, name="better")]
+        if with_near_copy:
+            runs.append(self._near_copy(self.mean, self.varx, samples))
+        board = dotime.compare(runs, by=self._key(samples)).filter(model="Mean")
+        return board.select("sample", outcome=col("difference_ci_low") > 0)
+
     def calls_seeds_worse(self, samples, rng, n_rows, n_seeds):
         """A seed's coin is bent at random, as a training is lucky or not. The rows are equal."""
         runs = []
@@ -85,10 +112,57 @@ class Simulation:
         table = pl.DataFrame({"episode": self.ids, "prediction": chosen})
         return dotime.score(table, self.suite, name=name, seed=seed)
 
+    def _near_copy(self, original, other, samples):
+        """It gives the answers of `other` on three units of each sample."""
+        differs = pl.int_range(pl.len()).over(pl.lit(pl.Series(samples))) < 3
+        chosen = pl.when(differs).then(other.queries["prediction"]).otherwise("prediction")
+        table = original.queries.select("episode", prediction=chosen)
+        return dotime.score(table, self.suite, name="near copy")
+
     def _any_worse(self, runs, samples):
         pairs = dotime.compare(runs, by=self._key(samples), pairwise=True)
         differs = (col("difference_ci_low") > 0) | (col("difference_ci_high") < 0)
         return pairs.group_by("sample").agg(outcome=differs.any())
+
+
+class EventSimulation:
+    """A trial that treats half of its units, and scores the true mean and "no event"."""
+
+    def __init__(self, outcome: str, n_units: int, seed: int):
+        means, draw = OUTCOMES[outcome]
+        self.rng = np.random.default_rng(seed)
+        dose = self.rng.integers(2, size=n_units)
+        mean = np.array(means)[np.outer(dose, [0, 0, 1])]
+        x = np.dstack([np.outer(dose, [0, 0, 1]), draw(self.rng, mean)]).astype(float)
+        driven = np.zeros(x.shape, bool)
+        driven[:, -1, 0] = True
+        units = {"unit": np.arange(n_units)}
+        suite = dotime.from_arrays(x_int=x, driven=driven, episodes=units)
+        self.ids = pl.Series("episode", list(suite.ids))
+        self.true, self.none = (
+            dotime.score(pl.DataFrame([self.ids]).with_columns(prediction=own), suite, name=name)
+            for name, own in (("true", mean[:, -1]), ("none", 0.0))
+        )
+
+    def outcomes(self, size: int, n_samples: int) -> dict[str, pl.Series]:
+        """For each sample, whether an interval covers the truth. Null where it has none."""
+        metric = self.true.default_metric
+        truth = self.true.pooled[metric]
+        difference = truth - self.none.pooled[metric]
+        in_the_rows_order = pl.when(model="true").then(difference).otherwise(-difference)
+        scores, differences = [], []
+        n_at_once = min(len(self.ids) // size, n_samples)
+        for _ in range(-(-n_samples // n_at_once)):
+            samples = np.minimum(self.rng.permutation(len(self.ids)) // size, n_at_once)
+            key = col("episode").replace_strict(self.ids, pl.Series(samples)).alias("sample")
+            pairs = dotime.compare(self.true, self.none, by=key, pairwise=True)
+            # The last cell holds the units that are left over.
+            scores.append(_covering(self.true.by(key), metric, truth)[:n_at_once])
+            differences.append(_covering(pairs, "difference", in_the_rows_order)[:n_at_once])
+        return {
+            "score": pl.concat(scores)["outcome"][:n_samples],
+            "difference": pl.concat(differences)["outcome"][:n_samples],
+        }
 
 
 def _covering(table, name, truth):
@@ -108,6 +182,13 @@ def rows_of(simulation):
         rows[label] = (trial, dict.fromkeys(SIZES, (0, 0.09)))
     trial = partial(simulation.calls_a_noisy_copy_worse, n_models=10)
     rows["calls one of 10 noisy copies of VARX worse"] = (trial, dict.fromkeys(SIZES, (0, 0.09)))
+    trial = simulation.calls_a_model_worse_beside_a_near_copy
+    label = "calls one of 2 equal models and a near-copy worse"
+    rows[label] = (trial, dict.fromkeys(SIZES, (0, 0.09)))
+    for with_near_copy in (False, True):
+        trial = partial(simulation.finds_a_difference, with_near_copy=with_near_copy)
+        label = "finds that halving Mean's errors helps" + ", beside a near-copy" * with_near_copy
+        rows[label] = (trial, {50: (0.9, 1), 200: (0.9, 1)})
     for n_rows, n_seeds in ((2, 2), (2, 3), (5, 3)):
         trial = partial(simulation.calls_seeds_worse, n_rows=n_rows, n_seeds=n_seeds)
         label = f"calls one of {n_rows} rows of {n_seeds} seeds worse"
@@ -115,27 +196,63 @@ def rows_of(simulation):
     return rows
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", default="dot-Continuous-v1", help="its name or its folder")
-    parser.add_argument("--samples", type=int, default=3000, help="for each coverage")
-    parser.add_argument("--tables", type=int, default=400, help="for each rate of false calls")
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    is_name = options.suite == parser.get_default("suite")
-    suite = dotime.load_benchmark(options.suite) if is_name else dotime.open_suite(options.suite)
-    simulation, misses = Simulation(suite, options.seed), []
-    print("| how often a table |", " | ".join(f"{size} units" for size in SIZES), "|")
-    print("|---|" + "---:|" * len(SIZES))
+def print_row(label, cells):
+    print(f"| {label} |", " | ".join(cells), "|", flush=True)
+
+
+def print_header(label, sizes):
+    print_row(label, [f"{size:,} units" for size in sizes])
+    print("|" + "---|" * (1 + label.count("|")) + "---:|" * len(sizes))
+
+
+def continuous_table(suite, options):
+    """Print the table, and yield the figures that are outside their limits."""
+    simulation = Simulation(suite, options.seed)
+    print_header("how often a table", SIZES)
     for label, (trial, limits) in rows_of(simulation).items():
         n_samples = options.samples if label.startswith("covers") else options.tables
         shares = {size: simulation.share(trial, size, n_samples) for size in SIZES}
-        print(
-            f"| {label} |", " | ".join(f"{share:.1%}" for share in shares.values()), "|", flush=True
-        )
+        print_row(label, [f"{share:.1%}" for share in shares.values()])
         for size, (least, most) in limits.items():
             if not least <= shares[size] <= most:
-                misses.append(f"{label}, at {size} units")
+                yield f"{label}, at {size} units"
+
+
+def event_table(options):
+    """Each cell has the coverage and, in brackets, the share of samples that get an interval."""
+    print_header("outcome | interval of", EVENT_SIZES)
+    for outcome in OUTCOMES:
+        simulation = EventSimulation(outcome, options.population, options.seed)
+        by_size = {size: simulation.outcomes(size, options.event_samples) for size in EVENT_SIZES}
+        for kind in ("score", "difference"):
+            cells = []
+            for size, outcomes in by_size.items():
+                given = outcomes[kind].drop_nulls()
+                share = len(given) / options.event_samples
+                cells.append(f"{given.mean():.0%} ({share:.0%})" if share >= 0.01 else "none")
+                # Where few samples reach the limit, those that do have unusually many events.
+                if share >= 0.25 and given.mean() < 0.88:
+                    yield f"the {kind} of {outcome}, at {size} units"
+            print_row(f"{outcome} | {kind}", cells)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["continuous", "events"], help="make one of the tables")
+    parser.add_argument("--suite", default="dot-Continuous-v1", help="its name or its folder")
+    parser.add_argument("--samples", type=int, default=3000, help="for each coverage")
+    parser.add_argument("--tables", type=int, default=400, help="for each rate of calls")
+    parser.add_argument("--event-samples", type=int, default=1000, help="for each event coverage")
+    parser.add_argument("--population", type=int, default=100_000, help="units of each outcome")
+    parser.add_argument("--seed", type=int, default=0)
+    options, misses = parser.parse_args(), []
+    if options.only != "events":
+        is_name = options.suite == parser.get_default("suite")
+        suite = (dotime.load_benchmark if is_name else dotime.open_suite)(options.suite)
+        misses += continuous_table(suite, options)
+        print()
+    if options.only != "continuous":
+        misses += event_table(options)
     if misses:
         raise SystemExit(f"outside the limits: {'; '.join(misses)}")
 

@@ -43,7 +43,7 @@ def test_accuracy_ranks_highest_first(demo):
 def test_results_of_different_runs_are_refused(demo, tmp_path):
     base = dotime.evaluate("Mean", demo[:9])
     for cause, other in (
-        ("data", dotime.evaluate("Mean", demo[:9].save(tmp_path / "s"))),
+        ("data", dotime.evaluate("Mean", demo[1:10].save(tmp_path / "s"))),
         ("selections", dotime.evaluate("Mean", demo[1:10])),
         ("settings", dotime.evaluate("Mean", demo[:9], protocol="published")),
     ):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.coverage import Simulation
+from benchmarks.coverage import EventSimulation, Simulation
 
 pytestmark = pytest.mark.slow
 
@@ -26,3 +26,20 @@ def test_equal_models_are_seldom_called_worse(simulation):
 
     assert simulation.share(of_models, 20, 30) <= 0.1
     assert simulation.share(of_seeds, 20, 30) <= 0.1
+
+
+def test_a_near_copy_leaves_a_difference_to_be_found(simulation):
+    def beside_a_copy(samples, rng):
+        return simulation.finds_a_difference(samples, rng, with_near_copy=True)
+
+    assert simulation.share(beside_a_copy, 50, 20) >= 0.9
+    assert simulation.share(simulation.calls_a_model_worse_beside_a_near_copy, 50, 20) <= 0.1
+
+
+def test_intervals_on_events_cover_or_are_not_given():
+    simulation = EventSimulation("binary, risk 10% or 30%", 10_000, seed=0)
+    for outcomes in simulation.outcomes(8, 50).values():
+        assert outcomes.count() == 0
+    for outcomes in simulation.outcomes(200, 50).values():
+        assert outcomes.count() == 50
+        assert outcomes.mean() >= 0.88

@@ -127,7 +127,7 @@ def test_suites_with_one_name_get_distinct_columns(demo, tmp_path):
     by_structure = [demo.where("structure = ?", [kind]) for kind in kinds]
     assert labels(*by_structure) == [f"demo ({kind})" for kind in kinds]
     saved = [
-        demo[:size].save(tmp_path / str(size), name=name, version=version)
+        demo[size : 2 * size].save(tmp_path / str(size), name=name, version=version)
         for size, name, version in [(4, "rank", "1"), (5, "s", "1"), (6, "s", "2"), (7, "s", "2")]
     ]
     assert labels(*saved[:3]) == ["rank@1", "s@1", "s@2"]

@@ -8,10 +8,9 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from dotime.errors import NotFoundError, UsageError, unknown
 from dotime.files import StrPath
+from dotime.leaderboard.same_data import difference_in_data, has_same_scales
 from dotime.scoring.metrics import Metric
 from dotime.scoring.results import Results
 from dotime.scoring.results_file import SCORE_AGAIN
@@ -32,7 +31,7 @@ class SuiteEntries:
 
     @property
     def newest(self) -> Results:
-        """One of the latest release among them, since earlier ones recorded less."""
+        """The result with the latest definition of the scale. Earlier releases recorded less."""
         return max(self.runs, key=lambda results: results.run.scale or 0)
 
 
@@ -82,17 +81,10 @@ def inputs_shown(observed_future: Any, history: Any, without_graph: Any) -> dict
 
 
 def by_suite(runs: list[Results], metric: str | None, taken: Iterable[str]) -> list[SuiteEntries]:
-    """Every model has an entry on every suite. No suite's label is among the `taken` names."""
+    """Check that every model is on every suite. No suite gets a `taken` name as its label."""
     if len(runs) < 2:
         raise UsageError("compare needs two results or more")
-    groups: list[list[Results]] = []
-    for run in runs:
-        homes = [own for own in groups if all(_is_same_suite(other, run) for other in own)]
-        if homes:
-            homes[0].append(run)
-        else:
-            groups.append([run])
-    groups = _named_by_inputs(groups)
+    groups = _named_by_inputs(_joined_across_names(_grouped(runs)))
     if len(groups) == 1:
         groups = [_numbered(groups[0])]
     labels = _labels([group[0] for group in groups], set(taken))
@@ -112,46 +104,78 @@ def incomparable(first: Results, other: Results, cause: str) -> UsageError:
     )
 
 
+def _grouped(runs: list[Results]) -> list[list[Results]]:
+    """The results on each suite, or on each selection of one."""
+    groups: list[list[Results]] = []
+    for run in runs:
+        for group in groups:
+            if all(_is_same_suite(other, run) for other in _examples(group, run)):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    return groups
+
+
+def _examples(group: list[Results], run: Results) -> Iterable[Results]:
+    """The results that `run` must agree with. One in the same files speaks for all the others."""
+    by_files = {other.fingerprint: other for other in reversed(group)}
+    return [by_files[run.fingerprint]] if run.fingerprint in by_files else by_files.values()
+
+
+def _joined_across_names(groups: list[list[Results]]) -> list[list[Results]]:
+    """The same data under two names is one suite, unless the same models were entered on both."""
+
+    def belong_together(one: list[Results], two: list[Results]) -> bool:
+        return (
+            {run.model for run in one} != {run.model for run in two}
+            and _has_same_settings(one[0], two[0])
+            and one[0]._tables.asked == two[0]._tables.asked
+            and not difference_in_data(one[0], two[0])
+        )
+
+    joined: list[list[Results]] = []
+    for group in groups:
+        home = next((own for own in joined if belong_together(own, group)), None)
+        if home is None:
+            joined.append(group)
+        else:
+            home += group
+    return joined
+
+
 def _is_same_suite(first: Results, other: Results) -> bool:
     """False for results that go in separate columns. Raises for those that can do neither."""
     one, two = first.run, other.run
-    if one.fingerprint != two.fingerprint and not _is_rewritten(first, other):
-        if one.suite != two.suite:
-            return False
+    if one.fingerprint != two.fingerprint and one.suite != two.suite:
+        return False
+    episodes = first._tables.episodes["episode"], other._tables.episodes["episode"]
+    if difference := difference_in_data(first, other):
         cause = (
-            f"data ({one.suite}, {one.fingerprint}; {two.suite}, {two.fingerprint}); "
+            f"data in {one.suite}, such as {difference}; "
             "if these are meant as two suites, give each its own name when you make it"
         )
-    elif any(one.settings[key] != two.settings[key] for key in ("protocol", "repaired")):
+    elif not _has_same_settings(first, other):
         cause = f"settings ({one.settings}; {two.settings})"
     elif _is_same_request(first, other):
         return True
-    elif first._tables.episodes.join(other._tables.episodes, on="episode", how="semi").is_empty():
+    elif not episodes[0].is_in(episodes[1].implode()).any():
         return False
-    elif one.queries != two.queries:
+    elif one.queries != two.queries or episodes[0].equals(episodes[1]):
         cause = f"queries of {one.suite}"
     else:
         cause = f"selections of {one.suite}, which overlap"
     raise incomparable(first, other, cause)
 
 
+def _has_same_settings(first: Results, other: Results) -> bool:
+    return all(first.settings[key] == other.settings[key] for key in ("protocol", "repaired"))
+
+
 def _is_same_request(first: Results, other: Results) -> bool:
     """Whether the same queries were asked for, in whatever order of selecting and asking."""
-    if (first.run.queries, first.run.selection) == (other.run.queries, other.run.selection):
-        return True
-    return first._tables.asked == other._tables.asked
-
-
-def _is_rewritten(first: Results, other: Results) -> bool:
-    """Whether two releases made one suite, such as a converted archive, in different bytes."""
-    truths = ["episode", "query", "var", "step", "time", "y_true", "y_obs"]
-    labels = ["episode", "name", "unit", "n_vars", "length", "onset_step"]
-    return (
-        first.run.version != other.run.version
-        and first.run.suite == other.run.suite
-        and first._tables.queries[truths].equals(other._tables.queries[truths])
-        and first._tables.episodes[labels].equals(other._tables.episodes[labels])
-    )
+    one, two = ((own.fingerprint, own.run.queries, own.run.selection) for own in (first, other))
+    return one == two or first._tables.asked == other._tables.asked
 
 
 def _named_by_inputs(groups: list[list[Results]]) -> list[list[Results]]:
@@ -176,7 +200,7 @@ def _named_by_inputs(groups: list[list[Results]]) -> list[list[Results]]:
 
 
 def _identity(run: Results) -> tuple[str, int | None]:
-    """Two results on a suite that have the same may be of different models."""
+    """The name and the seed. Results that share both may be of different models."""
     is_unnamed = run.model.partition(" (")[0] in UNNAMED
     return run.model, None if is_unnamed else run.run.seed
 
@@ -265,21 +289,10 @@ def _ranking_metric(
 
 
 def _check_scales(suites: list[SuiteEntries]) -> None:
-    scaled = [suite for suite in suites if suite.metric.is_scaled]
-    runs = [run for suite in scaled for run in suite.runs]
-    if len({run.run.scale == 1 for run in runs}) > 1:  # the first definition had no log tail
-        raise _earlier_scale(next(run for run in runs if run.run.scale == 1))
-    for suite in scaled:
-        newest = suite.newest
+    for suite in suites:
         for run in suite.runs:
-            if run.run.scale != newest.run.scale and not _has_same_scales(run, newest):
+            if suite.metric.is_scaled and not has_same_scales(run, suite.newest):
                 raise _earlier_scale(run)
-
-
-def _has_same_scales(first: Results, other: Results) -> bool:
-    cell = ["episode", "step", "var"]
-    one, two = (run._queries.sort(cell)["scale"].drop_nulls() for run in (first, other))
-    return len(one) == len(two) and np.allclose(one, two, rtol=1e-9, atol=0)
 
 
 def _earlier_scale(old: Results) -> UsageError:

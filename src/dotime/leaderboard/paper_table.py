@@ -19,6 +19,7 @@ from dotime.leaderboard.markup import FOOTNOTE_LETTERS, Cell, Note, TextColumn, 
 from dotime.leaderboard.ranking import COLUMNS, MARK_COLUMNS
 from dotime.leaderboard.standings import ties
 from dotime.scoring.bootstrap import MIN_UNITS
+from dotime.scoring.events import MIN_EVENTS
 from dotime.scoring.metrics import RELATIVE_LIMITS, metric_kind
 
 MAX_ROWS = 10_000
@@ -175,8 +176,10 @@ def interval_notes(table: pl.DataFrame) -> list[str]:
             notes.append("A raw error's interval is too narrow where a few units carry the error.")
         elif is_raw and "model" in table:
             notes.append("No intervals: those of a raw error would be too narrow.")
-        elif "n_units" in table and (lows.is_null() & values.is_finite()).any():
-            notes.append(f"No interval where a suite has under {MIN_UNITS} units.")
+        elif "n_units" in table and (is_missing := lows.is_null() & values.is_finite()).any():
+            has_enough_units = (table["n_units"].filter(is_missing) >= MIN_UNITS).any()
+            events = f", or a sparse outcome has under {MIN_EVENTS} events" * has_enough_units
+            notes.append(f"No interval where a suite has under {MIN_UNITS} units{events}.")
     return list(dict.fromkeys(notes))
 
 

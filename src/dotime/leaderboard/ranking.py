@@ -82,8 +82,9 @@ def compare(
 
         `difference` is from the best model; the intervals of all differences hold together, 95% of
         the time. Intervals cover the choice of units and of seeds. They are null under five
-        `n_units`, and for a raw error such as `rmse`, except under the published protocol.
-        On several suites, `n_units` counts the units of the smallest.
+        `n_units`, which on several suites counts the smallest. Except under the published protocol,
+        they are also null for a raw error such as `rmse`, and for a sparse outcome with fewer than
+        15 events.
 
         `win_rate` is the share of units won, averaged over the other ranked models and the
         suites; a tie is half a win, and a failure a loss. `seed_std` is the standard deviation of
@@ -201,7 +202,7 @@ class _Ranking:
         best = next(iter(self.scores))
         for model, score in self.scores.items():
             is_ranked = model in self.ranked
-            low, high = intervals.get(model, NO_INTERVAL)
+            low, high = intervals[model] if self._has_interval(model) else NO_INTERVAL
             row: dict[str, Any] = {"rank": self.places[model] if is_ranked else None}
             row |= {"model": model, self.name: score.value, "ci_low": low, "ci_high": high}
             wins = [self._win_rate(model, other) for other in self.ranked if other != model]
@@ -246,6 +247,12 @@ class _Ranking:
             return None
         return Resampling(self.suites, self.scores, self.seed)
 
+    def _has_interval(self, *models: str) -> bool:
+        """Whether one model's score has an interval, or the difference of two."""
+        if isinstance(self._resampling, Resampling):
+            return not any(suite.lacks_events(*models) for suite in self.suites)
+        return self._resampling is not None
+
     @cached_property
     def _difference_intervals(self) -> dict[Pair, Interval]:
         return self._resampling.difference_intervals(self.ranked) if self._resampling else {}
@@ -253,7 +260,7 @@ class _Ranking:
     def _difference(self, model: str, other: str) -> dict[str, float]:
         own, theirs = self.scores[model], self.scores[other]
         difference = 0 if self._tie(own.loss, theirs.loss) else own.value - theirs.value
-        if self._resampling is None:
+        if not self._has_interval(model, other):
             low, high = NO_INTERVAL
         elif model == other or len(self._suites_alike(model, other)) == len(self.suites):
             low, high = 0, 0

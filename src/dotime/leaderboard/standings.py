@@ -60,6 +60,7 @@ class Attempt:
     losses: Floats  # for each unit: lower is better, and a failure is infinite
     signed_errors: Floats
     absolute_errors: Floats
+    lacks_events: bool
 
 
 class SuiteStandings:
@@ -115,6 +116,10 @@ class SuiteStandings:
             rates.append(counted.sum() / len(counted) if len(counted) else np.nan)
         return sum(rates) / len(rates)
 
+    def lacks_events(self, *models: str) -> bool:
+        """Whether a score, or a difference, rests on too few events to have an interval."""
+        return all(attempt.lacks_events for model in models for attempt in self.attempts[model])
+
     def tie(self, first: Any, second: Any) -> Any:
         return ties(first, second, self.usual_loss * NEAR_ZERO)
 
@@ -139,6 +144,7 @@ class SuiteStandings:
             losses=np.where(rows["failed"].to_numpy(), np.inf, losses),
             signed_errors=rows["signed_error"].to_numpy(),
             absolute_errors=rows["absolute_error"].to_numpy(),
+            lacks_events=rows["lacks_events"][0],
         )
 
     def _are_alike(self, one: Attempt, other: Attempt) -> bool:

@@ -11,6 +11,8 @@ import polars as pl
 from dotime.errors import UsageError, first_few
 from dotime.files import StrPath
 from dotime.forks import require_polars
+from dotime.scoring.bootstrap import MIN_UNITS
+from dotime.scoring.events import MIN_EVENTS
 from dotime.scoring.results_file import (
     NO_STAGES,
     SCALE_VERSION,
@@ -132,7 +134,7 @@ class Results:
         """The metrics over all scored queries, and counts of what was left out.
 
         A metric's 95% interval is under `<metric>_ci_low` and `<metric>_ci_high`. It is NaN if
-        fewer than five units count.
+        fewer than five units count, or if a sparse outcome has fewer than 15 events.
 
         Example:
             >>> dotime.evaluate("Zero", "demo").pooled["dir_acc_level"]
@@ -268,7 +270,7 @@ class Results:
         lines += map(self._metric_line, self.headline)
         if run.variables:
             lines.append(f"variables scored: {first_few(run.variables, 12)}")
-        lines += _how_to_read(run)
+        lines += [*_how_to_read(run), *self._too_few_events()]
         lines += [*self._dominant_units(), *self._without_history(), *self._what_was_set_apart()]
         return "\n  ".join(lines)
 
@@ -291,6 +293,16 @@ class Results:
         if np.isnan(low) or self._tables.metrics[name].is_raw:
             return line
         return f"{line}  [{low:.4g}, {high:.4g}]"
+
+    def _too_few_events(self) -> list[str]:
+        sums = self._pooled_sums
+        lacks_events = sums.lacks_events(sums.metrics[self.default_metric], 0)
+        if not lacks_events or self.run.is_published_protocol or len(sums.units) < MIN_UNITS:
+            return []
+        return [
+            f"no intervals: fewer than {MIN_EVENTS} units have an event (an answer other than the "
+            "most common one), or the model misses fewer than that"
+        ]
 
     def _dominant_units(self) -> list[str]:
         sums = self._pooled_sums

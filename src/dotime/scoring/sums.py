@@ -17,8 +17,14 @@ from pydantic_core import from_json
 
 from dotime.core.ragged import Array, Floats
 from dotime.errors import UsageError, unknown
-from dotime.scoring.bootstrap import Estimate, percentile_intervals, studentised_intervals
-from dotime.scoring.metrics import Metric, ScoredRows, metrics_for
+from dotime.scoring.bootstrap import (
+    NO_INTERVAL,
+    Estimate,
+    percentile_intervals,
+    studentised_intervals,
+)
+from dotime.scoring.events import cells_short_of_events
+from dotime.scoring.metrics import Arm, Metric, ScoredRows, metrics_for
 from dotime.scoring.predictions import quantile_column
 from dotime.scoring.results_file import NO_STAGES, Record, stage_columns
 
@@ -47,6 +53,7 @@ class UnitSums:
 
     def __init__(self, rows: ScoredRows, metrics: Iterable[Metric], unit_of_episode: Array) -> None:
         self.rows, self.metrics = rows, {metric.name: metric for metric in metrics}
+        self._unit_of_episode = unit_of_episode
         n_units = len(unit_of_episode)  # at most
         pair_of_row = rows.cells * n_units + unit_of_episode[rows.episode_positions]
         pairs, self._pair_of_row = np.unique(pair_of_row, return_inverse=True)
@@ -60,6 +67,10 @@ class UnitSums:
         """For each pair, the number of its rows that are flagged."""
         return np.bincount(self._pair_of_row[flags], minlength=len(self.cells))
 
+    def lacks_events(self, metric: Metric, cell: int) -> bool:
+        """Whether the metric's score in this cell rests on too few events to have an interval."""
+        return metric.has_interval and not metric.stage and cell in self._short_cells[metric.arm]
+
     def summary(self, cell: int, record: Record) -> dict[str, float]:
         """One cell's counts, and then each metric with its 95% interval."""
         own = slice(*self.cells.searchsorted([cell, cell + 1]))
@@ -70,6 +81,9 @@ class UnitSums:
         }
         method = percentile_intervals if record.is_published_protocol else studentised_intervals
         intervals = dict(zip(estimates, method(list(estimates.values()), record.seed), strict=True))
+        for name, metric in self.metrics.items():
+            if not record.is_published_protocol and self.lacks_events(metric, cell):
+                intervals[name] = NO_INTERVAL
         summary: dict[str, float] = {
             "n": int(self.n_queries[own].sum()),
             "n_episodes": int(self.n_episodes[own].sum()),
@@ -83,6 +97,11 @@ class UnitSums:
                 summary[f"{name}_ci_low"], summary[f"{name}_ci_high"] = intervals[name]
             summary |= figures
         return summary
+
+    @cached_property
+    def _short_cells(self) -> dict[Arm, set[int]]:
+        arms = {metric.arm for metric in self.metrics.values() if metric.has_interval}
+        return {arm: cells_short_of_events(self.rows, arm, self._unit_of_episode) for arm in arms}
 
     def _summed(self, metric: Metric) -> Floats:
         """A row for each of the metric's terms."""
@@ -198,6 +217,7 @@ class Tables:
         has_error = self.episodes["error"].is_not_null().to_numpy()[rows.episode_positions]
         with np.errstate(all="ignore"):
             clipped = metric.clipped(rows) & rows.starts_episode
+        short = [cell for cell in np.unique(sums.cells).tolist() if sums.lacks_events(metric, cell)]
         table = {
             "cell": sums.cells,
             "unit": self.unit_names.gather(sums.units),
@@ -207,6 +227,7 @@ class Tables:
             "n_failed": sums.count(has_error & rows.starts_episode),
             "failed": sums.count(metric.failed(rows) & rows.scored) > 0,
             "clipped": sums.count(clipped) > 0,
+            "lacks_events": np.isin(sums.cells, short),
         }
         return cells, pl.DataFrame(table)
 

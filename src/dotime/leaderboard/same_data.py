@@ -1,0 +1,64 @@
+"""Deciding from the values in two results whether they were scored on the same data.
+
+The bytes of a suite depend on the version of pyarrow that wrote it, so two results with different
+fingerprints may still have the same runs, queries, answers and scales.
+"""
+
+import numpy as np
+import polars as pl
+from polars import col
+
+from dotime.leaderboard.standings import ROUNDING
+from dotime.scoring.results import Results
+
+CELL = ["episode", "step", "var"]
+
+
+def difference_in_data(first: Results, other: Results) -> str | None:
+    """What differs in the episodes that both have, as "the answers of episode 7", or None."""
+    if first.fingerprint == other.fingerprint:
+        return None
+    runs = ["run_digest", "n_vars", "length", "onset_step"]
+    # A release may define the scale anew, which says nothing about the data.
+    scales = ["scale"] if first.run.scale == other.run.scale else []
+    episodes = [results._tables.episodes for results in (first, other)]
+    cells = [_cells(results) for results in (first, other)]
+    for subject, tables, keys, names in (
+        ("runs", episodes, ["episode"], runs),
+        ("answers", cells, CELL, ["time", "y_true", "y_obs"]),
+        ("histories", cells, CELL, ["history_mean", *scales]),
+    ):
+        episode = _first_difference(tables, keys, names)
+        if episode is not None:
+            return f"the {subject} of episode {episode}"
+    return None
+
+
+def has_same_scales(first: Results, other: Results) -> bool:
+    """Whether the same error gets the same scaled error in both, whichever releases made them."""
+    if first.run.scale == other.run.scale:
+        return True
+    if 1 in (first.run.scale, other.run.scale):  # the first definition had no logarithmic tail
+        return False
+    cells = [_cells(results).drop_nulls("y_true") for results in (first, other)]
+    return _first_difference(cells, CELL, ["scale"]) is None
+
+
+def _cells(results: Results) -> pl.DataFrame:
+    """A row for each cell that was asked for, even if several queries ask for it."""
+    return results._tables.queries.filter(col("query").is_not_null()).unique(CELL)
+
+
+def _first_difference(tables: list[pl.DataFrame], keys: list[str], names: list[str]) -> int | None:
+    """The lowest episode in which two tables differ. Older results lack some of the columns."""
+    names = [name for name in names if all(name in table for table in tables)]
+    one, two = (table.select(*keys, *names) for table in tables)
+    rows = one.join(two, on=keys)
+    differs = np.zeros(len(rows), bool)
+    for name in names:
+        own, theirs = rows[name], rows[f"{name}_right"]
+        if own.dtype.is_float():  # another version of NumPy may add in another order
+            differs |= ~np.isclose(own, theirs, rtol=ROUNDING, atol=0, equal_nan=True)
+        else:
+            differs |= own.ne_missing(theirs).to_numpy()
+    return int(rows["episode"].to_numpy()[differs].min()) if differs.any() else None
