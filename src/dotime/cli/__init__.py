@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from dotime.cli import data, leaderboard, plot, schema, scoring, suites
+from dotime.cli.completion import add_completion
 from dotime.cli.output import guarded, note
 from dotime.errors import DotimeError, UsageError
 from dotime.interrupts import plain_interrupts, spare_imports
@@ -36,6 +37,7 @@ class Commands(click.Group):
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
         if cmd.callback:
             cmd.callback = guarded(cmd.callback)
+        add_completion(cmd)
         super().add_command(cmd, name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
