@@ -14,8 +14,8 @@ import numpy as np
 
 from dotime.core.episode import Episode
 from dotime.core.notebook import html_table
-from dotime.core.numbers import generator, to_tensors, torch, whole_number, with_tensors
-from dotime.errors import NotFoundError, UsageError, first_few, unknown
+from dotime.core.numbers import flag, generator, to_tensors, torch, whole_number, with_tensors
+from dotime.errors import NotFoundError, UsageError, first_few, unknown, wrong_kind
 from dotime.files import StrPath
 from dotime.forks import require_polars
 from dotime.inputs.batches import training_batch
@@ -170,6 +170,8 @@ class BenchmarkSuite:
                 matches = self.scan("episodes").filter(condition).select("episode").collect()
             except PolarsError as error:
                 raise UsageError(str(error).partition("\n\n")[0]) from None
+            except TypeError:
+                raise wrong_kind("the condition", "SQL or a Polars expression", condition) from None
         kept = set(matches["episode"].to_list())
         return self._subset([episode for episode in self.ids if episode in kept])
 
@@ -197,8 +199,10 @@ class BenchmarkSuite:
             ids = episodes_in(cast("pl.DataFrame", episodes), self.source)
         elif isinstance(episodes, str | int | np.integer):  # a name would be read letter by letter
             raise UsageError(f"take() wants a list of ids or names, such as [{episodes!r}]")
-        else:
+        elif isinstance(episodes, Iterable):
             ids = self._names.ids_of(list(episodes))
+        else:
+            raise wrong_kind("episodes", "a list of ids or names, or a frame", episodes)
         strays = [episode for episode in ids if episode not in self._names.selected]
         if strays:
             raise NotFoundError(f"{self!r} has no episode {first_few(strays)}")
@@ -264,7 +268,7 @@ class BenchmarkSuite:
             >>> len(dotime.load_benchmark("demo").sample(10, seed=1))
             10
         """
-        if not isinstance(n, int | np.integer) or not 0 <= n <= len(self):
+        if isinstance(n, bool) or not isinstance(n, int | np.integer) or not 0 <= n <= len(self):
             raise UsageError(f"cannot sample {n!r} of {len(self)} episodes")
         positions = generator(seed).choice(len(self), n, replace=False)
         return self._subset([self.ids[position] for position in sorted(positions.tolist())])
@@ -418,9 +422,7 @@ class BenchmarkSuite:
             n_rows = None if history is None else whole_number("history", history)
             source = replace(source, history=n_rows)
         if graph is not ...:
-            if not isinstance(graph, bool | np.bool_):
-                raise UsageError(f"graph must be True or False, not {graph!r}")
-            source = replace(source, graph=bool(graph))
+            source = replace(source, graph=flag("graph", graph))
         suite = self._subset(self.ids)
         suite.source = source
         return suite
@@ -485,7 +487,8 @@ class BenchmarkSuite:
             >>> next(dotime.load_benchmark("demo").problems()).history.shape
             (28, 3)
         """
-        problems = chain.from_iterable(map(problems_in, self._shown(observed_future)))
+        shown = self._shown(flag("observed_future", observed_future))
+        problems = chain.from_iterable(map(problems_in, shown))
         return problems if self.format == "numpy" else map(with_tensors, problems)
 
     def batches(
@@ -506,23 +509,27 @@ class BenchmarkSuite:
             size: The number of episodes in a batch.
             shuffle: Go through the episodes in a random order.
             seed: The same seed gives the same order, so pass the epoch.
-            drop_last: Leave out a last batch that is smaller.
+            drop_last: Leave out the last step of the epoch if its batches would be smaller.
             observed_future: Show the whole observational arm.
             rank: Which of the training processes this is, from 0.
             world_size: How many there are. Given one seed, they get equal numbers of batches and
                 no episode in common.
-            start: How many of this rank's batches to skip, unread, to resume an epoch.
+            start: How many of this rank's batches to skip, unread, to resume an epoch. A local
+                suite can resume on another number of ranks, if `size * world_size` stays the same.
+                A remote suite needs the same `size` and `world_size` as before.
 
         Returns:
             An iterator of dicts, with the keys that `dotime.collate` describes.
 
         Raises:
-            UsageError: A number is out of range, or ranks are to shuffle with no seed.
+            UsageError: A number is out of range, ranks are to shuffle with no seed, or the ranks
+                cannot get equal numbers of batches without `drop_last`.
 
         Example:
             >>> next(dotime.load_benchmark("demo").batches(32))["x_obs"].shape
             (32, 60, 3)
         """
+        observed_future = flag("observed_future", observed_future)
         order, bounds = plan_epoch(
             self.source,
             size,
@@ -535,8 +542,7 @@ class BenchmarkSuite:
         )
         chunks = self._reader.chunks_between(order, bounds)
         batches = (
-            training_batch(Shown(chunk, bool(observed_future), self.source.limits))
-            for chunk in chunks
+            training_batch(Shown(chunk, observed_future, self.source.limits)) for chunk in chunks
         )
         return batches if self.format == "numpy" else map(to_tensors, batches)
 
@@ -648,7 +654,7 @@ class BenchmarkSuite:
 
     def _shown(self, observed_future: bool) -> Iterator[Shown]:
         for chunk in self._reader.chunks(self.ids):
-            yield Shown(chunk, bool(observed_future), self.source.limits)
+            yield Shown(chunk, observed_future, self.source.limits)
 
     def _over(self, source: Source) -> Self:
         suite = type(self).__new__(type(self))

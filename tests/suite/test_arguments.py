@@ -1,0 +1,37 @@
+"""An argument of the wrong kind gets our own error, which says what is wanted."""
+
+import numpy as np
+import pytest
+
+import dotime
+
+CALLS = {
+    "dotime.open_suite(None)": "a path must be text or a Path, not None",
+    "dotime.open_suite('a\\0b')": "NUL",
+    "dotime.open_suite(suite.path, cache_dir=3)": "a path must be",
+    "dotime.open_suite(suite.path, cache_dir='a\\udc80')": "not UTF-8",
+    "dotime.load_benchmark(suite.path)": "open_suite takes a path",
+    "dotime.load_benchmark('demo', 1.0)": "version must be text",
+    "dotime.connect(3)": "suites must be",
+    "dotime.export(suite, None)": "a path must be",
+    "dotime.export(suite, 'tidy', views=3)": "unknown view 3",
+    "suite.where(None)": "SQL or a Polars expression",
+    "suite.where(lambda episode: True)": "SQL or a Polars expression",
+    "suite.take(None)": "a list of ids or names",
+    "suite.take(np.ones((2, 2), int))": "ids or names",
+    "suite.sample(True)": "cannot sample",
+    "suite.split([[0.5], [0.2, 0.3]])": "fractions between 0 and 1",
+    "suite.batches(2, shuffle='false')": "shuffle must be True or False",
+    "suite.batches(2, drop_last='no')": "drop_last must be True or False",
+    # These would show the answers to a model.
+    "suite.batches(2, observed_future='false')": "observed_future must be True or False",
+    "suite.problems(32)": "observed_future must be True or False",
+}
+
+
+@pytest.mark.parametrize(("call", "said"), CALLS.items())
+def test_a_wrong_argument_is_explained(demo, tmp_path, monkeypatch, call, said):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(dotime.UsageError, match=said):
+        eval(call, {"dotime": dotime, "np": np, "suite": demo})
+    assert not list(tmp_path.rglob("*.*"))
