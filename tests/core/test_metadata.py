@@ -149,3 +149,11 @@ def test_what_the_first_release_let_through_still_opens(tmp_path):
     assert "Episode 1: metadata.graph.edges" in suite.query("SELECT caveats FROM suites").item()[0]
     assert [failure.episodes for failure in dotime.validate(suite).failures] == [[1, 2]]
     assert list(suite.take([2]).save(tmp_path / "s")) == [suite[2]]
+
+
+def test_an_interfere_files_descriptive_keys_are_attributes(benchmark_folder):
+    assert dotime.open_suite(benchmark_folder)[0].facts.attributes == {
+        "model_description": "Wilson\u2013Cowan",
+        "date_created": "today",
+        "target_idx": 2,
+    }

@@ -153,13 +153,26 @@ def read_facts(metadata: Metadata, *, stored: bool = False) -> Facts:
         latent_names=graph.get("latent") or (),
         edges=graph.get("edges"),
         hidden=tuple(sorted(hidden)),
-        attributes={
-            key: value
-            for key, value in metadata.items()
-            if isinstance(value, str | int | float) and key not in RESERVED_KEYS
-        },
+        attributes=(_descriptive_keys(layout) if layout else {}) | _attributes(metadata),
         **facts,
     )
+
+
+def _attributes(metadata: object) -> dict[str, Any]:
+    items = metadata.items() if isinstance(metadata, Mapping) else ()
+    return {
+        key: value
+        for key, value in items
+        if isinstance(value, str | int | float) and key not in RESERVED_KEYS
+    }
+
+
+def _descriptive_keys(layout: dict[str, Any]) -> dict[str, Any]:
+    """The numbers and texts of an Interfere file, at its top level and in its own `metadata`."""
+    if not isinstance(layout["document"], dict):
+        return {}
+    top = _attributes(layout["document"])
+    return _attributes(layout["document"].get("metadata")) | top
 
 
 def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) -> dict[str, Any]:
