@@ -13,12 +13,16 @@ from pathlib import Path
 from typing import TypeAlias
 
 from dotime.errors import StorageError, UsageError, first_few, wrong_kind
+from dotime.interrupts import abandonment, raise_if_abandoned
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".dotime-partial"
 LOCK_SUFFIX = ".lock"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NAMES_PER_WRITE = 50  # how much of a folder one write may list, on average
+
+_writes_until_sweep: dict[Path, int] = {}
 
 
 @contextmanager
@@ -45,7 +49,7 @@ def aside(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
     with needing_room(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        remove_abandoned(path.parent)
+        _sweep_when_due(path.parent)
         with locked(draft):
             try:
                 yield draft
@@ -53,14 +57,32 @@ def aside(path: Path) -> Iterator[Path]:
                 _delete(draft)
 
 
+def _sweep_when_due(folder: Path) -> None:
+    """Sweep a large folder only now and then, or filling it would take quadratic time."""
+    remaining = _writes_until_sweep.pop(folder, 0) - 1
+    if remaining < 0:
+        names = _names_in(folder)
+        _remove_drafts(folder, names)
+        remaining = len(names) // NAMES_PER_WRITE
+    if remaining:
+        _writes_until_sweep[folder] = remaining
+
+
 def remove_abandoned(folder: Path) -> int:
     """Delete the drafts that killed writers left in a folder, and return their size."""
-    freed = 0
-    with suppress(OSError):
-        names = {name.removesuffix(LOCK_SUFFIX) for name in os.listdir(folder)}  # noqa: PTH208
-        for draft in (folder / name for name in names if is_draft(name)):
-            freed += delete_if_abandoned(draft)
-    return freed
+    return _remove_drafts(folder, _names_in(folder))
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)  # noqa: PTH208
+    except OSError:
+        return []
+
+
+def _remove_drafts(folder: Path, names: list[str]) -> int:
+    drafts = {name.removesuffix(LOCK_SUFFIX) for name in names if is_draft(name)}
+    return sum(delete_if_abandoned(folder / name) for name in drafts)
 
 
 def delete_if_abandoned(path: Path) -> int:
@@ -287,9 +309,11 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
         try:
             # A soft lock would outlive a killed process, and stop every later one.
             lock = FileLock(file, blocking=wait, fallback_to_soft=False, thread_local=False)
-            held.enter_context(lock)
+            held.enter_context(lock.acquire(cancel_check=abandonment().is_set))
             is_held = True
         except OSError:
+            if wait:
+                raise_if_abandoned()
             is_held = False
         try:
             yield is_held

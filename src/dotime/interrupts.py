@@ -2,6 +2,9 @@
 
 The engines get in the way. DuckDB notices a signal only in some stages of a query, and then raises
 a RuntimeError. Polars, once imported, has the system resume any wait that has no time limit.
+
+Only the main thread hears Ctrl-C. It passes the news on by marking the work of its helper threads
+as abandoned, and their waits then raise `Abandoned`.
 """
 
 import math
@@ -21,6 +24,27 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.05
 IMPORT_SECONDS = 3  # the longest that Ctrl-C waits for an import
+
+_this_thread = threading.local()
+
+
+class Abandoned(BaseException):
+    """Ends the work of a helper thread when nobody wants its result any more."""
+
+
+def watch(abandoned: threading.Event) -> None:
+    """Make the waits of this thread raise `Abandoned` once the event is set."""
+    _this_thread.abandoned = abandoned
+
+
+def abandonment() -> threading.Event:
+    """Return the event that this thread watches, or else one that is never set."""
+    return getattr(_this_thread, "abandoned", None) or threading.Event()
+
+
+def raise_if_abandoned() -> None:
+    if abandonment().is_set():
+        raise Abandoned
 
 
 def is_interrupt(error: BaseException | None) -> bool:
@@ -77,6 +101,7 @@ def _is_importing(frame: FrameType | None) -> bool:
 def result_of(task: "Future[T]") -> T:
     """Like `task.result()`, but Ctrl-C ends the wait."""
     while not task.done():
+        raise_if_abandoned()
         with suppress(TimeoutError):
             task.exception(POLL_SECONDS)
     return task.result()
@@ -84,13 +109,25 @@ def result_of(task: "Future[T]") -> T:
 
 def stoppable(work: Callable[[], T], stop: Callable[[], object]) -> T:
     """Do `work` on another thread, so that this one stays free to hear Ctrl-C and call `stop`."""
-    from concurrent.futures import Future  # slow to import, for `dotime --help`
-
     if threading.current_thread() is not threading.main_thread():
         return work()  # only the main thread hears signals
+    return _on_helper_thread(work, stop)
+
+
+def abandonable(work: Callable[[], T]) -> T:
+    """Do `work`, which may block for ever, on a thread that Ctrl-C can leave behind."""
+    raise_if_abandoned()
+    return _on_helper_thread(work, stop=None)
+
+
+def _on_helper_thread(work: Callable[[], T], stop: Callable[[], object] | None) -> T:
+    from concurrent.futures import Future  # slow to import, for `dotime --help`
+
     task: Future[T] = Future()
+    abandoned = threading.Event()
 
     def run() -> None:
+        watch(abandoned)
         if task.set_running_or_notify_cancel():
             try:
                 task.set_result(work())
@@ -101,8 +138,9 @@ def stoppable(work: Callable[[], T], stop: Callable[[], object]) -> T:
         threading.Thread(target=run, daemon=True).start()
         return result_of(task)
     finally:
+        abandoned.set()
         task.cancel()
-        while not task.done():
+        while stop and not task.done():
             stop()  # again and again, since the work may have been between two statements
             time.sleep(POLL_SECONDS)
 

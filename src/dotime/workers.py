@@ -14,7 +14,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dotime.errors import UsageError
-from dotime.interrupts import leave_to_parent, result_of, start_deaf
+from dotime.interrupts import leave_to_parent, result_of, start_deaf, watch
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -27,6 +27,7 @@ _sent_at_start: dict[str, bytes] = {}  # in a worker of our own pool: the pickle
 # In any worker: the work of the latest job, by the job's key, and the lock for calling it.
 _loaded: dict[str, tuple[Callable[[Any], Any], threading.Lock]] = {}
 _loading = threading.Lock()
+_looking_ahead: set[threading.Event] = set()  # each abandons the threads of one `look_ahead`
 
 
 def usable_cores() -> int:
@@ -40,11 +41,25 @@ def look_ahead(
     work: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int
 ) -> Generator[R, None, None]:
     """Like `map`, but threads work on the next `ahead` items meanwhile, and on no more."""
-    pool = ThreadPoolExecutor(threads)
+    abandoned = threading.Event()
+    pool = ThreadPoolExecutor(threads, initializer=watch, initargs=(abandoned,))
+    _looking_ahead.add(abandoned)
     try:
         yield from _in_order(lambda item: pool.submit(work, item), items, ahead)
     finally:
+        abandoned.set()
+        _looking_ahead.discard(abandoned)
         pool.shutdown(cancel_futures=True)
+
+
+def _abandon_all() -> None:
+    for abandoned in _looking_ahead.copy():
+        abandoned.set()
+
+
+# Python waits for a pool's threads before it calls the functions of `atexit`, so a stalled read in
+# an unfinished iterator would keep the program alive. Only this hook runs earlier.
+threading._register_atexit(_abandon_all)  # type: ignore[attr-defined]
 
 
 def _in_order(submit: Callable[[T], "Future[R]"], items: Iterable[T], ahead: int) -> Iterator[R]:

@@ -1,8 +1,11 @@
-"""Keeping the shards and array copies of remote suites under DOTIME_CACHE_LIMIT.
+"""Keep the shards of remote suites, and the copies made of them, under DOTIME_CACHE_LIMIT.
 
 Processes share the limit through claims. A claim is a small file, locked while its owner lives,
 that lists the files which the owner is making or reading, with their sizes. To make room for a new
 claim, unclaimed files are deleted, starting with the one that was used longest ago.
+
+Measuring the whole cache for each claim would take quadratic time. So a ledger keeps a total that
+is never too low, and the cache is measured only when that total would pass the limit.
 """
 
 import json
@@ -13,17 +16,28 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from dotime.errors import UsageError
-from dotime.files import delete_if_abandoned, human_size, locked, remove_abandoned, size_of
+from dotime.files import (
+    delete_if_abandoned,
+    human_size,
+    locked,
+    needing_room,
+    remove_abandoned,
+    size_of,
+)
+from dotime.interrupts import raise_if_abandoned
 from dotime.store.derived import delete_derived, derived_in, last_used, writable_derived
 
 REMOTE = "remote"  # the folder of derived files that the limit covers
+CLAIMS = ".claims"  # the folder in it for the claims and the ledger
 LIMIT_VARIABLE = "DOTIME_CACHE_LIMIT"
 PATIENCE_SECONDS = 60  # to wait for room while no other claim comes or goes
+SPARE_SHARE = 0.1  # of the limit, which an eviction frees so that the next claims need none
 
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_measured: set[Path] = set()  # a process measures each cache once before it trusts the ledger
 
 
 def cache_limit() -> int | None:
@@ -47,7 +61,11 @@ def require_room(needed: int, job: str, remedy: str = "") -> None:
 
 
 class Claim:
-    """Room for these files, which nobody deletes until the claim is closed or dropped."""
+    """Room for these files or folders, which nobody deletes until the claim is closed or dropped.
+
+    `sizes` may be estimates. `eviction` differs from that of an earlier claim if any process may
+    have deleted files in between.
+    """
 
     def __init__(self, root: Path, sizes: dict[str, int], job: str, remedy: str = "") -> None:
         require_room(sum(sizes.values()), job, remedy)
@@ -56,20 +74,23 @@ class Claim:
                 other.close()
         held = ExitStack()
         self.close: Callable[[], object] = weakref.finalize(self, _release, held, os.getpid())
+        self.eviction = ""
         if not sizes:
             return
-        # Written with no limit too, since another process may have one.
-        path = writable_derived(root, f"{REMOTE}/.{os.urandom(8).hex()}.claim")
-        held.enter_context(locked(path))
-        held.callback(path.unlink, missing_ok=True)
         try:
-            _wait_for_room(path, sizes, job)
+            # It is written with no limit too, since another process may have one.
+            path = writable_derived(root, f"{REMOTE}/{CLAIMS}/{os.urandom(8).hex()}.claim")
+            held.enter_context(locked(path))
+            held.callback(path.unlink, missing_ok=True)
+            with needing_room(path.parents[1]):
+                self.eviction, missing = _wait_for_room(path, sizes, job)
+            held.callback(_report_excess, path, missing)
         except BaseException:
             self.close()
             raise
 
     def keep_while(self, is_needed: Callable[[], bool]) -> None:
-        """Let this process close the claim for another, if its owner gives no sign of ending."""
+        """Let a later claim of this process close this one, once `is_needed` returns False."""
         _conditional[self] = is_needed
 
     def __enter__(self) -> Self:
@@ -87,17 +108,28 @@ def _release(held: ExitStack, owner: int) -> None:
         held.close()
 
 
-def _wait_for_room(claim: Path, sizes: dict[str, int], job: str) -> None:
-    folder, limit = claim.parent, cache_limit()
+class _Ledger(NamedTuple):
+    total: int  # of the files in the cache, and of those that are claimed but not there yet
+    eviction: str  # a random name for the latest one
+
+
+def _wait_for_room(claim: Path, sizes: dict[str, int], job: str) -> tuple[str, dict[str, int]]:
+    """Write the claim. Return the latest eviction, and the sizes of the files that are missing."""
+    claims, folder, limit = claim.parent, claim.parents[1], cache_limit()
     in_the_way, deadline = None, 0.0
     while True:
-        with locked(folder / ".claims"):
-            claimed = _claimed(folder) | sizes
-            if limit is None or sum(claimed.values()) <= limit:
-                if limit is not None:
-                    _evict(folder, claimed, room=limit - sum(claimed.values()))
+        with locked(claims / "ledger"):
+            missing = {name: size for name, size in sizes.items() if not (folder / name).exists()}
+            ledger = _read_ledger(claims, adding=sum(missing.values()))
+            is_known_to_fit = ledger and folder in _measured and ledger.total <= (limit or 0)
+            if limit is not None and not is_known_to_fit:
+                claimed = _claimed(claims) | sizes
+                ledger = _evict(folder, claimed, limit) if sum(claimed.values()) <= limit else None
+            if ledger or limit is None:
+                if ledger:
+                    (claims / "ledger").write_text(json.dumps(ledger))
                 claim.write_text(json.dumps(sizes))
-                return
+                return ledger.eviction if ledger else "", missing
         if claimed != in_the_way:
             in_the_way, deadline = claimed, time.monotonic() + PATIENCE_SECONDS
         elif time.monotonic() > deadline:
@@ -105,24 +137,56 @@ def _wait_for_room(claim: Path, sizes: dict[str, int], job: str) -> None:
                 sum(claimed.values()),
                 f"{job}, with the open connections, scans and jobs that use the cache,",
             )
+        raise_if_abandoned()
         time.sleep(0.02)
 
 
-def _claimed(folder: Path) -> dict[str, int]:
+def _read_ledger(claims: Path, adding: int) -> _Ledger | None:
+    """Return None if the cache must be measured, as it must until the ledger is written back."""
+    for report in claims.glob("*.excess"):
+        with suppress(OSError):
+            report.unlink()
+            adding += int(report.stem.partition("-")[2])
+    try:
+        total, eviction = json.loads((claims / "ledger").read_bytes())
+        (claims / "ledger").unlink()
+    except (OSError, ValueError):
+        return None
+    return _Ledger(total + adding, eviction)
+
+
+def _report_excess(claim: Path, estimates: dict[str, int]) -> None:
+    """Tell the next claim by how much the new files are larger than was estimated.
+
+    This cannot write the ledger itself: the garbage collector may call it while that is locked.
+    """
+    with suppress(OSError):
+        excess = sum(size_of(claim.parents[1] / name) - size for name, size in estimates.items())
+        if excess > 0:
+            claim.with_name(f"{claim.stem}-{excess}.excess").touch()
+
+
+def _claimed(claims: Path) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    for claim in folder.glob(".*.claim"):
+    for claim in claims.glob("*.claim"):
         delete_if_abandoned(claim)
         with suppress(OSError, ValueError):  # it is gone
             sizes |= json.loads(claim.read_bytes())
     return sizes
 
 
-def _evict(folder: Path, claimed: dict[str, int], room: int) -> None:
-    """Keep as many of the most recently used other files as fit in `room`."""
+def _evict(folder: Path, claimed: dict[str, int], limit: int) -> _Ledger:
+    """Measure the cache. If it is too full, delete the unclaimed files that were used first."""
     remove_abandoned(folder)
-    others = [path for path in derived_in(folder) if path.name not in claimed]
-    for path in sorted(others, key=last_used, reverse=True):
-        with suppress(OSError):  # Windows does not delete a file that is mapped
-            room -= size_of(path)
-            if room < 0:
+    others = {path: size_of(path) for path in derived_in(folder) if path.name not in claimed}
+    total = sum(max(size, size_of(folder / name)) for name, size in claimed.items())
+    total += sum(others.values())
+    if total > limit:
+        for path in sorted(others, key=last_used):
+            if total <= limit * (1 - SPARE_SHARE):
+                break
+            with suppress(OSError):  # Windows does not delete a file that is mapped
                 delete_derived(path)
+                total -= others[path]
+    _measured.add(folder)
+    return _Ledger(total, os.urandom(8).hex())

@@ -238,6 +238,7 @@ class RemoteReader(EpisodeReader):
         self._latest: dict[int, LoadedShard] = {}  # a worker's next task is often in the same one
         self._fetched: set[int] = set()
         self._n_refetches = self._n_read = 0
+        self._eviction = ""
 
     def chunks_between(
         self, order: Array, bounds: Sequence[int], *, make_copies: bool = True
@@ -267,11 +268,12 @@ class RemoteReader(EpisodeReader):
             self._note_refetch(shard)
         self._fetched.add(shard)
         sizes = {copy.name: int(self._copy_sizes[shard]), **self._files.sizes([shard])}
-        with Claim(self.suite.root, sizes, f"reading an episode of {self.suite.folder}"):
-            # The disk is not rid of a deleted file while it is mapped.
-            for other in list(self._mapped):
-                if not (folder / self._copy_name(other)).exists():
-                    self._mapped.pop(other, None)
+        with Claim(self.suite.root, sizes, f"reading an episode of {self.suite.folder}") as claim:
+            if claim.eviction != self._eviction:  # a deleted file keeps its room while it is mapped
+                self._eviction = claim.eviction
+                for other in list(self._mapped):
+                    if not (folder / self._copy_name(other)).exists():
+                        self._mapped.pop(other, None)
             mapped = super()._map(shard)
         mark_used(copy)
         return mapped
