@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Yield a function that advances the bar."""
-    if not (sys.stderr and sys.stderr.isatty()) and "ipykernel" not in sys.modules:
+    """Yield a function that advances the bar. A job of one step gets no bar."""
+    is_watched = (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    if total == 1 or not is_watched:
         yield lambda _: None
         return
     from tqdm import tqdm

@@ -23,8 +23,8 @@ from dotime.views.source import VIEWS
 
 if TYPE_CHECKING:
     from dotime.format.writer import RowBatches
-    from dotime.importers.parts import Imported
     from dotime.interfere.discovery import JsonFile
+    from dotime.writing.parts import Parts
 
 INTERFERE_SUFFIXES = (".json", ".zip")
 SIDE_TABLES = ("interventions", "queries", "episodes")
@@ -33,7 +33,7 @@ READABLE = "Interfere JSON (.json, .zip) or a table (.csv, .tsv, .csv.gz, .parqu
 
 def import_paths(
     paths: list[Path], options: Mapping[str, Any] | None = None, *, skip_bad: bool = False
-) -> "Imported":
+) -> "Parts":
     """The episodes of files and folders of one kind.
 
     `options` are those arguments of `from_frame` that the user gave, and so only suit tables.
@@ -85,8 +85,8 @@ def _unreadable(path: Path) -> str:
     return f"{path}: its name is not that of {READABLE}"
 
 
-def _from_interfere(paths: list[Path], faults: list[str], skip_bad: bool) -> "Imported":
-    from dotime.importers.parts import Imported
+def _from_interfere(paths: list[Path], faults: list[str], skip_bad: bool) -> "Parts":
+    from dotime.importers.parts import FileParts
     from dotime.interfere.discovery import find_files, in_groups
     from dotime.interfere.episodes import CAVEAT
 
@@ -94,7 +94,7 @@ def _from_interfere(paths: list[Path], faults: list[str], skip_bad: bool) -> "Im
     if not files and not faults:
         raise DataError(f"found no JSON file in {first_few(paths)}")
     parts = [partial(_interfere_rows, group, first) for first, group in in_groups(files)]
-    return Imported(parts, "float64", {"caveats": [CAVEAT], "skipped": faults}, skip_bad)
+    return FileParts(parts, {"caveats": [CAVEAT], "skipped": faults}, skip_bad=skip_bad)
 
 
 def _interfere_rows(files: dict[str, "JsonFile"], first: int) -> "RowBatches":
@@ -131,7 +131,7 @@ def _role(table: Path) -> str:
     return table_stem(table).lower()
 
 
-def _from_tables(files: list[Path], options: Mapping[str, Any]) -> "Imported":
+def _from_tables(files: list[Path], options: Mapping[str, Any]) -> "Parts":
     """A file named after a view is that table. Any other holds observations."""
     from dotime.importers.chunks import read_tables
 

@@ -24,7 +24,6 @@ from dotime.importers.experiment import Slab, declare
 from dotime.importers.exported_limits import recorded_limits
 from dotime.importers.grids import VAR_NUMBER, Grid, Reading, TableRows, Values, place
 from dotime.importers.labels import LABELS, read_labels, typed_label
-from dotime.importers.parts import Imported
 from dotime.importers.table_set import TableSet, columns_of, open_tables
 from dotime.progress import progress
 from dotime.tables.keys import are_names, in_order
@@ -32,6 +31,7 @@ from dotime.tables.observations import ObservationTable
 from dotime.tables.slips import check_lone_ids, check_spellings
 from dotime.tables.spill import Lazy, Spill
 from dotime.tables.table import EPISODE, Table
+from dotime.writing.parts import Parts
 
 CHUNK_CELLS = 1_000_000
 BATCH_CELLS = 4_000_000  # large, since a shuffled table makes a piece of each batch for each chunk
@@ -39,7 +39,7 @@ FEW_VARIABLES = 8  # up to this, rows are a fair count of cells, however the tim
 ID_NUMBER, PLAN_NUMBER = "number of the episode", "number of the plan"
 
 
-def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Imported:
+def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Parts:
     """`sources` hold observations. `options` are the other arguments of `from_frame`, if given."""
     tables = open_tables(sources, options)
     roster = Roster(tables)
@@ -63,7 +63,7 @@ def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Imported:
             spill.add(len(spill), grid)
         make_part = exports.part_maker(described, names, options, fault)
         parts = Lazy(lambda number: make_part(*spill.read(number)), len(spill))
-        return Imported(parts, roster.dtype, notes)
+        return Parts(parts, notes)
     if is_export:
         described = exports.without_computed(described)
         names = names or exports.common_names(described, fault)
@@ -82,7 +82,7 @@ def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Imported:
 
     known = survey(slabs, labels, declared, f"{roster.origin}: ")
     parts = Lazy(lambda n: partial(build_rows, slabs[n], known.of(slabs[n])), len(slabs))
-    return Imported(parts, roster.dtype, notes | known.notes)
+    return Parts(parts, notes | known.notes)
 
 
 class Roster:

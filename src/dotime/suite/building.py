@@ -17,8 +17,9 @@ from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.suite.saving import SuiteLabels
 from dotime.views.source import Source
-from dotime.writing.creation import Destination
-from dotime.writing.jobs import Job, build_in_parts
+from dotime.writing.destination import Destination
+from dotime.writing.simulated import SimulatedParts
+from dotime.writing.writer import write_suite
 
 
 def build(
@@ -79,16 +80,16 @@ def build(
     labels = SuiteLabels(
         name or default_name(place.path or str(place)), version, license, description
     )
-    job = Job(
-        make=partial(_content, make),
+    simulated = SimulatedParts(
         values=_values(parts),
-        destination=Destination(place, cache_root(cache_dir), overwrite),
-        header=labels.header("", version),
-        section={} if description is None else {"description": description},
+        notes={} if description is None else {"description": description},
+        make=partial(_content, make),
         workers=workers,
         executor=executor,
     )
-    return suite_over(Source.whole(build_in_parts(job)))
+    destination = Destination(place, cache_root(cache_dir), overwrite)
+    stored = write_suite(simulated, destination, labels.header("", version))
+    return suite_over(Source.whole(stored))
 
 
 def _values(parts: Any) -> Any:

@@ -89,7 +89,7 @@ def _chunk_of_arrays(parts: Sequence[Arguments]) -> Chunk:
     """Built and checked as for a suite, up to where its shards would be encoded."""
     # A worker that only collates Problems does without the importers.
     from dotime.importers.arrays import read_arrays
-    from dotime.writing.creation import checked_shards
+    from dotime.writing.checking import checked_shards
 
     contents = list(map(read_arrays, parts))
     shards = [shard for content in contents for shard in checked_shards(content)]

@@ -1,9 +1,9 @@
 """Making suites from files, frames and arrays."""
 
 import glob
-import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,9 @@ from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.tables.keys import listed
 from dotime.views.source import Source
-from dotime.writing.creation import Destination, create_temporary
-from dotime.writing.jobs import Job, write_in_parts
+from dotime.writing.destination import Destination, temporary_destination
+from dotime.writing.parts import Parts
+from dotime.writing.writer import write_suite
 
 
 def convert(
@@ -89,7 +90,7 @@ def convert(
     root = cache_root(cache_dir)
     name = name or (default_name(paths[0]) if len(paths) == 1 else "converted")
     in_cache = Folder(root / folder_name(name, version))
-    destination = in_cache if out is None else place_of(out)
+    destination = Destination(in_cache if out is None else place_of(out), root, overwrite)
     options = _given(
         interventions=interventions,
         queries=queries,
@@ -101,22 +102,9 @@ def convert(
         edges=edges,
         static=static,
     )
-    found = import_paths(paths, options, skip_bad=skip_bad)
-
-    def conclude(notes_of_parts: list[dict[str, Any]], n_episodes: int) -> dict[str, Any]:
-        found.conclude(notes_of_parts, n_episodes)
-        return found.notes
-
-    job = Job(
-        make=operator.call,
-        values=found.parts,
-        destination=Destination(destination, root, overwrite),
-        header={"name": name, "version": version},
-        section={},
-        workers=workers,
-        executor=executor,
-    )
-    stored = write_in_parts(job, conclude)
+    parts = import_paths(paths, options, skip_bad=skip_bad)
+    parts = replace(parts, workers=workers, executor=executor)
+    stored = write_suite(parts, destination, {"name": name, "version": version})
     return suite_over(Source.whole(stored))
 
 
@@ -191,8 +179,8 @@ def from_frame(
         edges=edges,
         static=static,
     )
-    found = read_tables([observations], options)
-    stored = create_temporary(found.episodes, {"name": name, "version": version}, found.notes)
+    parts = read_tables([observations], options)
+    stored = write_suite(parts, temporary_destination(), {"name": name, "version": version})
     return suite_over(Source.whole(stored))
 
 
@@ -264,7 +252,8 @@ def from_arrays(
     arguments |= {"queries": queries, "length": length, "times": times, "var_names": var_names}
     arguments |= {"targets": targets, "hidden": hidden, "drivers": drivers, "edges": edges}
     rows = read_arrays(arguments | {"episodes": episodes, "static": static})
-    stored = create_temporary(rows, {"name": name, "version": version}, {})
+    parts = Parts.single(rows, {})
+    stored = write_suite(parts, temporary_destination(), {"name": name, "version": version})
     return suite_over(Source.whole(stored))
 
 

@@ -27,7 +27,7 @@ from dotime.suite.croissant import check_address, write_croissant
 from dotime.suite.dataset_info import SHARDS
 from dotime.views.source import Source
 from dotime.writing.card_files import CARD, CROISSANT
-from dotime.writing.creation import Destination
+from dotime.writing.destination import Destination
 
 CARD_FILES = (CARD, CROISSANT)
 UNFINISHED = ".dotime-export"  # marks a folder as an export while it has no cards

@@ -8,6 +8,7 @@ import zlib
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 from dotime.errors import DataError, UsageError, first_few
 from dotime.files import digest, human_size, stamp
@@ -15,6 +16,9 @@ from dotime.format.manifest import MANIFEST, MAX_MANIFEST_BYTES, parse_manifest
 from dotime.importers.choice import files_to_open, import_paths
 from dotime.store.derived import derive_folder
 from dotime.tables.file_kinds import table_stem
+
+if TYPE_CHECKING:
+    from dotime.writing.parts import Parts
 
 DEMO, DEMO_VERSION, DEMO_EPISODES = "demo", "1.0.0", 200
 DEFAULT_VERSION = "1.0.0"
@@ -25,11 +29,11 @@ MAX_UNZIPPED_BYTES, MAX_UNZIPPED_RATIO = 256 << 20, 20
 def demo_folder(root: Path) -> Path:
     def write(folder: Path) -> None:
         from dotime.suite.demo import demo_episodes
-        from dotime.writing.creation import write_suite
+        from dotime.writing.parts import Parts
 
         header = {"name": DEMO, "version": DEMO_VERSION, "seed": 0, "license": "MIT"}
         section = {"description": "Built in: a small linear system with known effects"}
-        write_suite(demo_episodes(DEMO_EPISODES), folder, header, section)
+        _fill(folder, Parts.single(demo_episodes(DEMO_EPISODES), section), header)
 
     return derive_folder(root, f"suites/{DEMO}-{_maker()}", write)
 
@@ -38,14 +42,19 @@ def converted_folder(path: Path, root: Path) -> Path:
     """The suite of the files at `path`, converted again only if they change."""
 
     def write(folder: Path) -> None:
-        from dotime.writing.creation import write_suite
-
-        found = import_paths([path])
         header = {"name": default_name(path), "version": DEFAULT_VERSION}
-        write_suite(found.episodes, folder, header, found.notes)
+        _fill(folder, import_paths([path]), header)
 
     stamps = [(str(file), stamp(file)) for file in files_to_open(path)]
     return derive_folder(root, f"suites/{digest(_maker(), str(path), stamps)}", write)
+
+
+def _fill(folder: Path, parts: "Parts", header: dict[str, Any]) -> None:
+    """The folder is about to be renamed, so the real cache must not record the suite under it."""
+    from dotime.writing.destination import temporary_destination
+    from dotime.writing.writer import write_suite  # pyarrow is slow to import
+
+    write_suite(parts, temporary_destination(folder), header)
 
 
 def unzipped_suite(path: Path, root: Path) -> Path | None:

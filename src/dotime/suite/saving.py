@@ -25,7 +25,10 @@ from dotime.store.cache import cache_root
 from dotime.store.chunk import Chunk
 from dotime.store.reader import EpisodeReader
 from dotime.views.source import Source
-from dotime.writing.creation import SOURCE_EPISODE, Destination, create_suite, create_temporary
+from dotime.writing.checking import SOURCE_EPISODE
+from dotime.writing.destination import Destination, temporary_destination
+from dotime.writing.parts import Parts
+from dotime.writing.writer import write_suite
 
 
 class SuiteLabels(NamedTuple):
@@ -66,10 +69,10 @@ def save_copy(
     if source.limits != InputLimits():
         section["inputs"] = {"history": source.history, "graph": source.graph}
     root = cache_root() if original.root.is_relative_to(scratch()) else original.root
-    destination = Destination(place_of(path), root, overwrite)
+    destination = Destination(place_of(path), root, overwrite, repair=original.repair)
     chunks = reader.chunks(source.episodes, make_copies=False)
     rows = RowBatches(_joined(map(_shard_rows, chunks)), original.dtype)
-    return create_suite(rows, destination, header, section, repair=original.repair)
+    return write_suite(Parts.single(rows, section), destination, header)
 
 
 def _shard_rows(chunk: Chunk) -> pa.RecordBatch:
@@ -130,7 +133,9 @@ def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted
         episodes[i] = replace(episodes[i], metadata=metadata)
     header = {"name": meta.name, "version": meta.version, "license": meta.license}
     section = {"description": meta.description, "doi": meta.doi}
-    return create_temporary(episodes, header, section, strict=False)
+    return write_suite(
+        Parts.single(episodes, section, strict=False), temporary_destination(), header
+    )
 
 
 def _unrecorded(position: int, episode: Episode) -> bool:

@@ -1,1 +1,1 @@
-"""Writing suites, in a folder or at a URL, and putting them in place."""
+"""Writing suites. Start at `writer.py`. `download.py` fetches the published ones."""
