@@ -6,6 +6,9 @@ import pytest
 import dotime
 
 CALLS = {
+    "dotime.collate(None)": "a list of Episodes or Problems",
+    "dotime.collate(suite[0])": "a list of Episodes or Problems, or a dict, not .*Episode",
+    "dotime.collate([None])": "collate takes Episodes",
     "dotime.open_suite(None)": "a path must be text or a Path, not None",
     "dotime.open_suite('a\\0b')": "NUL",
     "dotime.open_suite(suite.path, cache_dir=3)": "a path must be",
@@ -25,6 +28,7 @@ CALLS = {
     "suite.batches(2, drop_last='no')": "drop_last must be True or False",
     # These would show the answers to a model.
     "suite.batches(2, observed_future='false')": "observed_future must be True or False",
+    "dotime.collate([suite[0]], [suite[1]])": "observed_future must be True or False",
     "suite.problems(32)": "observed_future must be True or False",
 }
 

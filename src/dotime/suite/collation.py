@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from dotime.core.episode import Episode
-from dotime.core.numbers import is_tensor, to_tensors
-from dotime.errors import UsageError
+from dotime.core.numbers import flag, is_tensor, to_tensors
+from dotime.errors import UsageError, wrong_kind
 from dotime.inputs.batches import problem_batch, training_batch
 from dotime.inputs.problem import Problem
 from dotime.inputs.visibility import Shown
@@ -61,11 +61,16 @@ def collate(
         >>> "y_true" in dotime.collate(list(suite[:2].problems()))
         False
     """
+    if not isinstance(episodes, Iterable):
+        raise wrong_kind(
+            "collate's argument", "a list of Episodes or Problems, or a dict", episodes
+        )
+    observed_future = flag("observed_future", observed_future)
     items: list[Any] = [episodes] if isinstance(episodes, Mapping) else list(episodes)
     if not items:
         raise UsageError("cannot collate an empty batch")
     if all(isinstance(item, Mapping) for item in items):
-        batch = training_batch(Shown(_chunk_of_arrays(items), bool(observed_future)))
+        batch = training_batch(Shown(_chunk_of_arrays(items), observed_future))
         has_tensors = is_tensor(items[0].get("x_obs")) or is_tensor(items[0].get("x_int"))
         return to_tensors(batch) if has_tensors else batch
 
@@ -75,7 +80,7 @@ def collate(
         limits = {item.input_limits for item in items}
         if len(limits) > 1:
             raise UsageError("cannot collate Episodes of suites with different with_inputs")
-        batch = training_batch(Shown(Chunk.of(items), bool(observed_future), limits.pop()))
+        batch = training_batch(Shown(Chunk.of(items), observed_future, limits.pop()))
     else:
         raise UsageError(
             "collate takes Episodes, Problems or dicts of from_arrays' arguments, and only one kind"
