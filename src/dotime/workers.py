@@ -123,6 +123,11 @@ def submitting(
         raise UsageError("give workers or an executor, but not both")
     if hasattr(executor, "get_executor"):  # a Dask client
         executor = executor.get_executor(pure=False)
+    if not hasattr(executor, "submit"):
+        raise UsageError(
+            "executor must be a concurrent.futures executor or a Dask client, "
+            f"not {type(executor).__name__}"
+        )
     if not isinstance(executor, ThreadPoolExecutor):
         work = partial(_run_task, key, _pickled(work, what))
     unfinished: set[Future[R]] = set()

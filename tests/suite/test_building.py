@@ -71,11 +71,11 @@ def test_parts_may_be_settings_and_give_episodes_or_nothing(demo, tmp_path):
 
 
 def test_a_failed_build_leaves_no_suite_and_resumes_after_a_sample(tmp_path):
-    interrupted(tmp_path / "s")
+    interrupted(tmp_path / "s", at=9)
     assert not (tmp_path / "s").exists()
     counting = Counting()
     dotime.build(counting, 10, tmp_path / "s", name="prior")
-    assert counting.parts == [0, 1, 2, 6, 7, 8, 9]
+    assert counting.parts == [0, 1, 2, 8, 9]
     dotime.build(make, 10, tmp_path / "clean", name="prior")
     assert snapshot(tmp_path / "s") == snapshot(tmp_path / "clean")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clean", "s"]
@@ -86,13 +86,13 @@ def test_a_killed_build_resumes(tmp_path):
         import os, sys, dotime
         from tests.simulators import make
         def dying(part):
-            return os.kill(os.getpid(), 9) if part == 4 else make(part)
-        dotime.build(dying, 6, sys.argv[1])
+            return os.kill(os.getpid(), 9) if part == 10 else make(part)
+        dotime.build(dying, 12, sys.argv[1])
     """
     run_python(code, tmp_path / "s", status=-signal.SIGKILL, cwd=ROOT)
     counting = Counting()
-    assert len(dotime.build(counting, 6, tmp_path / "s")) == 240
-    assert counting.parts == [0, 3, 4, 5]
+    assert len(dotime.build(counting, 12, tmp_path / "s")) == 480
+    assert counting.parts == [0, 1, 2, 9, 10, 11]
 
 
 def test_damaged_work_and_changed_parts_are_made_again(tmp_path):
@@ -104,7 +104,7 @@ def test_damaged_work_and_changed_parts_are_made_again(tmp_path):
         damaged.write_bytes(content)
     counting, parts = Counting(), [0, 1, 2, 3, 44, 5]
     dotime.build(counting, parts, tmp_path / "s", name="prior")
-    assert counting.parts == [0, 5, 2, 3, 44]
+    assert counting.parts == [0, 1, 5, 2, 3, 44]
     dotime.build(make, parts, tmp_path / "clean", name="prior")
     assert snapshot(tmp_path / "s") == snapshot(tmp_path / "clean")
 
@@ -118,6 +118,25 @@ def test_an_edited_simulator_is_refused_and_the_work_stays(tmp_path, edited):
     with pytest.raises(dotime.UsageError, match=r"part 0 came out differently.*\.s\.dotime-build"):
         dotime.build(edited, 10, tmp_path / "s", name="prior", overwrite=True)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("edited", range(8))
+def test_an_edit_to_any_of_eight_finished_parts_is_refused(tmp_path, edited):
+    interrupted(tmp_path / "s", at=8)
+    with pytest.raises(dotime.UsageError, match=f"part {edited} came out differently"):
+        dotime.build(lambda part: make(part + 100 * (part == edited)), 10, tmp_path / "s")
+
+
+@pytest.mark.parametrize("emptied", [lambda array: array[:0], lambda _: [], lambda _: np.array([])])
+def test_a_part_of_arrays_may_be_empty(tmp_path, emptied):
+    def rejecting(part):
+        return make(part) if part % 2 else {key: emptied(one) for key, one in simulate(0).items()}
+
+    interrupted(tmp_path / "s", n_parts=5, at=3, make=rejecting)
+    suite = dotime.build(rejecting, 5, tmp_path / "s")
+    assert list(suite) == list(dotime.build(make, [1, 3], tmp_path / "expected"))
+    with pytest.raises(dotime.DataError, match="no episode for any part"):
+        dotime.build(rejecting, 1, tmp_path / "nothing")
 
 
 def test_an_edit_to_one_kind_of_a_grid_is_refused(tmp_path):

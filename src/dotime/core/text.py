@@ -1,10 +1,21 @@
-"""Users' text, made fit to stand in a document."""
+"""Users' text, checked for storage or made fit to stand in a document."""
 
 import re
+import reprlib
+
+from dotime.errors import UsageError
 
 # An underscore inside a word is plain text already.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _STARTS_A_BLOCK = re.compile(r"^([0-9]+(?=[.)](?: |$))|(?=[-+=]))")
+
+
+def require_text(label: str, value: object) -> None:
+    """Refuse what cannot be stored as UTF-8, such as a file name that Python could not decode."""
+    if not isinstance(value, str):
+        raise UsageError(f"{label} must be text, not {reprlib.repr(value)}")
+    if re.search("[\ud800-\udfff]", value):
+        raise UsageError(f"{label} is not valid Unicode: {reprlib.repr(value)}")
 
 
 def one_line(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import SchemaValidator, ValidationError, core_schema
 
+from dotime.core.text import require_text
 from dotime.errors import DataError, UsageError, describe_fault
 
 MANIFEST = "manifest.json"
@@ -166,6 +167,7 @@ def stays_inside(relative: str) -> bool:
 def folder_name(name: str, version: str) -> str:
     """The name of a suite's folder in the cache."""
     for kind, text in (("name", name), ("version", version)):
+        require_text(kind, text)
         if not re.fullmatch(r"[^./\\@\x00-\x1f][^/\\@\x00-\x1f]{0,99}", text):
             raise UsageError(
                 f"{text!r} cannot be a suite's {kind}: use 1 to 100 characters, "

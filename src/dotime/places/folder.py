@@ -2,12 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from dotime.files import discard, locked, remove_abandoned, require_utf8, staging_folder, stamp
+from dotime.errors import UsageError
+from dotime.files import (
+    discard,
+    locked,
+    needing_room,
+    remove_abandoned,
+    require_utf8,
+    staging_folder,
+    stamp,
+)
 from dotime.format.first_release import restore_interrupted
 from dotime.format.manifest import CARRIED_INDEX, Manifest, Shard, read_manifest
 from dotime.format.suite_folder import read_steadily, shards_in, suite_stamps
@@ -35,7 +44,8 @@ class Folder(Place):
         return (self.path / name).read_bytes()
 
     def write(self, name: str, content: bytes) -> None:
-        (self.path / name).write_bytes(content)
+        with needing_room(self.path):
+            (self.path / name).write_bytes(content)
 
     def names(self) -> list[str]:
         return [path.name for path in self.path.iterdir()]
@@ -60,13 +70,19 @@ class Folder(Place):
 
     def check_free(self, *, overwrite: bool) -> None:
         require_utf8(self.path)
+        try:
+            with suppress(FileNotFoundError):
+                self.path.stat()  # fails if a name is too long, or if a parent is a file
+        except OSError as error:
+            raise UsageError(f"cannot write a suite at {self}: {error.strerror}") from None
         check_destination(self.path, overwrite=overwrite)
 
     @contextmanager
-    def draft(self) -> Iterator["FolderDraft"]:
+    def draft(self) -> Iterator[Draft]:
         remove_abandoned(self.path.parent)
         # It goes inside a folder that exists, whose parent may be read-only or on another disk.
-        with staging_folder(self.path / "new" if self.path.is_dir() else self.path) as folder:
+        near = self.path / "new" if self.path.is_dir() else self.path
+        with staging_folder(near) as folder, needing_room(self.path):
             yield FolderDraft(self, folder)
 
     @contextmanager
@@ -74,8 +90,9 @@ class Folder(Place):
         inside = self.path / UNFINISHED
         beside = self.path.with_name(f".{self.path.name}{UNFINISHED}") if self.path.name else inside
         work = inside if self.path.is_dir() and not beside.exists() else beside  # as in `draft`
-        work.parent.mkdir(parents=True, exist_ok=True)
-        with locked(work):  # a second build waits its turn
+        with needing_room(self.path):
+            work.parent.mkdir(parents=True, exist_ok=True)
+        with needing_room(self.path), locked(work):  # a second build waits its turn
             shards = work / "suite"
             shards.mkdir(parents=True, exist_ok=True)
             try:
@@ -103,8 +120,12 @@ class FolderDraft(Draft):
     def add_shard(self, stem: str, content: memoryview, md5: str) -> str:
         name = shard_name(stem, md5 if self.is_resumable else None)
         written = self.folder / f"{stem}.{os.urandom(4).hex()}"
-        written.write_bytes(content)
-        written.replace(self.folder / name)
+        try:
+            with needing_room(self.destination.path):
+                written.write_bytes(content)
+                written.replace(self.folder / name)
+        finally:
+            written.unlink(missing_ok=True)
         return name
 
     def shard_checker(self) -> Callable[[Shard], bool]:
@@ -119,17 +140,14 @@ class FolderDraft(Draft):
     def index_name(self, checksum: str) -> str:
         return CARRIED_INDEX
 
-    def publish(self, *, overwrite: bool, keep_names: bool = False) -> Published:
-        """With `keep_names`, shards that replace a suite end up under the names they have here."""
+    def publish(self, *, overwrite: bool) -> Published:
         if self.is_resumable:
             listed = shards_in(self.folder)
             for path in self.folder.glob("shard-*"):
                 if path.name not in listed:  # it is left from a part that was made again
                     path.unlink()
         try:
-            return publish(
-                self.folder, self.destination.path, replace=overwrite, keep_names=keep_names
-            )
+            return publish(self.folder, self.destination.path, replace=overwrite, keep_names=False)
         except FileExistsError:
             self.destination.check_free(overwrite=overwrite)  # another writer was first
             raise

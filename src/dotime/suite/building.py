@@ -1,14 +1,18 @@
 """Building a suite from a simulator, a part at a time."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
-from numbers import Integral
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from dotime.core.episode import Episode
 from dotime.core.numbers import whole_number
 from dotime.errors import UsageError
 from dotime.files import StrPath
+from dotime.format.manifest import MAX_SHARDS
+from dotime.format.shards import ARMS
 from dotime.format.writer import Content
 from dotime.importers.arrays import read_arrays
 from dotime.places import place_of
@@ -39,12 +43,13 @@ def build(
     """Run a simulator for each part, and store all its episodes as one suite.
 
     The suite appears whole or not at all, and is the same for any workers. After a kill or a
-    failure, the same call resumes. It makes a few finished parts again, and they must come out
-    the same.
+    failure, the same call resumes. It makes some finished parts again, or all if there are at most
+    eight, and they must come out the same.
 
     Args:
         make: Given a part, returns a dict of `from_arrays`' arguments, or Episodes. It must seed
-            its random numbers from the part. Some thousands of episodes a part work best.
+            its random numbers from the part. Some thousands of episodes a part work best. A part
+            may have none.
         parts: How many, which gives the parts 0, 1, 2 and so on. Or the parts themselves, such as
             seeds or settings.
         out: The suite's folder, or an fsspec URL. Every worker must be able to write there.
@@ -64,6 +69,7 @@ def build(
         DataError: A part failed, has a faulty episode, repeats another part's runs, or gives a
             unit the same number as another part does. The message names the part.
         UsageError: `out` is taken, or `make` no longer gives the parts that are finished.
+        StorageError: The disk is full. The finished parts are kept.
 
     Example:
         >>> def make(part):
@@ -93,10 +99,10 @@ def build(
 
 
 def _values(parts: Any) -> Any:
-    if isinstance(parts, Integral) or not isinstance(parts, Iterable) or isinstance(parts, str):
-        return range(whole_number("the number of parts", parts, 1))
-    values = parts if isinstance(parts, range) else list(parts)
-    if not len(values):
+    is_count = isinstance(parts, str) or not np.iterable(parts)
+    values = range(whole_number("the number of parts", parts, 1)) if is_count else parts
+    values = list(islice(values, MAX_SHARDS + 1))  # the writer refuses more, and it may be endless
+    if not values:
         raise UsageError("parts is empty")
     return values
 
@@ -104,10 +110,18 @@ def _values(parts: Any) -> Any:
 def _content(make: Callable[[Any], Any], part: Any) -> Content:
     made = make(part)
     if isinstance(made, Mapping):
-        return read_arrays(made)
+        return [] if _has_no_episodes(made) else read_arrays(made)
     if not isinstance(made, Iterable):
         raise _not_episodes(made)
     return map(_episode, made)
+
+
+def _has_no_episodes(arguments: Mapping[str, Any]) -> bool:
+    """A part may be empty, as when the simulator rejects all of its runs."""
+    arms = [arguments[name] for name in ARMS if arguments.get(name) is not None]
+    return bool(arms) and all(
+        isinstance(arm, Sized) and np.iterable(arm) and not len(arm) for arm in arms
+    )
 
 
 def _episode(made: Any) -> Episode:

@@ -1,14 +1,14 @@
 """Making suites from files, frames and arrays."""
 
 import glob
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dotime.core.numbers import flag
 from dotime.errors import NotFoundError, UsageError
-from dotime.files import StrPath
+from dotime.files import StrPath, path_text
 from dotime.format.manifest import folder_name, is_suite_folder
 from dotime.importers.arrays import read_arrays
 from dotime.importers.choice import import_paths
@@ -83,7 +83,8 @@ def convert(
         >>> len(dotime.convert("Lorenz1.json", out="lorenz"))
         1
     """
-    given = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    is_several = isinstance(sources, Iterable) and not isinstance(sources, str | bytes)
+    given: Any = sources if is_several else [sources]
     paths = sorted({path for source in given for path in _expand(source)})
     if not paths:
         raise UsageError("name at least one file, folder or archive to convert")
@@ -102,7 +103,7 @@ def convert(
         edges=edges,
         static=static,
     )
-    parts = import_paths(paths, options, skip_bad=skip_bad)
+    parts = import_paths(paths, options, skip_bad=flag("skip_bad", skip_bad))
     parts = replace(parts, workers=workers, executor=executor)
     stored = write_suite(parts, destination, {"name": name, "version": version})
     return suite_over(Source.whole(stored))
@@ -263,14 +264,15 @@ def _given(**arguments: Any) -> dict[str, Any]:
     for name in given.keys() & {"targets", "hidden", "drivers", "static"}:
         given[name] = listed(given[name])
     if "edges" in given:
-        given["edges"] = list(given["edges"])
+        edges = given["edges"]
+        given["edges"] = list(edges) if isinstance(edges, Iterable) else [edges]
     empty_is_default = ("columns", "hidden", "drivers", "static")
     return {name: value for name, value in given.items() if name not in empty_is_default or value}
 
 
 def _expand(source: StrPath) -> list[Path]:
     """A path that exists is itself, even if it has brackets or stars in it."""
-    path = Path(source).expanduser()
+    path = Path(path_text(source)).expanduser()
     matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
     # A link keeps its own name, since that becomes the episode's.
     found = [

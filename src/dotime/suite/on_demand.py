@@ -1,6 +1,7 @@
 """Suites that are made when first asked for, and kept with the cache's disposable files."""
 
 import hashlib
+import os
 import re
 import shutil
 import zipfile
@@ -105,8 +106,9 @@ def default_name(source: Path | str) -> str:
     if isinstance(source, str):
         stem = source.rpartition("/")[2]
     else:
-        stem = table_stem(source) if source.is_file() else source.name
-    return re.sub(r"[\\@\x00-\x1f]", "_", stem).lstrip(".")[:100] or "converted"
+        is_file = os.path.isfile(source)  # noqa: PTH113 (it never raises)
+        stem = table_stem(source) if is_file else source.name
+    return re.sub(r"[\\@\x00-\x1f\ud800-\udfff]", "_", stem).lstrip(".")[:100] or "converted"
 
 
 @cache

@@ -12,7 +12,8 @@ from dotime.core.input_limits import InputLimits
 from dotime.core.metadata import metadata_json, plain_metadata, with_facts
 from dotime.core.query_rows import ENCODINGS, query_rows, settle_encoding
 from dotime.core.ragged import Ragged
-from dotime.errors import DataError, UsageError, first_few
+from dotime.core.text import require_text
+from dotime.errors import DataError, first_few
 from dotime.files import StrPath, scratch
 from dotime.format.manifest import folder_name
 from dotime.format.shards import BATCH_BYTES, SCHEMA
@@ -42,8 +43,8 @@ class SuiteLabels(NamedTuple):
     def header(self, name: str, version: str) -> dict[str, Any]:
         """The manifest's keys, given the name and the version that hold otherwise."""
         for label, text in self._asdict().items():
-            if not isinstance(text, str | None):
-                raise UsageError(f"{label} must be text, not {text!r}")
+            if text is not None:
+                require_text(label, text)
         header = {"name": self.name or name, "version": self.version or version}
         if self.name or self.version:
             folder_name(header["name"], header["version"])  # refuses what no folder can be called

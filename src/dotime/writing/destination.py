@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dotime.core.numbers import flag
+from dotime.core.text import require_text
 from dotime.errors import UsageError
 from dotime.places import Folder, Place
 from dotime.published.registry import release_in, releases
@@ -24,8 +26,11 @@ class Destination:
 
     def check(self, name: str) -> None:
         """Refuse a place that holds anything but a suite which may be replaced."""
+        flag("overwrite", self.overwrite)
         if self.place.path:
             self._refuse_reserved_name(self.place.path, name)
+        else:
+            require_text("the URL", str(self.place))
         self.place.check_free(overwrite=self.overwrite)
         if self.overwrite and not self.replaces_cards:
             refuse_stale_cards(self.place)

@@ -60,7 +60,7 @@ class Parts:
         whole_number("workers", self.workers, 1)
         if len(self.values) > MAX_SHARDS:
             raise UsageError(
-                f"{len(self.values):,} parts are over the limit of {MAX_SHARDS:,}; make each larger"
+                f"there are more than the limit of {MAX_SHARDS:,} parts; make each larger"
             )
 
     @contextmanager

@@ -20,7 +20,7 @@ import numpy as np
 import xxhash
 
 from dotime.core.ragged import Ragged
-from dotime.errors import DataError, DownloadError, UsageError
+from dotime.errors import DataError, DownloadError, StorageError, UsageError
 from dotime.format.shards import ARMS
 from dotime.format.writer import Content
 from dotime.places import Draft, Place
@@ -41,7 +41,8 @@ from dotime.writing.parts import (
 )
 from dotime.writing.unit_numbers import SeenUnits, parts_that_share, unit_digests
 
-SAMPLE_SHARE, MIN_SAMPLE = 0.02, 4  # of the finished parts, which a resumed build makes again
+SAMPLE_SHARE = 0.02  # of the finished parts, which a resumed build makes again
+CHECK_ALL_UP_TO = 8  # with so few finished parts, it makes them all again
 STRAIGHT_LINES = "straight_lines"  # the note of the variables that default queries leave out
 
 
@@ -170,11 +171,11 @@ def _rehearse(
 
 def _sample(finished: list[Assignment], n_parts: int) -> list[Assignment]:
     """Choose parts of every kind that `make` may treat differently, going by their values."""
-    if not finished:
-        return []
+    if len(finished) <= CHECK_ALL_UP_TO:
+        return finished
     last = len(finished) - 1
     # Neighbours are chosen too, since a kind is often the part's number modulo a small number.
-    places = {*[0, last, 1, 2][: min(MIN_SAMPLE, math.ceil(len(finished) / 2))]}
+    places = {0, 1, 2, last}
     places.update(np.linspace(0, last, math.ceil(SAMPLE_SHARE * len(finished)), dtype=int).tolist())
     settings = [_settings(task.value) for task in finished]
     n_choices = Counter(name for name, _ in set().union(*settings))
@@ -289,6 +290,8 @@ def _without_repeated_runs(
 def _naming(parts: SimulatedParts, number: int) -> Iterator[None]:
     try:
         yield
+    except StorageError:
+        raise  # it is no fault of the part
     except (UsageError, DownloadError, DataError) as error:
         kind = next(one for one in (UsageError, DownloadError, DataError) if isinstance(error, one))
         raise kind(f"{parts.label(number)}: {error}") from error
