@@ -84,7 +84,7 @@ def built(port, tmp_path_factory):
     options = {"env": environment(port, folder / "cache"), "cwd": ROOT}
     command = python_command(BUILD, folder / "first", 0.5)
     with subprocess.Popen(command, start_new_session=True, **options) as first:
-        while len(store.glob(f"{URL}/.dotime-build/*")) < 8:
+        while len(store.glob(f"{URL}/.dotime-build/*")) < 9:  # so that only a sample is made again
             assert first.poll() is None
             time.sleep(0.1)
         os.killpg(first.pid, signal.SIGKILL)
@@ -102,7 +102,7 @@ def local(tmp_path_factory):
 
 def test_a_killed_build_resumes_and_gives_the_suite_of_one_process(built, local, port):
     finished, made_later = built
-    assert 8 <= len(finished) < N_PARTS
+    assert 9 <= len(finished) < N_PARTS
     assert len(finished.intersection(made_later)) == 4
     assert len(made_later) == N_PARTS - len(finished) + 4
     text = client(port).cat(f"{URL}/manifest.json").decode()
