@@ -68,10 +68,15 @@ def test_on_interfere_the_history_runs_through_the_last_training_row(benchmark_f
     assert problem.onset == problem.query_time_idx[0] == problem.intervention.window[1]
 
 
-def test_only_a_named_structure_gives_its_graph(tmp_path):
-    metadata = {"query_time_idx": [7], "graph": {"edges": [[0, 2, 1]]}}
-    rows = [row(structure="unobserved_confounder"), row(metadata=metadata)]
-    named, drawn = dotime.open_suite(write_release(tmp_path, rows, name="dot-Wide-v1")).problems()
+def test_a_graph_is_shown_unless_the_publisher_drew_it(tmp_path):
+    graphs = [{"edges": [[0, 2, 1]]}, {"edges": [[0, 2, 1]], "k_sampled": 2}]
+    rows = [row(metadata={"query_time_idx": [7], "graph": graph}) for graph in graphs]
+    rows.append(row(structure="unobserved_confounder"))
+    suite = dotime.open_suite(write_release(tmp_path, rows, name="dot-Wide-v1"))
+    declared, drawn, named = suite.problems()
+    assert declared.graph["edges"] == [[0, 2, 1]]
+    for copy in (suite.save(tmp_path / "copy").problems(), map(dotime.Problem.from_episode, suite)):
+        assert [problem.graph for problem in copy] == [declared.graph, None, named.graph]
     assert (named.var_names, named.graph["hidden"]) == (["A", "U", "Y"], [1])
     assert [1, 2, 0] in named.graph["edges"]
     assert (drawn.var_names, drawn.graph) == (["x0", "x1", "x2"], None)

@@ -24,7 +24,12 @@ from tests.support import (
 )
 
 # When this test fails, raise DECODING_VERSION and add its digest. Never change an old one.
-DIGESTS = {2: "7a735bc894234fda", 3: "d094f46ce0901160", 4: "6772a50c34cc458d"}
+DIGESTS = {
+    2: "7a735bc894234fda",
+    3: "d094f46ce0901160",
+    4: "6772a50c34cc458d",
+    5: "e114359e361f224b",
+}
 
 
 def test_the_index_does_not_change_while_the_decoding_version_stays(tmp_path):

@@ -27,6 +27,7 @@ class Facts(NamedTuple):
     var_names: tuple[str, ...] | None = None
     latent_names: tuple[str, ...] = ()  # nodes with no column, numbered after the variables
     edges: tuple[tuple[int, int, int], ...] | None = None  # (source, destination, lag)
+    is_drawn_graph: bool = False  # the publisher's generator drew it; nobody declared it
     hidden: tuple[int, ...] = ()
     drivers: tuple[int, ...] = ()  # driven from outside, so a model may know their future
 

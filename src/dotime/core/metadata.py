@@ -79,6 +79,8 @@ _GRAPH_KEYS = {
 }
 # Everyday words, which mean a fact only in the publisher's files.
 _EVERYDAY_KEYS = {"schedule": "variant", "observation": "measurement_noise"}
+# Only the publisher's generator writes this key in a graph.
+_DRAWN_GRAPH_KEY = "k_sampled"
 # The publisher's notes on the stored queries.
 _QUERY_NOTES = ("y_causal_effect", "self_query", "query_in_window")
 
@@ -152,6 +154,7 @@ def read_facts(metadata: Metadata, *, stored: bool = False) -> Facts:
         var_names=graph.get("columns") or None,
         latent_names=graph.get("latent") or (),
         edges=graph.get("edges"),
+        is_drawn_graph=bool(graph) and _DRAWN_GRAPH_KEY in metadata["graph"],
         hidden=tuple(sorted(hidden)),
         attributes=(_descriptive_keys(layout) if layout else {}) | _attributes(metadata),
         **facts,

@@ -54,8 +54,9 @@ class Problem:
         id: The episode's id in its suite.
         var_names: Each variable's name: "x0", "x1" and so on if the suite gives none.
         static: The episode's attributes that its suite declares static.
-        graph: For a named structure, a dict of `columns`, `latent`, `hidden` and `edges`, each
-            edge as [source, destination, lag]. Otherwise None.
+        graph: The causal graph, if it was declared or the structure has a name, and otherwise
+            None. It is a dict of `columns`, `latent`, `hidden` and `edges`, with each edge as
+            [source, destination, lag].
         first_step: The episode's step at row 0. It is 0 unless the history was cut.
 
     Example:
@@ -300,16 +301,21 @@ def _distinct_names(names: tuple[Any, ...]) -> tuple[str, ...]:
 
 
 def _graphs(shown: Shown, var_names: list[tuple[str, ...]]) -> Iterator[dict[str, Any] | None]:
-    """Only a named structure's graph is shown, since its name gives that away already."""
-    if not any(shown.structures):
-        return repeat(None)
+    """Yield each graph that was declared, or that a named structure implies.
+
+    The graphs that the publisher drew for dot-Wide-v1 are no input of that benchmark.
+    """
     rows = shown.chunk.rows
     stored = rows.arrow("edges")
+    if not shown.limits.graph or stored.null_count == len(stored):
+        return repeat(None)
+    is_named = np.array(list(map(bool, shown.structures)))
+    is_shown = stored.is_valid().to_numpy(zero_copy_only=False) & (is_named | ~rows.is_drawn_graph)
     triples = stored.flatten().flatten().to_numpy().reshape(-1, 3)
     edges = Ragged(triples, stored.value_lengths().fill_null(0).to_numpy())
 
     def graph(slot: int) -> dict[str, Any] | None:
-        if not shown.structures[slot] or not edges.sizes[slot]:
+        if not is_shown[slot]:
             return None
         return {
             "columns": list(var_names[slot]),

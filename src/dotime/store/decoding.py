@@ -28,6 +28,7 @@ DECODED = pa.schema(list(INDEX)[3:])  # all but the keys, which depend on the ot
 _PLAIN_FACTS = (
     *("name", "variant", "unit", "own_schedules", "absent_arm", "measurement_noise", "hidden"),
     *("drivers", "edges", "initial_steps", "state_at_onset", "default_metric", "static", "planned"),
+    "is_drawn_graph",
 )
 
 

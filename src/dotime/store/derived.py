@@ -15,7 +15,7 @@ import xxhash
 from dotime.files import atomic_file, discard, locked, scratch, staging_folder, stamp
 
 DERIVED = ".derived"
-DECODING_VERSION = 4  # raise it whenever the contents of a derived file change
+DECODING_VERSION = 5  # raise it whenever the contents of a derived file change
 CHECKSUM_SUFFIX = ".xxh3"
 READ_BYTES = 1 << 20
 

@@ -54,6 +54,7 @@ INDEX = pa.schema(
         "drivers": _ints,
         "node_names": _texts,  # the variables, then the latent nodes
         "edges": pa.list_(_ints),
+        "is_drawn_graph": _flag,
         "initial_steps": _int,
         "state_at_onset": _floats,
         "default_metric": _text,
