@@ -213,7 +213,10 @@ def test_an_outcome_for_each_arm_or_plan_never_gets_into_the_history(arms):
     with pytest.raises(dotime.DataError, match="'007': final never changes in time"):
         dotime.from_frame(rows, DOSES)
     assert dotime.from_frame(rows.drop("final"), DOSES)[0].n_vars == 3
-    assert dotime.from_frame(rows, DOSES, drivers="final")[0].n_vars == 4
+    with pytest.raises(dotime.DataError, match=r"'final' never changes.*equals the answers"):
+        dotime.from_frame(rows, DOSES, drivers="final")
+    other = rows.with_columns(col("final") + 0.5)
+    assert dotime.from_frame(other, DOSES, drivers="final")[0].n_vars == 4
 
 
 def test_a_wide_csv_may_have_any_letter_case_and_gaps_in_a_static_column(tmp_path):

@@ -27,6 +27,7 @@ from dotime.format import writer
 from dotime.format.shards import BATCH_BYTES, SCHEMA
 from dotime.format.writer import RowBatches
 from dotime.importers import evidence
+from dotime.importers.answer_leaks import refuse_copied_answers
 from dotime.importers.experiment import Declared, Slab
 from dotime.importers.labels import Labels
 from dotime.importers.patterns import Patterns, find_patterns
@@ -71,19 +72,26 @@ def survey(slabs: Sequence[Slab], labels: Labels, declared: Declared, origin: st
 
     histories = evidence.HistoryMarks(is_shown, is_witness)
     lacks_units = labels.columns["unit"].null_count > 0
-    treated, present = [], []
+    treated, present, is_asked = [], [], np.zeros_like(is_shown)
     for slab in slabs:
         if lacks_units:
             histories.look_at(slab, _history_rows(slab, declared))
         treated.append(slab.treated)
         present.append(slab.has_values(slab.arms[-1]))
+        if slab.queries is not None:
+            is_asked[slab.queries.values % slab.width] = True
     if lacks_units:
         labels = labels.with_units(histories.names(slabs))
     targets, left_out = _default_targets(
         np.concatenate(treated), np.concatenate(present), patterns, labels, declared
     )
+    if not has_queries:
+        is_asked = np.logical_or.reduce(targets)
+    refuse_copied_answers(
+        slabs, lambda slab: _queries(slab, targets[slab.episodes]), is_asked, declared, origin
+    )
     notes = {
-        "default_targets": declared.named(np.logical_or.reduce(targets)),
+        "default_targets": declared.named(is_asked),
         "straight_lines": declared.named(left_out),
     }
     return Survey(origin, declared, labels, targets, keeps_time, {} if has_queries else notes)
@@ -136,7 +144,7 @@ def _with_role(role: str, labels: Labels, declared: Declared) -> Array:
 def build_rows(slab: Slab, known: Survey) -> RowBatches:
     """`known` is the survey of this slab's episodes."""
     labels, declared = known.labels, known.declared
-    asked = _last_steps(slab, known.default_targets) if slab.queries is None else slab.queries
+    asked = _queries(slab, known.default_targets)
     is_hidden = declared.flags(declared.facts.hidden)
     for cells, verb in ((slab.driven, "is driven"), (asked, "is queried")):
         if is_hidden.any():
@@ -183,7 +191,10 @@ def build_rows(slab: Slab, known: Survey) -> RowBatches:
     return RowBatches(iter([batch]), slab.history.dtype)
 
 
-def _last_steps(slab: Slab, targets: Array) -> Ragged:
+def _queries(slab: Slab, targets: Array) -> Ragged:
+    """Return the cells that were asked for, or else the last step of each of the `targets`."""
+    if slab.queries is not None:
+        return slab.queries
     episodes, variables = np.nonzero(targets)
     last_rows = slab.starts + slab.length - 1
     cells = last_rows[episodes] * slab.width + variables
