@@ -1,5 +1,6 @@
 """The arguments of `from_arrays` as slabs for the builder. Only a slab is copied at a time."""
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -33,11 +34,15 @@ def read_arrays(arguments: Mapping[str, Any]) -> RowBatches:
     n_episodes, n_steps, n_vars = shape = _checked_shape(arrays)
     if "times" in arrays:
         arrays["times"] = np.broadcast_to(_seconds(arrays["times"]), shape[:2])
+    cells_each = n_steps * n_vars
+    if _is_array_of_flags(given.get("edges")):
+        arrays["edges"] = _checked_graphs(given.pop("edges"), n_episodes, n_vars)
+        cells_each += math.prod(arrays["edges"].shape[1:])
     names = _checked_names(given.get("var_names"), n_vars)
     declared = declare(names, n_vars, given, as_text=False)
     labels = _labels(given.get("episodes", {}), n_episodes, declared.facts)
 
-    size = slab_episodes(n_steps * n_vars, labels)
+    size = slab_episodes(cells_each, labels)
     cuts = [_Cut(arrays, labels, slice(at, at + size)) for at in range(0, n_episodes, size)]
     slabs = Lazy(lambda number: cuts[number].slab(), len(cuts))
     if "x_int" in arrays and not any(slab.is_treated.any() for slab in slabs):
@@ -76,7 +81,19 @@ class _Cut:
             doses=doses,
             types=types,
             queries=self._cells("queries") if "queries" in self._arrays else None,
+            edges=self._edges() if "edges" in self._arrays else None,
         )
+
+    def _edges(self) -> Ragged:
+        """List each episode's edges, in order of source, target and lag."""
+        numbers = _numbers("edges", self._arrays["edges"])
+        is_other = (numbers != 0) & (numbers != 1)
+        cause = "edges must be true or false; if they are weights, pass edges != 0"
+        self._refuse(is_other.any(axis=(1, 2, 3)), cause)
+        cause = "edges: a variable can act on itself only at a lag above 0, and lags count from 0"
+        self._refuse(numbers[:, 0].diagonal(axis1=1, axis2=2).any(axis=1), cause)
+        episodes, *triples = np.nonzero(numbers.transpose(0, 2, 3, 1))
+        return Ragged(np.column_stack(triples), np.bincount(episodes, minlength=len(numbers)))
 
     def _cells(self, name: str) -> Ragged:
         """The cells that an array of flags marks."""
@@ -143,7 +160,8 @@ def _as_array(name: str, array: Any) -> Any:
             return np.ma.stack(array)
         return np.asarray(array)
     except ValueError:
-        raise UsageError(f"{name}: pad the episodes to one shape, and give their length") from None
+        advice = "" if name == "edges" else ", and give their length"
+        raise UsageError(f"{name}: pad the episodes to one shape{advice}") from None
 
 
 def _numbers(name: str, array: Any) -> Array:
@@ -180,6 +198,26 @@ def _checked_shape(arrays: Mapping[str, Any]) -> tuple[int, int, int]:
             needed = " or ".join(map(str, allowed))
             raise UsageError(f"{name} has the shape {tuple(array.shape)}, but needs {needed}")
     return shape
+
+
+def _is_array_of_flags(edges: Any) -> bool:
+    """Tell an array of graphs, perhaps in nested lists, from a list of (source, target, lag)."""
+    n_levels = 0
+    while isinstance(edges, list | tuple) and edges:
+        edges, n_levels = edges[0], n_levels + 1
+    is_adjacency_matrix = getattr(edges, "dtype", None) == np.dtype(bool)
+    return n_levels + getattr(edges, "ndim", 0) > 2 or is_adjacency_matrix
+
+
+def _checked_graphs(edges: Any, n_episodes: int, n_vars: int) -> Any:
+    graphs = _as_array("edges", edges)
+    shape = tuple(graphs.shape)
+    if shape[:1] + shape[2:] != (n_episodes, n_vars, n_vars) or not shape[1]:
+        raise UsageError(
+            f"edges has the shape {shape}, but an array of graphs needs (episodes, lags from 0, "
+            f"source, target), which is ({n_episodes}, lags, {n_vars}, {n_vars}) here"
+        )
+    return graphs
 
 
 def _checked_names(var_names: Any, n_vars: int) -> tuple[str, ...] | None:

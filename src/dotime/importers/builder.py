@@ -166,6 +166,9 @@ def build_rows(slab: Slab, known: Survey) -> RowBatches:
         "absent_arm": pc.if_else(slab.is_treated, pa.scalar(absent_arm, pa.string()), '"int"'),
         "shared_noise": _where(in_doubt, "null"),
     }
+    if slab.edges is not None:
+        triples = Ragged(slab.edges.values.ravel(), np.full(len(slab.edges.values), 3))
+        facts["edges"] = json_lists(json_indices(triples), slab.edges.sizes)
     if slab.y_obs is not None:
         is_noisy = asked.any(~np.isnan(slab.y_obs) & (slab.y_obs != y_obs))
         clean = json_floats(np.where(np.isnan(slab.y_obs), y_obs, slab.y_obs)).fill_null("null")

@@ -38,6 +38,7 @@ class Slab:
     types: pa.Array  # each episode's type of intervention, or null if it is not stated
     queries: Ragged | None  # cells, in the order in which they are asked
     y_obs: Array | None = None  # for each query: the clean value, if x_obs is a noisy reading
+    edges: Ragged | None = None  # each episode's own graph, as rows of (source, target, lag)
 
     def __len__(self) -> int:
         return len(self.length)
@@ -150,6 +151,12 @@ def declare(
 def _edges(edges: Any, position: Callable[[Any, str], int]) -> tuple[tuple[int, int, int], ...]:
     found = []
     for edge in edges:
+        if getattr(edge, "ndim", 1) > 1:
+            raise UsageError(
+                "edges: an array of graphs goes with arrays, whose episodes have an order. For "
+                "tables, give one list of (source, target, lag), or put each episode's graph in "
+                "the column metadata of the table of episodes"
+            )
         if isinstance(edge, str) or not hasattr(edge, "__len__") or len(edge) != 3:
             raise UsageError(
                 f"edges: each is (source, target, lag), as in ('dose', 'level', 1), not {edge!r}"

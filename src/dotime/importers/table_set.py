@@ -5,7 +5,7 @@ for a variable reaches models and is scored, so each must show which it is.
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -290,7 +290,8 @@ def _without_constants(
         return files, []
     roles = [options.get(role) for role in ("targets", "hidden", "drivers")]
     named = [key for keys in roles for key in listed(keys)]
-    named += [key for edge in options.get("edges", ()) for key in listed(edge)[:2]]
+    edges = [edge for edge in options.get("edges", ()) if isinstance(edge, Iterable)]
+    named += [key for edge in edges for key in list(edge)[:2]]
     named += [key for table in timed.values() for key in _variables_of(table)]
     unnamed = set(variables) - {as_spelled(str(key), variables) for key in named}
     still = [name for name in variables if name in unnamed and f"{name}:" in runs]

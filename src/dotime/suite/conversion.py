@@ -200,7 +200,7 @@ def from_arrays(
     shift: Any = None,
     targets: Iterable[str | int] | None = None,
     hidden: Iterable[str | int] = (),
-    edges: Iterable[tuple[str | int, str | int, int]] | None = None,
+    edges: Any = None,
     name: str = "arrays",
     version: str = DEFAULT_VERSION,
 ) -> BenchmarkSuite:
@@ -229,7 +229,8 @@ def from_arrays(
             episode whose shift is all NaN has its driven cells set instead.
         targets: The variables that the default queries ask for.
         hidden: The variables that no model may see. Their values are not stored.
-        edges: The causal graph, as (source, target, lag), with the lag in steps.
+        edges: The causal graph, as a list of (source, target, lag), with the lag in steps. For a
+            graph for each episode, give flags of shape (episodes, lags from 0, source, target).
         name: The suite's name.
         version: The suite's version.
 
