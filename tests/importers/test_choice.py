@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("cache")
 )
 def test_what_cannot_be_read_is_called_what_it_is(tmp_path, name, converting, opening):
     (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text("episode\n")
+    (tmp_path / name).write_text("episode\n" if name.endswith("csv") else "\0")
     for action, message in ((dotime.convert, converting), (dotime.open_suite, opening)):
         with pytest.raises(dotime.DotimeError, match=message):
             action(tmp_path / name.split("/")[0])

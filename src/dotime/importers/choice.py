@@ -16,6 +16,7 @@ from dotime.tables.file_kinds import (
     is_foreign,
     is_hidden,
     is_table_name,
+    is_text_file,
     refuse_foreign,
     table_stem,
 )
@@ -38,7 +39,9 @@ def import_paths(
 
     `options` are those arguments of `from_frame` that the user gave, and so only suit tables.
     """
-    tables = {path: _tables_at(path, expected=bool(options)) for path in paths}
+    # Text files are tables, whatever their extension, unless they stand beside Interfere's files.
+    expected = bool(options) or all(is_text_file(path) and not direct_files(path) for path in paths)
+    tables = {path: _tables_at(path, expected=expected) for path in paths}
     others = [path for path in paths if not tables[path]]
     files = [file for found in tables.values() for file in found]
     if files and others:

@@ -300,4 +300,5 @@ def _values(rows: TableRows, file: ObservationTable, position: Mapping[str, int]
     if not file.wide:
         return Values(rows, rows[VAR_NUMBER][:, None], rows["value"][:, None])
     variables = np.array([[position[name] for name in file.wide]])
-    return Values(rows, variables, rows.frame.select(file.wide.values()).to_numpy()[rows.source])
+    values = rows.frame.select(file.wide.values()).to_numpy()[rows.source]
+    return Values(rows, variables, values, list(file.wide))

@@ -78,6 +78,21 @@ class Values(NamedTuple):
     rows: TableRows
     variables: Array  # (rows, 1) or (1, columns)
     values: Array  # (rows, columns)
+    columns: Sequence[str] = ()  # their names, if the table is wide
+
+    @property
+    def is_filled(self) -> Array:
+        """Flag the values that claim their cell, which the empty ones of a wide table do not."""
+        return ~np.isnan(self.values) if self.columns else np.ones(self.values.shape, bool)
+
+    def describe(self, row: int, column: int) -> str:
+        """Name the cell of one value, for an error."""
+        var = self.columns[column] if self.columns else self.rows.cell("var", row)
+        regime = "int" if self.rows.cell("regime", row) else "obs"
+        cell = f"time {self.rows.cell('time', row)}, var {var!r}, regime {regime!r}"
+        if not self.columns:
+            return cell
+        return f"{cell} is {self.values[row, column]} here, but another row has another value"
 
 
 class Grid(NamedTuple):
@@ -156,7 +171,7 @@ def place(
     count = len(reading.types)
     n_vars = np.full(count, reading.width if reading.has_names else 0)
     has_arm = np.zeros((2, count), bool)
-    for rows, variables, _ in files:
+    for rows, variables, *_ in files:
         has_arm[rows["regime"].astype(np.int64), rows.episode] = True
         np.maximum.at(n_vars, rows.episode, variables.max(axis=1, initial=0) + 1)
     has_obs, has_int = has_arm
@@ -176,7 +191,7 @@ def place(
     if interventions:
         slab = _with_interventions(slab, interventions, timelines, has_int)
     if reading.has_two_arms and not reading.is_export:
-        for rows, _, _ in files:
+        for rows, *_ in files:
             rows.refuse(
                 (slab.is_treated & ~has_obs)[rows.episode],
                 "has only the 'int' arm, while other episodes have both; "
@@ -197,11 +212,11 @@ def _moments(episodes: Array, times: Array) -> Array:
 
 def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Timelines, Array]:
     """Each episode's times, and the values as (arms, rows, variables)."""
-    given = [rows["time"] for rows, _, _ in files]
-    for (rows, _, _), own in zip(files, given, strict=True):
+    given = [rows["time"] for rows, *_ in files]
+    for (rows, *_), own in zip(files, given, strict=True):
         rows.refuse(~np.isfinite(own), "a row has no time")
     is_float32 = given[0].dtype == np.float32
-    episodes = np.concatenate([rows.episode for rows, _, _ in files])
+    episodes = np.concatenate([rows.episode for rows, *_ in files])
     # With `return_index` NumPy uses a merge sort, which is quick on rows that are in order.
     moments, _, positions = np.unique(_moments(episodes, np.concatenate(given)), True, True)
     exact = Timelines(moments, len(n_vars), is_float32)
@@ -211,12 +226,12 @@ def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Tim
     def cells_at(positions: Array, n_rows: int) -> list[Array]:
         by_file = np.split(positions, np.cumsum([len(times) for times in given])[:-1])
         cells = []
-        for (rows, variables, _), own in zip(files, by_file, strict=True):
+        for (rows, variables, *_), own in zip(files, by_file, strict=True):
             arm = rows["regime"].astype(np.int64) * (n_arms - 1)
             cells.append((arm * n_rows + own)[:, None] * reading.width + variables)
         return cells
 
-    # 0.1 * 3 and 0.3 are one time, unless a series has both.
+    # 0.1 * 3 and 0.3 are one time, unless that would put two values in one cell.
     times = exact.times
     span = times.values[times.offsets[1:] - 1] - times.values[times.starts]
     slack = ROUNDING * span / np.maximum(times.sizes - 1, 1)
@@ -224,7 +239,7 @@ def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Tim
     timelines = exact
     if not is_new.all():
         merged = cells_at((is_new.cumsum() - 1)[positions], len(moments))
-        for (rows, _, _), has_both in zip(files, _repeats(merged), strict=True):
+        for (rows, *_), has_both in zip(files, _conflicts(files, merged), strict=True):
             is_new |= np.isin(exact.episode, rows.episode[has_both.any(axis=1)])
         timelines = Timelines(moments[is_new], len(n_vars), is_float32)
         positions = (is_new.cumsum() - 1)[positions]
@@ -232,26 +247,44 @@ def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Tim
     arms: Array = np.full((n_arms, len(timelines.episode), reading.width), np.nan, reading.dtype)
     cells = cells_at(positions, len(timelines.episode))
     hint = "; a float32 may have made two times one" if is_float32 else ""
-    for (rows, _, values), own, is_repeat in zip(files, cells, _repeats(cells), strict=True):
-        is_repeated_row = np.logical_or.reduce(is_repeat, axis=1)
-        if is_repeated_row.any():
-            row = int(is_repeated_row.argmax())
-            var = f", var {rows.cell('var', row)!r}" if "var" in rows.frame else ""
-            regime = "int" if rows.cell("regime", row) else "obs"
-            cell = f"time {rows.cell('time', row)}{var}, regime {regime!r}"
-            rows.refuse(is_repeated_row, f"duplicate cell: {cell}{hint}; {reading.advice}")
-        arms.ravel()[own] = values
+    for file, own, is_conflict in zip(files, cells, _conflicts(files, cells), strict=True):
+        if is_conflict.any():
+            row, column = map(int, np.argwhere(is_conflict)[0])
+            cause = f"duplicate cell: {file.describe(row, column)}{hint}; {reading.advice}"
+            file.rows.refuse(is_conflict.any(axis=1), cause)
+        is_filled = file.is_filled
+        arms.ravel()[own[is_filled]] = file.values[is_filled]
     return timelines, arms
+
+
+def _conflicts(files: Sequence[Values], cells: Sequence[Array]) -> list[Array]:
+    """Flag each value whose cell an earlier row has filled already.
+
+    Wide rows may share a time, as a dose and a sample do, if they agree wherever both have a value.
+    """
+    repeats = _repeats(cells)
+    if not any(file.columns for file in files) or not any(own.any() for own in repeats):
+        return repeats
+    filled = np.flatnonzero(np.concatenate([file.is_filled.ravel() for file in files]))
+    keys = np.concatenate([own.ravel() for own in cells])
+    values = np.concatenate([file.values.ravel() for file in files])[filled]
+    is_wide = np.concatenate([np.full(file.values.size, bool(file.columns)) for file in files])
+    _, firsts, groups = np.unique(keys[filled], return_index=True, return_inverse=True)
+    first = firsts[groups]
+    agrees = (values == values[first]) & is_wide[filled]
+    is_conflict = np.zeros(len(keys), bool)
+    is_conflict[filled] = (first != np.arange(len(filled))) & ~agrees
+    return _split_like(is_conflict, cells)
 
 
 def _check_size(files: Sequence[Values], length: Array, n_vars: Array) -> None:
     n_values = sum(
         np.bincount(rows.episode, minlength=len(length)) * values.shape[1]
-        for rows, _, values in files
+        for rows, _, values, _ in files
     )
     is_over = length * n_vars > np.minimum(MAX_CELLS, MAX_CELLS_PER_ROW * n_values)
     first = int(is_over.argmax())
-    for rows, _, _ in files:
+    for rows, *_ in files:
         rows.refuse(
             is_over[first] & (rows.episode == first),
             f"{length[first]:,} times x {n_vars[first]:,} variables is over the limit of "
@@ -265,8 +298,12 @@ def _repeats(keys: Sequence[Array]) -> list[Array]:
     is_repeat = np.full(len(flat), np.bincount(flat).max(initial=0) > 1)
     if is_repeat.any():
         is_repeat[np.unique(flat, return_index=True)[1]] = False
-    pieces = np.split(is_repeat, np.cumsum([own.size for own in keys])[:-1])
-    return [piece.reshape(own.shape) for piece, own in zip(pieces, keys, strict=True)]
+    return _split_like(is_repeat, keys)
+
+
+def _split_like(flat: Array, arrays: Sequence[Array]) -> list[Array]:
+    pieces = np.split(flat, np.cumsum([own.size for own in arrays])[:-1])
+    return [piece.reshape(own.shape) for piece, own in zip(pieces, arrays, strict=True)]
 
 
 def _cells(rows: TableRows, positions: Array, slab: Slab) -> Array:

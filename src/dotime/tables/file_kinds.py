@@ -1,4 +1,4 @@
-"""Telling the kinds of table file apart by their names. This imports no engine."""
+"""Telling the kinds of table file apart mostly by their names. This imports no engine."""
 
 import os
 from pathlib import Path
@@ -56,8 +56,17 @@ def is_foreign(path: Path) -> bool:
     return path.suffix.lower() in FOREIGN_FORMATS
 
 
+def is_text_file(path: Path) -> bool:
+    """Tell text from the binary formats of other programs, which all have a zero byte early on."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b"\0" not in file.read(4096)
+
+
 def refuse_foreign(path: Path) -> None:
-    if not is_foreign(path):
+    """Refuse a file in another program's format. Text is often saved as .dta or .xls too."""
+    if not is_foreign(path) or is_text_file(path):
         return
     kind, reader = FOREIGN_FORMATS[path.suffix.lower()]
     or_frame = f", or read it with {reader} and pass the frame" if reader else ""

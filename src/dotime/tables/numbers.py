@@ -11,7 +11,7 @@ from dotime.tables.frames import column
 
 Fault = Callable[[str, pl.DataFrame], DataError]  # makes the error for a cause and a row
 
-MISSING = ["", "na", "n/a", "#n/a", "null", "none"]
+MISSING = ["", "na", "n/a", "#n/a", "null", "none", "."]  # NONMEM, SAS and Stata write "."
 BATCH_CELLS = 1 << 18
 FLAGS = {"true": 1.0, "false": 0.0}
 NUMBER = r"^[+\-\u2212]?[\d\s.,']*\d\.?([eE][+-]?\d+)?$"

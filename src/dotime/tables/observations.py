@@ -78,9 +78,10 @@ def _still_columns(files: list[ObservationTable]) -> tuple[list[str], pl.DataFra
 def _levels(file: ObservationTable, names: list[str]) -> pl.DataFrame:
     """A row for each run, with each of these variables' one value there, or NaN for several."""
     levels = []
+    n_times = col("time").n_unique()  # a dose and a sample may have a row each at one time
     for name in file.wide.keys() & names:
         values = col(file.wide[name]).cast(pl.Float64).fill_nan(None)
-        is_level = (values.min() == values.max()) & (values.count() == pl.len())
+        is_level = (values.min() == values.max()) & (values.count() >= n_times)
         is_empty = values.count() == 0
         levels.append(pl.when(is_level | is_empty).then(values.min()).otherwise(float("nan")))
     runs = file.table.rows.group_by(EPISODE, "regime", "plan").agg(levels)

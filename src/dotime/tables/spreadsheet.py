@@ -38,6 +38,7 @@ BLOCK_CELLS = 1 << 20
 BLOCK_ROWS = 256  # at least, since each column of a block has a fixed cost
 
 SEPARATORS = ",;\t|"
+SPACED_CELL = r'"(?:[^"]|"")*"|[^ \t\n]+'
 LINE = "line in the file"
 ID_COLUMNS = ("episode", "var", "name")
 QUOTED_NA = "NA\0"  # stands for "NA" while the file is read, since parsers drop the quotes
@@ -52,6 +53,7 @@ class Header:
     separator: str
     last_line: int
     text: str  # as the file has it
+    is_spaced: bool = False  # spaces separate the cells, and are replaced by the separator
 
     @property
     def is_quoted(self) -> bool:
@@ -167,18 +169,15 @@ def _find_header(
     lines: Lines, required: Collection[str], known: Collection[str], key_of: Callable[[str], str]
 ) -> Header:
     top = list(islice(lines, HEADER_LINES))
-    best, best_rank, best_keys = None, (0, 0, False), set()
-    for header in _possible_headers(top):
-        keys = set(map(key_of, header.names))
-        n_required, n_known = len(keys & set(required)), len(keys & set(known))
-        rank = (n_required, n_known, len(keys - {""}) > 1)
-        if best is None or rank > best_rank:
-            best, best_rank, best_keys = header, rank, keys
-        if n_required == len(required) and n_known > 1:  # no title has two of our names
-            break
+    best = _best_header(_possible_headers(top), required, known, key_of)
     if best is None:
         raise DataError(f"{lines.path}: found no header in its first {HEADER_LINES} lines")
-    missing = [name for name in required if name not in best_keys]
+    if set(known).isdisjoint(map(key_of, best.names)):
+        # Spaces are tried last, because titles and names have spaces too.
+        spaced = _best_header(_spaced_headers(top), required, known, key_of)
+        if spaced and not set(known).isdisjoint(map(key_of, spaced.names)):
+            best = spaced
+    missing = [name for name in required if name not in map(key_of, best.names)]
     if missing:
         raise DataError(
             f"{lines.path}: found no header with the columns {', '.join(required)}; "
@@ -191,6 +190,49 @@ def _find_header(
             raise DataError(f"{lines.path}: the header has the column {name!r} twice")
     lines.put_back(top[best.last_line :])
     return best
+
+
+def _best_header(
+    headers: Iterator[Header],
+    required: Collection[str],
+    known: Collection[str],
+    key_of: Callable[[str], str],
+) -> Header | None:
+    """Choose the first header that has the most of the `required` and the `known` names."""
+    best, best_rank = None, (0, 0, False)
+    for header in headers:
+        keys = set(map(key_of, header.names))
+        n_required, n_known = len(keys & set(required)), len(keys & set(known))
+        rank = (n_required, n_known, len(keys - {""}) > 1)
+        if best is None or rank > best_rank:
+            best, best_rank = header, rank
+        if n_required == len(required) and n_known > 1:  # no title has two of our names
+            break
+    return best
+
+
+def _spaced_headers(top: list[str]) -> Iterator[Header]:
+    """Yield the lines that could head a table whose cells are separated by spaces."""
+    for number, line in enumerate(top, 1):
+        cells = re.findall(SPACED_CELL, line)
+        below = next((other for other in top[number:] if other.strip()), line)
+        if len(cells) > 1 and len(below.split()) > 1 and not re.search("[,;|]", line):
+            names = [cell.strip('"').replace('""', '"').strip() for cell in cells]
+            yield Header(names, "\t", number, "\t".join(cells), is_spaced=True)
+
+
+def _without_spaces(text: str, header: Header, path: Path, above: int) -> str:
+    """Put the separator between cells. Every row must be full, since a gap would shift cells."""
+    cells = pl.Series([text]).str.split("\n").explode().str.extract_all(SPACED_CELL)
+    counts = cells.list.len()
+    for row in ((counts > 0) & (counts != len(header.names))).arg_true().head(1):
+        raise DataError(
+            f"{path}: line {above + row + 1} has {counts[row]} cells and the header has "
+            f"{len(header.names)}. The columns are separated by spaces, so write NA in each empty "
+            "cell, quote any text with a space and leave out row names, or save the file as CSV"
+        )
+    joined: str = cells.list.join(header.separator).str.join("\n").item()
+    return joined
 
 
 def _possible_headers(top: list[str]) -> Iterator[Header]:
@@ -220,6 +262,8 @@ def _blocks(lines: Lines, header: Header) -> Iterator[pl.DataFrame]:
     is_header = col("text").str.strip_prefix("\ufeff").is_in(spellings) & (n_columns > 1)
     last_line, n_cells = header.last_line, 0
     for text in iter(lambda: lines.block(block_characters), ""):
+        if header.is_spaced:
+            text = _without_spaces(text, header, lines.path, last_line)
         rows, last_line = _rows_in(text, lines, header.separator, last_line)
         rows = rows.remove(is_blank | is_header)
         n_cells += len(rows) * n_columns
