@@ -1,12 +1,11 @@
 """Suites that are made when first asked for, and kept with the cache's disposable files."""
 
-import hashlib
 import os
 import re
 import shutil
 import zipfile
 import zlib
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,10 @@ from dotime.tables.file_kinds import table_stem
 
 if TYPE_CHECKING:
     from dotime.writing.parts import Parts
+
+# Part of the cache's keys. Raise it whenever the demo or a converted Interfere file comes out
+# differently, so that an old cache agrees with a fresh one. A test checks this.
+CONVERSION_VERSION = 1
 
 DEMO, DEMO_VERSION, DEMO_EPISODES = "demo", "1.0.0", 200
 DEFAULT_VERSION = "1.0.0"
@@ -36,18 +39,19 @@ def demo_folder(root: Path) -> Path:
         section = {"description": "Built in: a small linear system with known effects"}
         _fill(folder, Parts.single(demo_episodes(DEMO_EPISODES), section), header)
 
-    return derive_folder(root, f"suites/{DEMO}-{_maker()}", write)
+    key = digest(CONVERSION_VERSION, version("numpy"))  # NumPy may change its random streams
+    return derive_folder(root, f"suites/{DEMO}-{key}", write)
 
 
 def converted_folder(path: Path, root: Path) -> Path:
-    """The suite of the files at `path`, converted again only if they change."""
+    """Convert the files at `path`, unless the cache has them as they are now."""
 
     def write(folder: Path) -> None:
         header = {"name": default_name(path), "version": DEFAULT_VERSION}
         _fill(folder, import_paths([path]), header)
 
     stamps = [(str(file), stamp(file)) for file in files_to_open(path)]
-    return derive_folder(root, f"suites/{digest(_maker(), str(path), stamps)}", write)
+    return derive_folder(root, f"suites/{digest(CONVERSION_VERSION, str(path), stamps)}", write)
 
 
 def _fill(folder: Path, parts: "Parts", header: dict[str, Any]) -> None:
@@ -109,15 +113,3 @@ def default_name(source: Path | str) -> str:
         is_file = os.path.isfile(source)  # noqa: PTH113 (it never raises)
         stem = table_stem(source) if is_file else source.name
     return re.sub(r"[\\@\x00-\x1f\ud800-\udfff]", "_", stem).lstrip(".")[:100] or "converted"
-
-
-@cache
-def _maker() -> str:
-    """A digest of all that makes these suites, so that an old cache agrees with a fresh one.
-
-    It is of the code itself: an install from git changes that and keeps the version number.
-    """
-    modules = sorted(Path(__file__).parents[1].rglob("*.py"))
-    code = [hashlib.sha256(module.read_bytes()).digest() for module in modules]
-    # NumPy may change its random streams, and pyarrow writes its version into each shard.
-    return digest(code, [version(library) for library in ("numpy", "polars", "pyarrow")])
