@@ -113,6 +113,14 @@ def spans(starts: Any, sizes: Array, strides: Any = 1) -> Ragged:
     return counting.like(first + counting.places * step)
 
 
+def least_in_group(values: Array, groups: Array) -> Array:
+    """For each value, find the least in its group. Groups are numbered from 0."""
+    least = np.full(groups.max(initial=0) + 1, values.max(initial=0))
+    np.minimum.at(least, groups, values)
+    found: Array = least[groups]
+    return found
+
+
 def padded(grids: Sequence[Array], shape: tuple[int, int, int], dtype: Any) -> Array:
     if all(grid.shape == shape[1:] for grid in grids):
         return np.array(grids, dtype)

@@ -31,7 +31,7 @@ def refuse_copied_answers(
         if suspects is None:
             first_run = slab.history[: slab.length[0]]
             changes = np.fmin.reduce(first_run) < np.fmax.reduce(first_run)
-            constants = np.flatnonzero(~changes & ~declared.flags(declared.facts.hidden))
+            constants = np.flatnonzero(~changes & ~declared.flags(declared.facts.hidden)).tolist()
             suspects = {var: _Suspect(var, is_asked, len(slab.arms)) for var in constants}
         answers = _last_answers(slab, queries_of(slab)) if suspects else np.empty(0)
         for var, suspect in list(suspects.items()):

@@ -87,9 +87,9 @@ class _Cut:
     def _edges(self) -> Ragged:
         """List each episode's edges, in order of source, target and lag."""
         numbers = _numbers("edges", self._arrays["edges"])
-        is_other = (numbers != 0) & (numbers != 1)
+        is_other: Array = (numbers != 0) & (numbers != 1)
         cause = "edges must be true or false; if they are weights, pass edges != 0"
-        self._refuse(is_other.any(axis=(1, 2, 3)), cause)
+        self._refuse(np.logical_or.reduce(is_other, axis=(1, 2, 3)), cause)
         cause = "edges: a variable can act on itself only at a lag above 0, and lags count from 0"
         self._refuse(numbers[:, 0].diagonal(axis1=1, axis2=2).any(axis=1), cause)
         episodes, *triples = np.nonzero(numbers.transpose(0, 2, 3, 1))

@@ -26,11 +26,12 @@ from dotime.errors import DataError, UsageError
 from dotime.format import writer
 from dotime.format.shards import BATCH_BYTES, SCHEMA
 from dotime.format.writer import RowBatches
-from dotime.importers import evidence
 from dotime.importers.answer_leaks import refuse_copied_answers
 from dotime.importers.experiment import Declared, Slab
 from dotime.importers.labels import Labels
 from dotime.importers.patterns import Patterns, find_patterns
+from dotime.importers.shared_noise import noise_in_doubt
+from dotime.store.same_data import Histories, UnitFinder
 from dotime.tables.arrow_columns import distinct
 
 
@@ -70,18 +71,19 @@ def survey(slabs: Sequence[Slab], labels: Labels, declared: Declared, origin: st
     is_shown = ~declared.flags(declared.facts.hidden)
     is_witness = is_shown & ~declared.flags(declared.facts.drivers) & ~keeps_time
 
-    histories = evidence.HistoryMarks(is_shown, is_witness)
+    units = UnitFinder(is_shown, is_witness)
     lacks_units = labels.columns["unit"].null_count > 0
     treated, present, is_asked = [], [], np.zeros_like(is_shown)
     for slab in slabs:
         if lacks_units:
-            histories.look_at(slab, _history_rows(slab, declared))
+            last_rows = slab.arms[-1][slab.starts + slab.length - 1]
+            units.add(_histories(slab, declared), slab.length, last_rows, slab.treated)
         treated.append(slab.treated)
         present.append(slab.has_values(slab.arms[-1]))
         if slab.queries is not None:
             is_asked[slab.queries.values % slab.width] = True
     if lacks_units:
-        labels = labels.with_units(histories.names(slabs))
+        labels = labels.with_units(units.names(_histories(slab, declared) for slab in slabs))
     targets, left_out = _default_targets(
         np.concatenate(treated), np.concatenate(present), patterns, labels, declared
     )
@@ -97,13 +99,13 @@ def survey(slabs: Sequence[Slab], labels: Labels, declared: Declared, origin: st
     return Survey(origin, declared, labels, targets, keeps_time, {} if has_queries else notes)
 
 
-def _history_rows(slab: Slab, declared: Declared) -> Array:
+def _histories(slab: Slab, declared: Declared) -> Histories:
     """A history ends at the onset or, if there is none, at the first query."""
     ends = slab.length - (declared.targets is not None)
     if slab.queries is not None and not slab.is_treated.all():
         steps, _ = slab.steps_and_variables(slab.queries)
         np.minimum.at(ends, steps.rows, steps.values)
-    return np.where(slab.is_treated, slab.onset, ends)
+    return Histories(slab.history, slab.starts, np.where(slab.is_treated, slab.onset, ends))
 
 
 def _default_targets(
@@ -158,7 +160,7 @@ def build_rows(slab: Slab, known: Survey) -> RowBatches:
 
     is_driver = _with_role("drivers", labels, declared)
     witnesses = ~slab.treated & ~is_driver & ~known.keeps_time
-    in_doubt = evidence.noise_in_doubt(slab, witnesses, (x_obs, x_int))
+    in_doubt = noise_in_doubt(slab, witnesses, (x_obs, x_int))
     absent_arm = '"obs"' if slab.x_obs is None else None
     facts = {
         "query_steps": json_indices(steps),

@@ -251,7 +251,7 @@ def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Tim
         if is_conflict.any():
             row, column = map(int, np.argwhere(is_conflict)[0])
             cause = f"duplicate cell: {file.describe(row, column)}{hint}; {reading.advice}"
-            file.rows.refuse(is_conflict.any(axis=1), cause)
+            file.rows.refuse(np.arange(len(own)) == row, cause)
         is_filled = file.is_filled
         arms.ravel()[own[is_filled]] = file.values[is_filled]
     return timelines, arms

@@ -24,7 +24,7 @@ from dotime.core.metadata import (
     with_facts,
     with_onset,
 )
-from dotime.core.ragged import Array
+from dotime.core.ragged import Array, least_in_group
 from dotime.errors import DataError, UsageError
 from dotime.tables.arrow_columns import as_text, distinct
 from dotime.tables.keys import are_names
@@ -127,7 +127,7 @@ def read_labels(
             columns[name] = pc.coalesce(columns[name], pa.array(values, LABELS[name]).take(numbers))
     if has_plans:
         episodes, units = distinct(ids)[1], distinct(columns["unit"])[1]
-        has_other_unit = pc.and_(ids.is_valid(), units != _least(units, episodes))
+        has_other_unit = pc.and_(ids.is_valid(), units != least_in_group(units, episodes))
         has_other_variant = pc.not_equal(columns["variant"], plans)
         for is_bad, cause in (
             (has_other_variant, "its plan is its variant; rename variant"),
@@ -224,15 +224,7 @@ def _linking(ids: pa.Array, histories: pa.Array) -> pa.Array:
     linked, before = own, np.empty(0)
     while not np.array_equal(linked, before):  # the first name spreads through both kinds of link
         before = linked
-        linked = _least(linked, episodes)
-        linked = np.where(is_shared, _least(linked, own), linked)
-    is_one_episode = _least(episodes, linked) == -_least(-episodes, linked)
+        linked = least_in_group(linked, episodes)
+        linked = np.where(is_shared, least_in_group(linked, own), linked)
+    is_one_episode = least_in_group(episodes, linked) == -least_in_group(-episodes, linked)
     return names.take(pa.array(linked, mask=is_one_episode | (linked == len(names))))
-
-
-def _least(values: Array, groups: Array) -> Array:
-    """For each value, the least in its group."""
-    least = np.full(groups.max() + 1, values.max())
-    np.minimum.at(least, groups, values)
-    found: Array = least[groups]
-    return found

@@ -15,7 +15,7 @@ from dotime.format.manifest import Shard
 from dotime.places import Place
 from dotime.store.decoding import DECODED
 from dotime.store.derived import DECODING_VERSION
-from dotime.store.seeding import MARKS
+from dotime.store.same_data import MARKS
 from dotime.writing.parts import (
     WrittenShard,
 )

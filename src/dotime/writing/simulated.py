@@ -25,7 +25,7 @@ from dotime.format.shards import ARMS
 from dotime.format.writer import Content
 from dotime.places import Draft, Place
 from dotime.store.indexing import reading_threads
-from dotime.store.seeding import MARKS, marks_of, repeating_parts
+from dotime.store.same_data import MARKS, marks_of, repeating_parts
 from dotime.workers import Mapper, look_ahead, mapping
 from dotime.writing.checking import checked_shards
 from dotime.writing.destination import Destination
