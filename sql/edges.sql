@@ -6,4 +6,4 @@ SELECT
     node_names[edge[1] + 1] AS src_name,
     node_names[edge[2] + 1] AS dst_name,
     edge[3] AS lag
-FROM (SELECT *, unnest(edges) AS edge FROM stored.index)
+FROM (SELECT *, unnest(edges) AS edge FROM {index})

@@ -1,3 +1,3 @@
 -- An episode. Its columns are declared in format/episode_columns.py.
 SELECT * REPLACE (metadata::JSON AS metadata)
-FROM (SELECT suite, episode, {columns} FROM stored.index)
+FROM (SELECT episode, {columns} FROM {index})

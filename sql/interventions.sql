@@ -5,7 +5,7 @@ WITH cells AS (
         len(treated) AS n_treated,
         coalesce(len(driven_steps), last_step - onset_step + 1) * n_treated AS n_cells,
         unnest(range(n_cells)) AS cell
-    FROM stored.index
+    FROM {index}
 )
 SELECT
     episode,

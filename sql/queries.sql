@@ -9,4 +9,4 @@ SELECT
     unnest(y_obs) AS y_obs,
     unnest(query_effect) AS effect,
     unnest(self_queries) AS self_query
-FROM stored.index
+FROM {index}

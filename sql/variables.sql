@@ -10,4 +10,4 @@ SELECT
         ELSE 'observed'
     END AS role,
     list_contains(query_var, var) AS is_queried
-FROM (SELECT *, unnest(range(n_vars)) AS var FROM stored.index)
+FROM (SELECT *, unnest(range(n_vars)) AS var FROM {index})

@@ -58,10 +58,10 @@ for call in (
 
 def test_an_interrupted_export_leaves_no_file(tmp_path):
     code = """
-from dotime.views import connection
+from dotime.views.definitions import Definitions
 
-sql_file = connection.sql_file
-connection.sql_file = lambda name: ENDLESS if name == "observations" else sql_file(name)
+select = Definitions.select
+Definitions.select = lambda self, view: ENDLESS if view == "observations" else select(self, view)
 try:
     press_soon()
     dotime.export(suite[:9], sys.argv[1], views=["queries", "observations"])

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from dotime.suite.conversion import convert, from_arrays, from_frame
     from dotime.suite.export import export
     from dotime.suite.opening import load_benchmark, open_suite
-    from dotime.suite.sql import connect, query
+    from dotime.suite.sql import connect, query, scan
     from dotime.suite.validation import validate
 
 __version__ = VERSION
@@ -67,6 +67,7 @@ _HOMES = {
     "open_suite": "suite.opening",
     "plot": "plotting.picture",
     "query": "suite.sql",
+    "scan": "suite.sql",
     "score": "scoring.self_reported",
     "validate": "suite.validation",
 }
@@ -107,6 +108,7 @@ __all__ = [
     "open_suite",
     "plot",
     "query",
+    "scan",
     "schemas",
     "score",
     "validate",

@@ -266,10 +266,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
-def stamp(path: Path) -> list[int]:
+def stamp(path: StrPath) -> list[int]:
     """What changes when a file does. The ctime catches an edit that restored the mtime."""
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
         return []
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

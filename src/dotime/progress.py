@@ -6,13 +6,21 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Yield a function that advances the bar. A job of one step gets no bar."""
+def progress(
+    label: str, total: int, unit: str, *, wait: float = 0
+) -> Iterator[Callable[[int], object]]:
+    """Yield a function that advances the bar, which appears after `wait` seconds.
+
+    A job of one step gets no bar.
+    """
     is_watched = (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
     if total == 1 or not is_watched:
         yield lambda _: None
         return
     from tqdm import tqdm
 
-    with tqdm(desc=label, total=total, unit=unit, unit_scale=unit == "B", leave=False) as bar:
+    in_bytes = unit == "B"
+    with tqdm(
+        desc=label, total=total, unit=unit, unit_scale=in_bytes, leave=False, delay=wait
+    ) as bar:
         yield bar.update

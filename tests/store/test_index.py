@@ -48,7 +48,9 @@ def test_the_index_does_not_change_while_the_decoding_version_stays(tmp_path):
         *sorted(ROOT.glob("tests/stored/suite-*")),
     ]
     content = [pq.read_table(dotime.open_suite(f).source.index).to_pylist() for f in folders]
-    text = json.dumps([content, [sql_file(view) for view in KEPT_VIEWS]])
+    text = json.dumps(
+        [content, [sql_file(view).format(index="stored.index") for view in KEPT_VIEWS]]
+    )
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == DIGESTS[DECODING_VERSION]
 
 

@@ -10,13 +10,14 @@ import polars as pl
 import pytest
 
 import dotime
-from dotime.views import connection, query
+from dotime.views import catalog as pool
+from dotime.views import query
 from tests.support import row, run_python, write_release
 
 pytestmark = pytest.mark.slow
 
 STATE = """
-    SELECT table_name FROM duckdb_tables() UNION ALL
+    SELECT table_name FROM duckdb_tables() WHERE table_name NOT LIKE 'unprepared%' UNION ALL
     SELECT view_name FROM duckdb_views() WHERE NOT internal UNION ALL
     SELECT function_name FROM duckdb_functions() WHERE NOT internal UNION ALL
     SELECT name FROM duckdb_variables() UNION ALL
@@ -31,7 +32,7 @@ STATE = """
 @pytest.fixture(autouse=True)
 def idle(monkeypatch):
     monkeypatch.setattr(query, "SMALL_QUERY_CPU_SECONDS", 1000)
-    monkeypatch.setattr(connection, "_idle", catalogs := [])
+    monkeypatch.setattr(pool, "_idle", catalogs := [])
     return catalogs
 
 
@@ -61,7 +62,7 @@ def test_selections_labels_and_queries_are_not_mixed_up(suite, idle):
     for label, part in [*(("a", part) for part in parts), ("b", suite), ("a", suite)]:
         expected = part.scan("queries").with_columns(suite=pl.lit(label)).collect()
         assert dotime.query("FROM queries ORDER BY 2", suites={label: part}).equals(expected)
-        assert len(idle) <= connection.MAX_IDLE
+        assert len(idle) <= pool.MAX_IDLE
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_two_threads_never_have_one_connection(suite):
     together = threading.Barrier(6)
 
     def work(number):
-        with connection.borrowed([suite.source]) as catalog:
+        with pool.borrowed([suite.source]) as catalog:
             together.wait(60)
         sql = "SELECT count(*) + ? FROM queries"
         return catalog, {suite.query(sql, [number]).item() for _ in range(10)}
@@ -150,14 +151,14 @@ def test_a_cache_that_was_cleaned_is_filled_again(suite, cache, folder):
 def test_a_fork_inherits_no_idle_connection_and_both_processes_exit(suite):
     program = """
         import os, sys, dotime
-        from dotime.views import connection, query
+        from dotime.views import catalog as pool, query
         query.SMALL_QUERY_CPU_SECONDS = 1000
         suite = dotime.open_suite(sys.argv[1])
         count = lambda: suite.query("SELECT count(*) FROM observations").item()
-        print(count(), len(connection._idle), flush=True)
+        print(count(), len(pool._idle), flush=True)
         if child := os.fork():
-            print(os.waitpid(child, 0)[1], count(), len(connection._idle))
+            print(os.waitpid(child, 0)[1], count(), len(pool._idle))
         else:
-            print(len(connection._idle), count(), count())
+            print(len(pool._idle), count(), count())
     """
     assert run_python(program, suite.path).splitlines() == ["240 1", "0 240 240", "0 240 1"]

@@ -6,7 +6,6 @@ import pytest
 
 import dotime
 from dotime.format.contracts import VIEW_CONTRACTS
-from dotime.store.admission import Admitted
 from dotime.views.source import VIEWS
 from tests.support import (
     assert_engines_agree,
@@ -91,24 +90,6 @@ def test_lazy_frames_join_and_collect_twice(demo):
         demo.scan("episodes"), "episode"
     )
     assert len(joined.collect()) == len(joined.collect()) == 180
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("clock", [{}, {"obs_times": [*map(float, range(10))]}])
-def test_one_episode_reads_one_shard(tmp_path, monkeypatch, clock):
-    """The other shards' arrays are overwritten, unnoticed, so that reading them would fail."""
-    folder = write_release(tmp_path, *([row(i, **clock), row(i + 1)] for i in (0, 2, 4)))
-    suite = dotime.open_suite(folder)
-    monkeypatch.setattr(Admitted, "current", lambda self, shard=None: self)
-    for shard in ("shard-0000.parquet", "shard-0002.parquet"):
-        with (folder / shard).open("r+b") as file:
-            file.seek(4)
-            file.write(b"\xff" * 1500)
-    assert suite.query("SELECT count(value) FROM observations WHERE episode = 3").item() == 60
-    frame = suite.scan("observations")
-    assert frame.filter(episode=3).collect()["value"].count() == 60
-    with pytest.raises((pl.exceptions.PolarsError, OSError)):
-        frame.collect()
 
 
 @pytest.mark.slow

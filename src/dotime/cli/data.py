@@ -158,24 +158,28 @@ def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) 
 
 
 @click.command()
-@click.argument("suite")
-@click.option("--out", required=True, metavar="FOLDER")
+@click.argument("suites", metavar="SUITE...", nargs=-1, required=True)
+@click.option("--out", required=True, metavar="PATH", help="A folder, or a file for --to duckdb.")
 @click.option(
     "--to",
-    type=click.Choice(["parquet", "interfere", "hub"]),
+    type=click.Choice(["parquet", "duckdb", "interfere", "hub"]),
     default="parquet",
     show_default=True,
 )
-@click.option("--view", "views", multiple=True, help="Repeatable. Default: all eight.")
+@click.option("--view", "views", multiple=True, help="Repeatable. Default: all of them.")
 @click.option("--url", help="With --to hub: the address that the uploaded folder will have.")
 @click.option("--overwrite", is_flag=True, help="Replace files of the same names.")
-def export(suite: str, out: str, views: tuple[str, ...], **options: Any) -> None:
-    """Write the views as Parquet, Interfere files as JSON, or a folder to upload to a hub.
+def export(suites: tuple[str, ...], out: str, views: tuple[str, ...], **options: Any) -> None:
+    """Write the views as Parquet or DuckDB, Interfere files as JSON, or a folder for a hub.
+
+    Only a DuckDB file can hold several suites.
 
     \b
     Examples:
       dotime export demo --out tidy
+      dotime export demo --to duckdb --out demo.duckdb
       dotime export interfere --to interfere --out files
       dotime export demo --to hub --out upload
     """
+    suite = suites[0] if len(suites) == 1 else suites
     click.echo(dotime.export(suite, out, views=views or None, **options))

@@ -160,7 +160,7 @@ VIEW_COLUMNS = {
     "suites": View("One row for each suite.", _SUITES),
 }
 
-_SQL_TYPES = {
+SQL_TYPES = {
     str: "VARCHAR",
     int: "BIGINT",
     float: "DOUBLE",
@@ -184,4 +184,4 @@ def descriptions(view: str) -> tuple[str, dict[str, str]]:
 
 def sql_type(column: Column) -> str:
     """The column's type in DuckDB."""
-    return "JSON" if column is EPISODE_COLUMNS["metadata"] else _SQL_TYPES[column.kind]
+    return "JSON" if column is EPISODE_COLUMNS["metadata"] else SQL_TYPES[column.kind]

@@ -41,8 +41,7 @@ from dotime.store.derived import (
     derive,
     derived_in,
     is_sound,
-    writable_derived,
-    write_derived,
+    keep_note,
 )
 from dotime.store.shard_files import ShardFiles, shard_files
 from dotime.workers import look_ahead
@@ -223,8 +222,7 @@ def manifest_at(folder: Place, root: Path) -> Manifest:
         return known
     manifest = folder.read_manifest()
     if folder.is_remote and manifest != known:
-        path = writable_derived(root, _manifest_name(folder))
-        write_derived(path, lambda draft: draft.write_text(manifest_text(manifest.document)))
+        keep_note(root, _manifest_name(folder), manifest_text(manifest.document))
     return manifest
 
 
@@ -250,8 +248,7 @@ def record_admission(
         "stamps": stamps,
         "findings": found._asdict(),
     }
-    path = writable_derived(files.root, _receipt_name(files.place, repair))
-    write_derived(path, lambda draft: draft.write_text(json.dumps(receipt, default=str)))
+    keep_note(files.root, _receipt_name(files.place, repair), json.dumps(receipt, default=str))
     return Admitted(files.place, files.root, repair, files.manifest, stamps, *found)
 
 

@@ -8,23 +8,36 @@ the bytes. One that fails is made again.
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import xxhash
 
-from dotime.files import atomic_file, discard, locked, scratch, staging_folder, stamp
+from dotime.errors import StorageError
+from dotime.files import (
+    atomic_file,
+    discard,
+    locked,
+    needing_room,
+    scratch,
+    staging_folder,
+    stamp,
+)
 
 DERIVED = ".derived"
+REMOTE = "remote"  # the folder of derived files that the cache limit covers
 DECODING_VERSION = 5  # raise it whenever the contents of a derived file change
 CHECKSUM_SUFFIX = ".xxh3"
 READ_BYTES = 1 << 20
 
-_checked: dict[Path, list[list[int]]] = {}  # the stamps that each had when it last passed
+Stamps = dict[str, list[int]]
+
+_checked: dict[Path, Stamps] = {}  # the stamps that each had when it last passed
 
 
 def derive(root: Path, name: str, build: Callable[[Path], object]) -> Path:
     """The path of a derived file. Unless a sound one is there, `build` writes it to a draft."""
-    return _made_once(root, name, lambda path: write_derived(path, build))
+    return _made_once(root, name, partial(_write_derived, build=build))
 
 
 def derive_folder(root: Path, name: str, build: Callable[[Path], object]) -> Path:
@@ -48,14 +61,42 @@ def _made_once(root: Path, name: str, write: Callable[[Path], None]) -> Path:
     path = root / DERIVED / name
     if is_sound(path):
         return path
+    if was_checked(spare := scratch() / DERIVED / name) and is_sound(spare):
+        return spare
+
+    def write_unless_there(path: Path) -> None:
+        with locked(path):
+            if not is_sound(path):
+                write(path)
+                _checked[path] = stamps_of(path)
+
+    return _where_there_is_room(root, name, write_unless_there)
+
+
+def keep_note(root: Path, name: str, text: str) -> None:
+    """Write a small derived file that only saves work later, unless there is no room for it."""
+    write = partial(_write_derived, build=lambda draft: draft.write_text(text))
+    with suppress(StorageError):
+        _where_there_is_room(root, name, write)
+
+
+def _where_there_is_room(root: Path, name: str, write: Callable[[Path], None]) -> Path:
+    """Write in the cache, or in the scratch folder if the cache is full or read-only."""
     path = writable_derived(root, name)
-    with locked(path):
-        if not is_sound(path):
-            write(path)
+    try:
+        write(path)
+    except StorageError as full:
+        # The cache limit could not count the files of a remote suite anywhere else.
+        if path.is_relative_to(scratch()) or path.parent.name == REMOTE:
+            raise
+        try:
+            write(path := writable_derived(scratch(), name))
+        except StorageError:
+            raise full from None
     return path
 
 
-def write_derived(path: Path, build: Callable[[Path], object]) -> None:
+def _write_derived(path: Path, build: Callable[[Path], object]) -> None:
     """Write a derived file and its checksum, in place of any that is there."""
     with atomic_file(path) as draft:
         build(draft)
@@ -70,14 +111,15 @@ def writable_derived(root: Path, name: str) -> Path:
         if os.access(path.parent, os.W_OK):
             return path
     path = scratch() / DERIVED / name
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with needing_room(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
 def is_sound(path: Path) -> bool:
     """Whether it is there, with the bytes that were written. A process reads them only once."""
     try:
-        stamps = [stamp(file) for file in _files_of(path)]
+        stamps = stamps_of(path)
         if _checked.get(path) == stamps:
             return True
         if _checksum_file(path).read_bytes() != checksum(path).encode():
@@ -86,6 +128,23 @@ def is_sound(path: Path) -> bool:
         return False
     _checked[path] = stamps
     return True
+
+
+def was_checked(path: Path) -> bool:
+    """Whether this process has read it already, so that `is_sound` is likely to be quick."""
+    return path in _checked
+
+
+def stamps_of(path: str | Path) -> Stamps:
+    """The stamp of a file, or of each file below a folder. A query takes hundreds of these."""
+    try:
+        entries = list(os.scandir(path))
+    except (NotADirectoryError, FileNotFoundError):
+        return {"": stamp(path)}
+    stamps: Stamps = {}
+    for entry in entries:
+        stamps |= stamps_of(entry.path) if entry.is_dir() else {entry.path: stamp(entry.path)}
+    return stamps
 
 
 def distrust_earlier_checks() -> None:

@@ -3,46 +3,46 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from dotime.core.input_limits import NO_LIMITS
 from dotime.errors import UsageError, unknown
 from dotime.files import StrPath, new_files, require_utf8
 from dotime.importers.exported_limits import footer_of
 from dotime.interfere.episodes import write_files
-from dotime.interrupts import plain_interrupts
 from dotime.places import place_of
-from dotime.progress import progress
+from dotime.store.cache import cache_root
 from dotime.suite.hub import write_upload
-from dotime.suite.locate import SuiteLike
+from dotime.suite.locate import SuiteLike, Suites, sources_of
 from dotime.suite.opening import as_suite
 from dotime.suite.protection import refuse_overwrite
 from dotime.tables.keys import listed
-from dotime.views.connection import Catalog, current
-from dotime.views.engine import copy_to_parquet
-from dotime.views.source import VIEWS, Source
+from dotime.views.export import write_database, write_parquet
+from dotime.views.source import VIEWS
 
-FORMATS = ("parquet", "interfere", "hub")
+FORMATS = ("parquet", "duckdb", "interfere", "hub")
 
 
 def export(
-    suite: SuiteLike,
+    suite: Suites,
     out: StrPath,
     *,
-    to: Literal["parquet", "interfere", "hub"] = "parquet",
+    to: Literal["parquet", "duckdb", "interfere", "hub"] = "parquet",
     views: Sequence[str] | None = None,
     url: str | None = None,
     overwrite: bool = False,
     cache_dir: StrPath | None = None,
 ) -> Path:
-    """Write a suite for other programs: a Parquet file a view, Interfere files, or an upload.
+    """Write a suite for other programs: as Parquet, as a DuckDB file, as JSON or for a hub.
 
     Args:
-        suite: A suite, its name, its path or its URL.
-        out: The local folder to fill.
-        to: "parquet"; "interfere", for a suite that was converted from such files; or "hub", for
+        suite: A suite, its name, its path or its URL. For "duckdb", it may also be several suites,
+            as in `dotime.query`.
+        out: The local folder to fill. For "duckdb", the file to write.
+        to: "parquet", for a file of each view; "duckdb", for one database file with a table of
+            each view; "interfere", for a suite that was converted from such files; or "hub", for
             the suite with a data set card and Croissant metadata, ready to upload.
-        views: For "parquet", the views to write. By default all eight.
+        views: For "parquet" and "duckdb", the views to write. By default all of them.
         url: For "hub", the http(s) address that the folder will have, or its page on Hugging Face
             or Zenodo. The Croissant file then points there, so that it works on its own.
         overwrite: Replace files of the same names, or for "hub" an earlier export. Old and new
@@ -50,7 +50,7 @@ def export(
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
 
     Returns:
-        The folder.
+        The folder, or the DuckDB file.
 
     Raises:
         UsageError: A file exists and `overwrite` is False, or it belongs to a suite. For "hub",
@@ -67,13 +67,19 @@ def export(
     if folder is None:
         raise UsageError(f"export writes a local folder, not {place}; `save` can write to a URL")
     require_utf8(folder)
+    if url is not None and to != "hub":
+        raise UsageError('url goes in the Croissant file, which only an export to "hub" has')
+    if to == "duckdb":
+        _export_database(suite, folder, listed(views) or VIEWS, cache_dir, overwrite=overwrite)
+        return folder
+    if not isinstance(suite, str | os.PathLike) and not hasattr(suite, "source"):
+        raise UsageError(f'an export to "{to}" takes one suite, not {type(suite).__name__}')
+    suite = cast("SuiteLike", suite)
     if to == "hub":
         if views:
             raise UsageError('an export to "hub" holds the suite itself, so it takes no views')
         write_upload(as_suite(suite, cache_dir), folder, url=url, overwrite=overwrite)
         return folder
-    if url is not None:
-        raise UsageError('url goes in the Croissant file, which only an export to "hub" has')
 
     views = listed(views) or VIEWS
     origin = suite if isinstance(suite, str | os.PathLike) else as_suite(suite).path
@@ -92,32 +98,20 @@ def export(
     # Without observations, `convert` refuses the folder of an export that was cut short.
     with new_files(folder, overwrite=overwrite, last="observations.parquet") as staged:
         if to == "parquet":
-            write_views(opened.source, staged, views)
+            write_parquet(opened.source, staged, views, footer_of(opened.source.limits))
         else:
             write_files(opened, len(opened), staged)
             protect(path.relative_to(staged) for path in staged.rglob("*") if path.is_file())
     return folder
 
 
-def write_views(source: Source, folder: Path, views: Sequence[str]) -> None:
-    for view in views:
-        if view not in VIEWS:
-            raise unknown("view", view, VIEWS)
-    with (
-        plain_interrupts(),
-        current([source]) as sources,
-        Catalog(sources).add(views) as connection,
-        progress("Exporting", len(views), "views") as done,
-    ):
-        # Keeping the order would buffer whole shards.
-        connection.execute("SET preserve_insertion_order = false")
-        # Without these, DuckDB holds a shard's columns whole, and keeps the memory that it frees.
-        connection.execute("SET disable_parquet_prefetching = true")
-        connection.execute("SET allocator_bulk_deallocation_flush_threshold = '16MB'")
-        # `effects` needs the most memory, so it goes before the others leave theirs behind.
-        for view in sorted(views, key=lambda view: view != "effects"):
-            # Not every engine reads Parquet's JSON type.
-            columns = "* REPLACE (metadata::VARCHAR AS metadata)" if view == "episodes" else "*"
-            select, file = f"SELECT {columns} FROM {view}", folder / f"{view}.parquet"
-            copy_to_parquet(connection, select, file, footer_of(source.limits))
-            done(1)
+def _export_database(
+    suites: Suites, file: Path, views: Sequence[str], cache_dir: StrPath | None, *, overwrite: bool
+) -> None:
+    is_one = isinstance(suites, str | os.PathLike) or hasattr(suites, "source")
+    # One suite is opened as for the other formats, which downloads it if need be.
+    sources = sources_of(as_suite(suites, cache_dir) if is_one else suites, cache_root(cache_dir))  # type: ignore[arg-type]
+    refuse_overwrite([("--out", file)], suites=[str(one.stored.folder) for one in sources])
+    if file.exists() and not overwrite:
+        raise UsageError(f"{file} exists; use --overwrite (overwrite=True)")
+    write_database(sources, file, views)

@@ -4,9 +4,11 @@ import duckdb
 import polars as pl
 
 from dotime.files import StrPath
+from dotime.forks import require_polars
 from dotime.store.cache import cache_root
 from dotime.suite.locate import Suites, sources_of
-from dotime.views.connection import open_connection
+from dotime.views import scans
+from dotime.views.connection import add_to_connection, open_connection
 from dotime.views.query import Params, Tables, run_query
 
 
@@ -45,13 +47,44 @@ def query(
     return run_query(sources_of(suites, cache_root(cache_dir)), sql, params, tables)
 
 
+def scan(
+    view: str = "observations", *, suites: Suites = None, cache_dir: StrPath | None = None
+) -> pl.LazyFrame:
+    """Get a view of any number of suites as a Polars LazyFrame. Nothing is downloaded.
+
+    Args:
+        view: The view's name, such as "observations", "episodes" or "effects".
+        suites: As in `dotime.query`.
+        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+
+    Returns:
+        A LazyFrame with the rows that `dotime.query` gives for that view.
+
+    Raises:
+        NotFoundError: No view has that name, or a suite is not in the cache.
+
+    Example:
+        >>> dotime.scan("observations", suites="demo").filter(episode=7).collect().shape
+        (360, 8)
+    """
+    require_polars("a scan")
+    return pl.concat(scans.scan(one, view) for one in sources_of(suites, cache_root(cache_dir)))
+
+
 def connect(
-    suites: Suites = None, *, cache_dir: StrPath | None = None
+    suites: Suites = None,
+    *,
+    connection: duckdb.DuckDBPyConnection | None = None,
+    cache_dir: StrPath | None = None,
 ) -> duckdb.DuckDBPyConnection:
-    """Open a plain DuckDB connection that has the views. It takes standard SQL only.
+    """Get a plain DuckDB connection that has the views. It takes standard SQL only.
+
+    The first call for a suite prepares all of its selected shards, as a first full scan would.
 
     Args:
         suites: As in `dotime.query`.
+        connection: Your own connection, to add the views to. Its settings stay as they are. If its
+            database is a file, the views are temporary, so that the file does not change.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
 
     Returns:
@@ -59,9 +92,14 @@ def connect(
 
     Raises:
         NotFoundError: A suite is not in the cache.
+        UsageError: Your connection has a table or view with the name of one of the views.
 
     Example:
         >>> dotime.connect("demo").sql("SELECT count(*) FROM episodes").fetchall()
         [(200,)]
     """
-    return open_connection(sources_of(suites, cache_root(cache_dir)))
+    sources = sources_of(suites, cache_root(cache_dir))
+    if connection is None:
+        return open_connection(sources)
+    add_to_connection(connection, sources)
+    return connection

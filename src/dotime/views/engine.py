@@ -9,7 +9,7 @@ from pathlib import Path
 import duckdb
 
 from dotime.errors import UsageError
-from dotime.files import scratch
+from dotime.files import NO_ROOM, scratch
 from dotime.interrupts import plain_interrupts, stoppable
 
 
@@ -43,11 +43,16 @@ def copy_to_parquet(
     if footer:
         pairs = ", ".join(f"{literal(key)}: {literal(text)}" for key, text in footer.items())
         options += f", KV_METADATA {{{pairs}}}"
-    statement = f"COPY ({select}) TO {literal(str(path))} ({options})"
+    run_writing(connection, f"COPY ({select}) TO {literal(str(path))} ({options})")
+
+
+def run_writing(connection: duckdb.DuckDBPyConnection, statement: str) -> None:
+    """Run a statement that writes a file. Ctrl-C stops it, and a failed write is an OSError."""
     try:
         stoppable(lambda: connection.execute(statement), connection.interrupt)
-    except duckdb.IOException as error:
-        raise OSError(str(error)) from None
+    except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
+        code = next((code for code in NO_ROOM if os.strerror(code) in str(error)), None)
+        raise (OSError(code, str(error)) if code else OSError(str(error))) from None
 
 
 def literal(value: object) -> str:
@@ -63,15 +68,20 @@ def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def file_literal(path: Path) -> str:
+def file_literal(path: Path | str) -> str:
     """DuckDB reads `[`, `*` and `?` in any path as a pattern."""
     pattern = glob.escape(str(path))
-    if pattern != str(path) and "\\" in path.as_posix():  # in a pattern, it separates folders
+    if pattern != str(path) and "\\" in Path(path).as_posix():  # in a pattern, it separates folders
         raise UsageError(
             f"{path}: DuckDB cannot read a path that has both a backslash and one of [ * ?; "
             "rename it"
         )
     return literal(pattern)
+
+
+def read_parquet(*paths: Path | str) -> str:
+    """SQL that reads these files as one table, whatever their folders are called."""
+    return f"read_parquet([{', '.join(map(file_literal, paths))}], hive_partitioning = false)"
 
 
 @cache

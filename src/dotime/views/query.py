@@ -12,8 +12,9 @@ import polars as pl
 
 from dotime.errors import UsageError
 from dotime.interrupts import stoppable
-from dotime.views.connection import Catalog, add_views_for, borrowed
+from dotime.views.catalog import Catalog, borrowed
 from dotime.views.engine import identifier
+from dotime.views.planning import prepare_cells_for
 from dotime.views.source import VIEWS, Source
 from dotime.views.syntax import only_reads, with_group_by_all
 
@@ -96,10 +97,10 @@ def _catalog_for(
     if re.search("[\ud800-\udfff]", sql):
         raise UsageError("the query is not UTF-8 text")
     with borrowed(sources) as catalog:
-        connection = add_views_for(catalog, sql)
+        catalog.add_named_in(sql)
         start = time.process_time()
         try:
-            may_reuse = reuse and (sql == catalog.last_sql or only_reads(connection, sql))
+            may_reuse = reuse and (sql == catalog.last_sql or only_reads(catalog.connection, sql))
             catalog.last_sql = sql
             yield catalog
         except duckdb.Error as error:
@@ -140,6 +141,7 @@ def _run(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation 
     has_all_views = False
     while True:
         try:
+            prepare_cells_for(catalog, sql, params)
             return catalog.connection.sql(sql, params=params)
         except duckdb.CatalogException:
             if has_all_views:

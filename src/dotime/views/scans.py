@@ -1,27 +1,30 @@
-"""The views as Polars LazyFrames.
+"""The views as Polars LazyFrames, which read the same files as DuckDB does."""
 
-`observations` and `effects` mirror their files in sql/, and a test holds the two equal.
-"""
-
-from collections.abc import Callable
-from itertools import groupby
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import count
 from pathlib import Path
+from threading import Lock
+from typing import Any
 
 import polars as pl
 from polars import col
+from polars.io.plugins import register_io_source
+from polars.lazyframe.resolver import FilterExpr, LazyFrameResolver, ResolvedLazyFrameProps
 
-from dotime.errors import unknown
+from dotime.errors import StorageError, unknown
 from dotime.format.episode_columns import EPISODE_COLUMNS
-from dotime.views.connection import kept_view
-from dotime.views.source import KEPT_VIEWS, VIEWS, Source
+from dotime.format.view_columns import VIEW_COLUMNS
+from dotime.views.cell_files import CellFiles
+from dotime.views.cell_tables import CELL_VIEWS, CellTable, selects
+from dotime.views.definitions import kept_view
+from dotime.views.query import run_query
+from dotime.views.source import VIEWS, Source
 
 KEYS = ("suite", "episode")
-_ARRAYS = {
-    "x_obs": pl.List(pl.Float64),
-    "x_int": pl.List(pl.Float64),
-    "obs_times": pl.List(pl.Float64),
-    "obs_mask": pl.List(pl.Boolean),
-}
+
+_expression = cache(pl.sql_expr)
+_collections = count()
 
 
 def scan(source: Source, view: str) -> pl.LazyFrame:
@@ -34,23 +37,31 @@ def scan(source: Source, view: str) -> pl.LazyFrame:
         return pl.LazyFrame([source.describe()], schema_overrides=types)
     if view == "episodes":
         return scan_index(source).select(*KEYS, *EPISODE_COLUMNS)
-    if view in KEPT_VIEWS:
-        return _selected(source, kept_view(source, view))
-    return pl.concat(FROM_RUNS[view](runs, source) for runs in _scan_runs(source))
+    if view in CELL_VIEWS:
+        return _CellScan(source, view).lazy()
+    try:
+        return _scan_file(source, kept_view(source, view))
+    except StorageError:
+        return run_query([source], f"FROM {view}", None, None).lazy()
 
 
 def scan_index(source: Source) -> pl.LazyFrame:
-    return _selected(source, source.index)
+    return _scan_file(source, source.index)
 
 
-def _selected(source: Source, path: Path) -> pl.LazyFrame:
-    rows = pl.scan_parquet(path, glob=False, hive_partitioning=False)
-    rows = rows.filter(col("episode").is_between(*source.bounds))
-    if source.has_gaps:
-        rows = rows.filter(col("episode").is_in(pl.Series(source.episodes).implode()))
+def _scan_file(source: Source, path: Path) -> pl.LazyFrame:
+    rows = _selected(source, pl.scan_parquet(path, glob=False, hive_partitioning=False))
     if source.stored.temporary:
         rows = _before_reading(rows, source.stored.current)  # which keeps its files there
     return rows.select(pl.lit(source.label).alias("suite"), pl.all())
+
+
+def _selected(source: Source, rows: pl.LazyFrame) -> pl.LazyFrame:
+    if len(source.episodes) < source.stored.starts[-1]:
+        rows = rows.filter(col("episode").is_between(*source.bounds))
+    if source.has_gaps:
+        rows = rows.filter(col("episode").is_in(pl.Series(source.episodes).implode()))
+    return rows
 
 
 def _before_reading(rows: pl.LazyFrame, check: Callable[[], object]) -> pl.LazyFrame:
@@ -65,115 +76,121 @@ def _before_reading(rows: pl.LazyFrame, check: Callable[[], object]) -> pl.LazyF
     )
 
 
-def _scan_runs(source: Source) -> list[pl.LazyFrame]:
-    """The episodes with their arrays, which are still lists here: a scan for each run of shards."""
-    stored, index = source.stored, scan_index(source)
-    absent = {name: pl.lit(None, kind) for name, kind in _ARRAYS.items()}
-    present = list(_ARRAYS) if stored.extended else ["x_obs", "x_int"]
-    paths, claim = source.held_shards(source.shards)
-    path_of = dict(zip(source.shards, paths, strict=True))
-    # A LazyFrame can outlive its files, and must not meet other shards. It keeps the claim too.
-    index = _before_reading(index, lambda: (stored.current(), claim))
-    runs = []
-    for shards in _neighbours(source.shards):
-        rows = pl.scan_parquet(
-            [path_of[shard] for shard in shards],
-            glob=False,
-            hive_partitioning=False,
-            schema={name: _ARRAYS[name] for name in present},
-            extra_columns="ignore",
-            row_index_name="position",
-            row_index_offset=stored.starts[shards[0]],
-        ).select(col("position").cast(pl.Int64).alias("episode"), *present)
-        # Hashing the index lets the trajectories stream past, and skips shards with no match.
-        runs.append(index.join(rows, on="episode", build_side="force_left"))
-    return runs or [index.with_columns(**absent)]
+class _CellScan(LazyFrameResolver):
+    """A scan of `observations` or `effects` that prepares only the shards that a query reads.
 
-
-def _neighbours(numbers: list[int]) -> list[list[int]]:
-    """[0, 1, 5] as [[0, 1], [5]]."""
-    groups = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
-    return [[number for _, number in group] for _, group in groups]
-
-
-def _has(values: str, item: str) -> pl.Expr:
-    return col(values).list.contains(col(item)).fill_null(False)
-
-
-def _cells(
-    runs: pl.LazyFrame, source: Source, first_step: pl.Expr, *arms: str, **per_step: pl.Expr
-) -> pl.LazyFrame:
-    """A row for each cell from `first_step` on, with a column of clean values for each arm.
-
-    `per_step` are lists that start at `first_step`, and become columns too.
+    Polars calls `resolve_lazyframe` each time that the frame is collected.
     """
-    n_vars = col("n_vars")
-    runs = runs.with_columns(cell=pl.int_ranges(first_step * n_vars, col("length") * n_vars))
-    lists = {arm: col(f"x_{arm}").list.slice(first_step * n_vars) for arm in arms}
-    lists |= {"var": col("cell") % n_vars, "step": col("cell") // n_vars}
-    if "obs" in arms and source.stored.repaired:
-        stored_var = col("obs_columns").fill_null(pl.int_ranges(n_vars)).list.gather(lists["var"])
-        lists["obs"] = col("x_obs").list.gather(lists["step"] * n_vars + stored_var)
-    # Everything that comes from a list is gathered here: an exploded row would copy that list.
-    for name, values in per_step.items():
-        lists[name] = values.list.gather(lists["step"] - first_step, null_on_oob=True)
-    if source.stored.extended:
-        times = col("obs_times").fill_null(pl.int_ranges("length"))
-        lists["time"] = times.list.gather(lists["step"])
-        mask = col("obs_mask").fill_null(pl.lit(True).repeat_by(col("length") * n_vars))
-        lists["observed"] = mask.list.slice(first_step * n_vars)
-    cells = runs.with_columns(**lists).explode(list(lists))
-    if not source.stored.extended:
-        cells = cells.with_columns(time=col("step").cast(pl.Float64), observed=True)
-    real = {arm: col(arm).is_finite() & ~_has(f"{arm}_blank", "var") for arm in arms}
-    if "obs" in arms:
-        real["obs"] &= col("observed")
-    return cells.with_columns(pl.when(real[arm]).then(arm).alias(arm) for arm in arms)
 
+    def __init__(self, source: Source, view: str) -> None:
+        self.source, self.view = source, view
+        self._cells, self._lock = CellFiles(source.stored), Lock()
 
-def _observations(runs: pl.LazyFrame, source: Source) -> pl.LazyFrame:
-    phase = (
-        pl.when(col("step") >= col("onset_step"))
-        .then(pl.lit("forecast"))
-        .when(col("step") < col("initial_steps"))
-        .then(pl.lit("initial"))
-        .otherwise(pl.lit("train"))
-    )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CellScan, (self.source, self.view)
 
-    def first_step(arm: str) -> pl.Expr:
-        # An absent arm has no steps. With a filter instead, Polars would no longer skip shards.
-        return pl.when(col("absent_arm") == arm).then("length").otherwise(0)
+    def schema(self) -> pl.Schema:
+        return pl.Schema({name: c.kind for name, c in VIEW_COLUMNS[self.view].columns.items()})
 
-    return pl.concat(
-        _cells(runs, source, first_step(arm), arm).select(
-            *KEYS,
-            "time",
-            "var",
-            col(arm).alias("value"),
-            pl.lit(arm).alias("regime"),
-            "step",
-            phase=phase,
+    def resolve_lazyframe(
+        self, *, limit: int | None, filters: list[FilterExpr], **_: Any
+    ) -> tuple[pl.LazyFrame, ResolvedLazyFrameProps]:
+        conditions = [one.expr for one in filters]
+        with self._lock, self.source.stored.reading():
+            source = self.source.current()
+            if limit is None:
+                rows = self._rows(source, _shards(source, conditions), conditions)
+            else:  # Polars applies the limit before the filters
+                rows = _filtered(self._first_rows(source, limit), conditions)
+        # With a new key each time, Polars never reuses a plan whose files may be gone.
+        applied = range(len(filters))
+        return rows, ResolvedLazyFrameProps(
+            version_key=str(next(_collections)), applied_filters=set(applied)
         )
-        for arm in ("obs", "int")
+
+    def _first_rows(self, source: Source, limit: int) -> pl.LazyFrame:
+        n_shards = 1
+        while True:
+            rows = self._rows(source, source.shards[:n_shards], []).head(limit)
+            if n_shards >= len(source.shards) or rows.select(pl.len()).collect().item() == limit:
+                return rows
+            n_shards *= 2
+
+    def _rows(self, source: Source, shards: list[int], conditions: list[pl.Expr]) -> pl.LazyFrame:
+        self._cells.prepare(source.stored, shards)
+        suite, parts = pl.lit(source.label).alias("suite"), []
+        files = self._cells.tables(shards)
+        for table, select in selects(self.view, files):
+            columns = [suite, *(_expression(text).alias(name) for name, text in select.items())]
+            if (remaining := _beyond_constants(conditions, columns)) is not None:
+                rows = _scan_table(table, files[table])
+                rows = rows if source.has_whole_shards else _selected(source, rows)
+                parts.append(_filtered(rows.select(columns), remaining))
+        if streamed := [shard for shard in shards if shard in self._cells.streamed]:
+            rows = _selected(source, _streamed(source, streamed, self.view))
+            parts.append(_filtered(rows.select(suite, pl.all()), conditions))
+        return pl.concat(parts) if parts else pl.LazyFrame(schema=self.schema())
+
+
+def _filtered(rows: pl.LazyFrame, conditions: Sequence[pl.Expr]) -> pl.LazyFrame:
+    return rows.filter(conditions) if conditions else rows
+
+
+def _reads_only(condition: pl.Expr, names: Sequence[str]) -> bool:
+    read = condition.meta.root_names()
+    return bool(read) and set(read) <= set(names)
+
+
+def _shards(source: Source, conditions: list[pl.Expr]) -> list[int]:
+    """The source's shards that have an episode which meets these conditions."""
+    on_keys = [condition for condition in conditions if _reads_only(condition, KEYS)]
+    if not on_keys:
+        return source.shards
+    starts = pl.Series(source.stored.starts)
+    episodes = pl.select(episode=pl.int_range(starts[-1]), suite=pl.lit(source.label))
+    ids = episodes.filter(on_keys)["episode"]
+    matching = set((starts.search_sorted(ids, side="right") - 1).unique())
+    return [shard for shard in source.shards if shard in matching]
+
+
+def _beyond_constants(conditions: list[pl.Expr], columns: list[pl.Expr]) -> list[pl.Expr] | None:
+    """The conditions that a table's rows must still be tested for, or None if no row can pass.
+
+    Polars would read a whole table to test a column that has one value in it, such as `regime`.
+    """
+    constants = [column for column in columns if not column.meta.root_names()]
+    names = [column.meta.output_name() for column in constants]
+    decided = [condition for condition in conditions if _reads_only(condition, names)]
+    if decided and pl.select(constants).filter(decided).is_empty():
+        return None
+    return [condition for condition in conditions if not _reads_only(condition, names)]
+
+
+def _scan_table(table: CellTable, paths: list[str]) -> pl.LazyFrame:
+    # Widened by the reader, since a cast would keep filters from reaching the file's statistics.
+    widen = pl.ScanCastOptions(integer_cast="upcast", float_cast="upcast")
+    schema = pl.Schema(table.columns)
+    return pl.scan_parquet(
+        paths, glob=False, hive_partitioning=False, schema=schema, cast_options=widen
     )
 
 
-def _effects(runs: pl.LazyFrame, source: Source) -> pl.LazyFrame:
-    runs = runs.filter(col("onset_step").is_not_null())
-    effect = col("int") - col("obs")
-    flags = col("in_window").fill_null([True])
-    return _cells(runs, source, col("onset_step"), "obs", "int", is_driven=flags).select(
-        *KEYS,
-        *("var", "step", "time", "obs", "int"),
-        effect=pl.when(~col("diverged") & effect.is_finite()).then(effect),
-        steps_since_onset=col("step") - col("onset_step"),
-        steps_since_end=col("step") - col("last_step"),
-        in_window=(col("step") <= col("last_step")) & col("is_driven").fill_null(True),
-        exact="exact",
-    )
+def _streamed(source: Source, shards: list[int], view: str) -> pl.LazyFrame:
+    from dotime.views.cell_stream import CellStream
 
+    stream = CellStream(source.stored, shards, view)
 
-FROM_RUNS: dict[str, Callable[[pl.LazyFrame, Source], pl.LazyFrame]] = {
-    "observations": _observations,
-    "effects": _effects,
-}
+    def frames(
+        columns: list[str] | None, condition: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        for batch in stream.batches():
+            frame = pl.DataFrame(batch)
+            if limit is not None:
+                frame = frame.head(limit)
+                limit -= len(frame)
+            frame = frame if condition is None else frame.filter(condition)
+            yield frame if columns is None else frame.select(columns)
+            if limit == 0:
+                return
+
+    return register_io_source(frames, schema=pl.Schema(stream.schema))

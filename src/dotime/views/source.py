@@ -1,14 +1,15 @@
 """A suite, or part of one, as the views see it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from dotime.core.input_limits import InputLimits
 from dotime.errors import UsageError, first_few
 from dotime.store.admission import Admitted
-from dotime.store.quota import Claim
 
 if TYPE_CHECKING:
     import polars as pl
@@ -53,7 +54,10 @@ class Source:
 
     def current(self) -> Self:
         """This source, after checking that its files are those that were verified."""
-        return replace(self, stored=self.stored.current())
+        return self._over(self.stored.current())
+
+    def _over(self, stored: Admitted) -> Self:
+        return self if stored is self.stored else replace(self, stored=stored)
 
     @property
     def index(self) -> Path:
@@ -64,7 +68,7 @@ class Source:
         """Names the index, and the views that are kept of it."""
         return f"{self.stored.key}-{self.questions.key}" if self.questions else self.stored.key
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         """The lowest and the highest episode."""
         episodes = self.episodes
@@ -78,7 +82,7 @@ class Source:
         lowest, highest = self.bounds
         return highest - lowest + 1 > len(self.episodes)
 
-    @property
+    @cached_property
     def shards(self) -> list[int]:
         """The shards that hold these episodes, in order."""
         shard_of, (lowest, highest) = self.stored.shard_of, self.bounds
@@ -86,10 +90,10 @@ class Source:
             return sorted(set(map(shard_of, self.episodes)))
         return [n for n in range(shard_of(lowest), shard_of(highest) + 1) if self.stored.counts[n]]
 
-    def held_shards(self, numbers: Iterable[int]) -> tuple[list[Path], Claim]:
-        """The files of these shards, for an engine that reads them all at once."""
-        job = f"reading the values of {len(self.episodes):,} episodes of {self.stored.folder}"
-        return self.stored.files.held(numbers, job, ", or select fewer first, with where()")
+    @property
+    def has_whole_shards(self) -> bool:
+        """Whether these are all the episodes of their shards, so that no row needs filtering."""
+        return len(self.episodes) == sum(self.stored.counts[shard] for shard in self.shards)
 
     def own_rows(self, frame: "pl.LazyFrame") -> "pl.LazyFrame":
         """This suite's rows, if the frame has a `suite` column: every suite has an episode 0."""
@@ -119,3 +123,10 @@ class Source:
             "caveats": stored.caveats,
             "path": str(stored.folder),
         }
+
+
+@contextmanager
+def current(sources: Sequence[Source]) -> Iterator[list[Source]]:
+    """The sources, checked on disk. If a replacement makes the block fail, the error says so."""
+    with ExitStack() as stack:
+        yield [one._over(stack.enter_context(one.stored.reading())) for one in sources]

@@ -1,0 +1,147 @@
+"""The tidy copies of a suite's shards: finding them in the cache, or else making them.
+
+A copy is a derived folder with a Parquet file for each table of cells. Where there is no room for
+one, the shard is left to be streamed, which is slower and gives the same rows.
+"""
+
+import errno
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dotime.errors import StorageError
+from dotime.files import size_of
+from dotime.progress import progress
+from dotime.store.admission import Admitted
+from dotime.store.derived import DERIVED, derive_folder, is_sound, mark_used, was_checked
+from dotime.store.quota import REMOTE, Claim, cache_limit
+from dotime.store.shard_files import FETCHES, RemoteShardFiles
+from dotime.views.cell_tables import CellTable
+from dotime.workers import look_ahead, usable_cores
+
+if TYPE_CHECKING:
+    from dotime.store.index import IndexFile
+
+MAX_THREADS = 6  # each takes about 100 MB
+FOOTER_BYTES = 1 << 15  # allowed beyond its shard's size, since tiny files are mostly footer
+
+
+class CellFiles:
+    """The copies that one connection or LazyFrame reads. Closing it lets the cache evict them."""
+
+    def __init__(self, suite: Admitted) -> None:
+        self.key, self.root, self.is_remote = suite.key, suite.root, suite.is_remote
+        self.folders: dict[int, Path] = {}  # by shard
+        self.streamed: set[int] = set()  # the shards that there was no room for
+        self.claims: list[Claim] = []
+        self._claimed: dict[int, int] = {}  # the bytes for each shard's copy
+
+    def __contains__(self, shard: int) -> bool:
+        return shard in self.folders or shard in self.streamed
+
+    def tables(self, shards: Iterable[int]) -> dict[CellTable, list[str]]:
+        """The files of these shards' copies, by table."""
+        files: dict[str, list[str]] = {}
+        for folder in (self.folders[shard] for shard in shards if shard in self.folders):
+            for name in os.listdir(folder):  # noqa: PTH208
+                files.setdefault(name, []).append(f"{folder}{os.sep}{name}")
+        return {CellTable.of_file(name): paths for name, paths in files.items()}
+
+    def checked_before(self, shards: Iterable[int]) -> list[int]:
+        """Those whose copies this process has read already, so that they are quick to prepare."""
+        derived = self.root / DERIVED
+        return [shard for shard in shards if was_checked(derived / self._name(shard))]
+
+    def prepare(self, suite: Admitted, shards: Iterable[int]) -> None:
+        """Check each shard's copy, or make it. Afterwards it is in `folders` or in `streamed`."""
+        shards = list(shards)
+        if isinstance(suite.files, RemoteShardFiles):
+            shards = self._claim(suite.files, shards)
+        derived, missing = self.root / DERIVED, []
+        for shard in shards:
+            folder = derived / self._name(shard)
+            if was_checked(folder) and is_sound(folder):
+                self.folders[shard] = folder
+            else:
+                missing.append(shard)
+        if missing:
+            self._check_or_make(suite, missing)
+        for shard in self.folders.keys() & shards if self.is_remote else ():
+            mark_used(self.folders[shard])
+
+    def close(self) -> None:
+        for claim in self.claims:
+            claim.close()
+
+    def _name(self, shard: int) -> str:
+        return f"{REMOTE if self.is_remote else 'cells'}/{self.key}-{shard:04d}-cells"
+
+    def _claim(self, files: RemoteShardFiles, shards: list[int]) -> list[int]:
+        """Claim room under the cache limit, and return the shards that got some."""
+        sizes = {n: sum(files.sizes([n]).values()) for n in shards if n not in self._claimed}
+        limit = cache_limit()
+        # A shard must be in the cache too while its copy is made.
+        arriving = sum(sorted(sizes.values())[-FETCHES:])
+        room = None if limit is None else limit - arriving - sum(self._claimed.values())
+        wanted = {}
+        for shard, size in sizes.items():
+            if room is None or (room := room - size - FOOTER_BYTES) >= 0:
+                wanted[shard] = size + FOOTER_BYTES
+            else:
+                self.streamed.add(shard)
+        names = {Path(self._name(shard)).name: size for shard, size in wanted.items()}
+        self.claims.append(Claim(self.root, names, f"reading the values of {files.place}"))
+        self._claimed |= wanted
+        return [shard for shard in shards if shard in self._claimed]
+
+    def _check_or_make(self, suite: Admitted, shards: list[int]) -> None:
+        threads = FETCHES if self.is_remote else min(usable_cores(), MAX_THREADS)
+        index = cache(partial(open_index, suite))
+        make = partial(self._copy_of, suite, index)
+        total = sum(suite.counts[shard] for shard in shards)
+        with (
+            closing(look_ahead(make, shards, threads=threads, ahead=threads)) as folders,
+            progress(f"Preparing {suite.manifest.name}", total, "episodes", wait=0.5) as advance,
+        ):
+            for shard, folder in zip(shards, folders, strict=True):
+                self.folders.pop(shard, None)
+                self.streamed.discard(shard)
+                if folder:
+                    self.folders[shard] = folder
+                else:
+                    self.streamed.add(shard)
+                advance(suite.counts[shard])
+
+    def _copy_of(
+        self, suite: Admitted, index: Callable[[], "IndexFile"], shard: int
+    ) -> Path | None:
+        """The folder of the shard's copy, or None if there is no room for it."""
+
+        def write(folder: Path) -> None:
+            from dotime.views.cells import write_cells  # a query of sound copies needs no pyarrow
+
+            with suite.reading(shard), suite.files.opened(shard) as file:
+                # A copy only saves time, so it must not take the disk's last space.
+                has_room = shutil.disk_usage(folder).free > 2 * file.stat().st_size
+                if has_room:
+                    write_cells(file, index().columns(shard), suite.dtype, folder)
+            suite.current(shard)  # nothing may be kept of a shard that changed while it was read
+            is_over_limit = cache_limit() and size_of(folder) > self._claimed.get(shard, math.inf)
+            if is_over_limit or not has_room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        try:
+            return derive_folder(self.root, self._name(shard), write)
+        except StorageError:
+            return None
+
+
+def open_index(suite: Admitted) -> "IndexFile":
+    from dotime.store.index import IndexFile
+
+    return IndexFile(suite.index)

@@ -1,0 +1,111 @@
+"""The definitions of `observations` and `effects`, which DuckDB and Polars both use.
+
+A cell is one variable at one step of an episode. The cells of a shard are kept in a few Parquet
+tables, split so that each view is a plain union of their columns. An engine then reads them as it
+would read a tidy table, and it skips a whole table when a query filters on `phase` or `regime`.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
+
+from dotime.format.view_columns import SQL_TYPES
+
+CELL_VIEWS = ("observations", "effects")
+PHASES = ("initial", "train", "forecast")
+
+# Most episodes need no column for these, because the expression gives the right value.
+USUALLY_COMPUTED = {
+    "time": "CAST(step AS DOUBLE)",
+    "effect": '"int" - obs',
+    "in_window": "steps_since_end <= 0",
+}
+
+# A column of a view, as an SQL expression of the table's columns.
+Select = dict[str, str]
+
+
+class CellTable(NamedTuple):
+    """Cells that have the same phase, the same arms and the same columns."""
+
+    phase: str
+    # "both"; "obs" or "int" if the other arm is absent; or "same" if the arms are equal in this
+    # phase, so that their values are stored once.
+    arms: str
+    also_stored: tuple[str, ...]  # those of USUALLY_COMPUTED that have a column here
+
+    @classmethod
+    def of_file(cls, name: str) -> Self:
+        phase, arms, *also_stored = name.removesuffix(".parquet").split("-")
+        return cls(phase, arms, tuple(also_stored))
+
+    @property
+    def file_name(self) -> str:
+        return "-".join([self.phase, self.arms, *self.also_stored]) + ".parquet"
+
+    @property
+    def value_columns(self) -> tuple[str, ...]:
+        if self.phase == "forecast" or self.arms == "both":
+            return ("obs", "int")
+        return ("int",) if self.arms == "int" else ("obs",)
+
+    @property
+    def columns(self) -> dict[str, type]:
+        """The stored columns. Those of type float may be stored in 32 bits."""
+        columns: dict[str, type] = {"episode": int, "step": int, "var": int}
+        columns |= dict.fromkeys(self.value_columns, float)
+        if self.phase == "forecast":
+            columns |= {"steps_since_onset": int, "steps_since_end": int, "exact": bool}
+        return columns | {name: bool if name == "in_window" else float for name in self.also_stored}
+
+    def expression(self, name: str) -> str:
+        return name if name in self.also_stored else USUALLY_COMPUTED[name]
+
+
+def selects(view: str, tables: Iterable[CellTable]) -> Iterator[tuple[CellTable, Select]]:
+    """What the view takes from each table, apart from the column `suite`. The view is the union.
+
+    In this order, an episode's rows come by arm and then by step.
+    """
+    tables = sorted(tables, key=lambda table: (PHASES.index(table.phase), table))
+    if view == "effects":
+        yield from ((table, _effects(table)) for table in tables if table.phase == "forecast")
+        return
+    for arm in ("obs", "int"):
+        for table in tables:
+            if table.arms in (arm, "both", "same"):
+                yield table, _observations(table, arm)
+
+
+def _observations(table: CellTable, arm: str) -> Select:
+    return {
+        "episode": "episode",
+        "time": table.expression("time"),
+        "var": "var",
+        "value": "obs" if table.arms == "same" else f'"{arm}"',
+        "regime": f"'{arm}'",
+        "step": "step",
+        "phase": f"'{table.phase}'",
+    }
+
+
+def _effects(table: CellTable) -> Select:
+    return {
+        "episode": "episode",
+        "var": "var",
+        "step": "step",
+        "time": table.expression("time"),
+        "obs": "obs",
+        "int": '"int"',
+        "effect": table.expression("effect"),
+        "steps_since_onset": "steps_since_onset",
+        "steps_since_end": "steps_since_end",
+        "in_window": table.expression("in_window"),
+        "exact": "exact",
+    }
+
+
+def cell_sql(table: CellTable, select: Select, rows: str) -> str:
+    """The select as a DuckDB query of `rows`, whose numbers it first widens to 64 bits."""
+    widened = (f'"{name}"::{SQL_TYPES[kind]} AS "{name}"' for name, kind in table.columns.items())
+    columns = (f'{expression} AS "{name}"' for name, expression in select.items())
+    return f"SELECT {', '.join(columns)} FROM (SELECT {', '.join(widened)} FROM {rows})"

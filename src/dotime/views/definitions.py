@@ -1,0 +1,149 @@
+"""The SQL of each view over some suites, and the derived files and helper tables that it reads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import duckdb
+
+from dotime.errors import StorageError
+from dotime.format.episode_columns import EPISODE_COLUMNS
+from dotime.format.view_columns import VIEW_COLUMNS, descriptions, sql_type
+from dotime.interrupts import plain_interrupts
+from dotime.store.derived import Stamps, derive, stamps_of
+from dotime.views.cell_files import CellFiles
+from dotime.views.cell_tables import CELL_VIEWS, cell_sql, selects
+from dotime.views.engine import (
+    copy_to_parquet,
+    identifier,
+    literal,
+    new_connection,
+    read_parquet,
+    sql_file,
+)
+from dotime.views.source import Source
+
+
+class Definitions:
+    """Writes the SELECT of each view, for one connection.
+
+    Helper tables get names that start with `prefix`, and are temporary if `is_temporary` is set.
+    """
+
+    def __init__(
+        self,
+        connection: duckdb.DuckDBPyConnection,
+        sources: Sequence[Source],
+        prefix: str = "stored.",
+        *,
+        is_temporary: bool = False,
+    ) -> None:
+        self.connection, self.sources = connection, sources
+        self._prefix, self._is_temporary = prefix, is_temporary
+        self.cells = [CellFiles(source.stored) for source in sources]
+        self._selections = [self._selection(*each) for each in enumerate(sources)]
+        self._stamps: dict[Path, Stamps] = {}  # of the derived files that the views read
+
+    def select(self, view: str) -> str:
+        """For `observations` and `effects`, it covers only the shards that `cells` has prepared."""
+        parts = [part for number in range(len(self.sources)) for part in self._parts(view, number)]
+        return " UNION ALL ".join(parts) or f"{one_row(view, {})} WHERE false"
+
+    def prepare_all_cells(self) -> None:
+        for source, cells in zip(self.sources, self.cells, strict=True):
+            cells.prepare(source.stored, [shard for shard in source.shards if shard not in cells])
+
+    def files_changed(self) -> bool:
+        return any(stamps_of(path) != before for path, before in self._stamps.items())
+
+    def close(self) -> None:
+        for cells in self.cells:
+            cells.close()
+
+    def _parts(self, view: str, number: int) -> Iterator[str]:
+        source, selected = self.sources[number], self._selections[number]
+        if view == "suites":
+            yield one_row(view, source.describe())
+            return
+        if view in CELL_VIEWS:
+            parts = list(self._cell_parts(view, number))
+            if source.has_whole_shards:  # with no filter, DuckDB counts rows from the footers
+                selected = "true"
+        elif view == "episodes":
+            columns = ", ".join(EPISODE_COLUMNS)
+            parts = [sql_file(view).format(columns=columns, index=self._read(source.index))]
+        else:
+            parts = [self._kept(source, view)]
+        for part in parts:
+            yield f"SELECT {literal(source.label)} AS suite, * FROM ({part}) WHERE {selected}"
+
+    def _cell_parts(self, view: str, number: int) -> Iterator[str]:
+        source, cells = self.sources[number], self.cells[number]
+        self._stamps |= {folder: stamps_of(folder) for folder in cells.folders.values()}
+        files = cells.tables(source.shards)
+        for table, select in selects(view, files):
+            yield cell_sql(table, select, read_parquet(*files[table]))
+        if cells.streamed:
+            from dotime.views.cell_stream import CellStream  # which imports pyarrow
+
+            stream = CellStream(source.stored, sorted(cells.streamed), view)
+            name = f"dotime_streamed_{view}_{number}"
+            if self._is_temporary:
+                self.connection.register(name, stream)
+            else:
+                self.connection.from_arrow(stream).create_view(name)
+            yield f"FROM {name}"
+
+    def _kept(self, source: Source, view: str) -> str:
+        try:
+            return f"FROM {self._read(kept_view(source, view))}"
+        except StorageError:
+            return sql_file(view).format(index=self._read(source.index))
+
+    def _read(self, path: Path) -> str:
+        self._stamps[path] = stamps_of(path)
+        return read_parquet(path)
+
+    def _selection(self, number: int, source: Source) -> str:
+        """The condition that the source's episodes meet."""
+        selected = "episode BETWEEN {} AND {}".format(*source.bounds)
+        if source.has_gaps:
+            table = f"{self._prefix}selection_{number}"
+            kind = "TEMP TABLE" if self._is_temporary else "TABLE"
+            create = f"CREATE OR REPLACE {kind} {table} AS SELECT unnest(?::BIGINT[]) AS episode"
+            # As one text: DuckDB binds a list of numbers one by one, a hundred times slower.
+            self.connection.execute(create, [str(list(source.episodes))])
+            selected += f" AND episode IN (FROM {table})"
+        return selected
+
+
+def one_row(view: str, values: Mapping[str, object]) -> str:
+    """A SELECT of one row in the view's columns and types. A column without a value is NULL."""
+    return "SELECT " + ", ".join(
+        f'({literal(values.get(name))})::{sql_type(column)} AS "{name}"'
+        for name, column in VIEW_COLUMNS[view].columns.items()
+    )
+
+
+def add_comments(
+    connection: duckdb.DuckDBPyConnection, view: str, kind: str = "VIEW", prefix: str = ""
+) -> None:
+    """Describe a view, or a table that was made from it, and each of its columns."""
+    description, columns = descriptions(view)
+    statements = [f"COMMENT ON {kind} {prefix}{view} IS {literal(description)}"]
+    for name, text in columns.items():
+        statements.append(f"COMMENT ON COLUMN {prefix}{view}.{identifier(name)} IS {literal(text)}")
+    connection.execute(";".join(statements))
+
+
+@plain_interrupts()
+def kept_view(source: Source, view: str) -> Path:
+    """A file of the view's rows for the whole suite, by episode and without the column `suite`."""
+
+    def write(draft: Path) -> None:
+        with new_connection() as connection:
+            # To keep the order, several threads would hold most of the rows in memory.
+            connection.execute("SET threads = 1")
+            select = sql_file(view).format(index=read_parquet(source.index))
+            copy_to_parquet(connection, select, draft)
+
+    return derive(source.stored.root, f"views/{source.key}-{view}.parquet", write)
