@@ -51,6 +51,11 @@ def scoring_options(command: Command) -> Command:
         ),
         click.option("--both-arms", is_flag=True, help="Score the arm with no intervention too."),
         click.option(
+            "--factual",
+            is_flag=True,
+            help="Allow doses that may have reacted to the outcome, and mark the scores.",
+        ),
+        click.option(
             "--protocol",
             type=click.Choice(["default", "published"]),
             default="default",
@@ -306,7 +311,7 @@ def _show(results: "Results", by: tuple[str, ...], format: str, output: Path | N
                 names = [metric + end for metric in results.headline for end in ends]
                 shown = [name for name in (*by, "n", *names, "n_failed") if name in table]
                 table = table.select(pl.lit(run.model).alias("model"), *shown)
-            marks = {"self_reported": run.self_reported, "in_sample": run.in_sample}
+            marks = {name: getattr(run, name) for name in ("self_reported", "in_sample", "factual")}
             emit(table.with_columns(**marks), format, output)
             return
     except (UsageError, OSError):

@@ -53,15 +53,14 @@ class Treatments:
 
     def inputs(self, shape: tuple[int, ...], dtype: Any) -> dict[str, Array]:
         """The keys of a batch that describe the intervention. `shape` is that of its `x_obs`."""
-        doses, targets = self._doses, self.targets
-        _, length, width = shape
-        rows = doses.levels.rows * length + self.steps.values[doses.step]
-        cells = rows * width + targets.values[doses.target]
-        is_set = np.isfinite(doses.levels.values)
+        levels, steps, variables = self.cells()
+        targets, (_, length, width) = self.targets, shape
+        cells = (levels.rows * length + steps) * width + variables
+        is_set = np.isfinite(levels.values)
 
         driven, values = np.zeros(shape, bool), np.zeros(shape, dtype)
         driven.ravel()[cells] = is_set
-        values.ravel()[cells] = np.where(is_set, doses.levels.values, 0)
+        values.ravel()[cells] = np.where(is_set, levels.values, 0)
         first_treated = np.full(len(targets), -1)
         first_treated[targets.sizes > 0] = targets.values[targets.places == 0]
         return {
@@ -72,6 +71,11 @@ class Treatments:
             "soft": self.kinds == "soft",
             "time_varying": self.kinds == "time_varying",
         }
+
+    def cells(self) -> tuple[Ragged, Array, Array]:
+        """The level at each driven step and target, with the step and the variable of each."""
+        doses = self._doses
+        return doses.levels, self.steps.values[doses.step], self.targets.values[doses.target]
 
     @cached_property
     def _doses(self) -> "_Doses":

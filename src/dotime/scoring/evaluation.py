@@ -38,6 +38,7 @@ def evaluate(
     both_arms: bool = False,
     trained_on: "SuiteLike | list[SuiteLike] | None" = None,
     in_sample: bool = False,
+    factual: bool = False,
     on_error: Literal["raise", "record"] = "raise",
     batch_size: int = 64,
     workers: int = 1,
@@ -65,6 +66,8 @@ def evaluate(
         trained_on: The suite that the model was trained on, or a list of them. Episodes that
             `suite.without` would drop are then refused. A `baselines.Regressor` knows its own.
         in_sample: Allow episodes that the model was trained on. The results say so.
+        factual: Allow doses that may have reacted to the outcome. The results are then marked as
+            a forecast that says nothing about effects.
         on_error: "record" goes on after a failure. That episode scores the baseline's error, and
             a miss on direction and coverage.
         batch_size: The number of Problems that `predict_batch` gets at once, at most. No two of
@@ -81,8 +84,8 @@ def evaluate(
 
     Raises:
         ModelError: The model raised, or gave an answer that cannot be scored.
-        UsageError: The suite has no queries, the model was trained on some of its units, or the
-            checkpoint is of another run.
+        UsageError: The suite has no queries, its doses may have reacted to the outcome, the model
+            was trained on some of its units, or the checkpoint is of another run.
 
     Example:
         >>> def last_value(problem):
@@ -100,7 +103,7 @@ def evaluate(
     name = str(
         name or getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
     )
-    task = Task(opened, protocol, bool(observed_future))
+    task = Task(opened, protocol, bool(observed_future), bool(factual))
     adapter = adapter_for(model, in_stages=task.is_relative and not observed_future)
     if not in_sample:
         _refuse_training_data(model, name, opened, task, _as_suites(trained_on, cache_dir))

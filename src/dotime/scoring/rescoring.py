@@ -39,6 +39,7 @@ def rescore(
     protocol: Protocol = "default",
     observed_future: bool = False,
     both_arms: bool = False,
+    factual: bool = False,
     seed: int = 0,
 ) -> Results:
     """Today's results for these predictions, on those of the suite's episodes that they cover.
@@ -52,6 +53,7 @@ def rescore(
         _as_it_was_asked(saved, suite),
         protocol=run.settings["protocol"] if protocol == "default" else protocol,
         observed_future=True if observed_future else run.observed_future,
+        factual=bool(factual) or run.factual,
     )
     # A cell may be asked for twice, so the order among equal cells is a key too.
     repeat = pl.int_range(pl.len()).over(CELL).alias("repeat")

@@ -42,6 +42,7 @@ def score(
     protocol: Protocol = "default",
     observed_future: bool = False,
     both_arms: bool = False,
+    factual: bool = False,
     seed: int = 0,
     cache_dir: StrPath | None = None,
 ) -> Results:
@@ -61,6 +62,8 @@ def score(
         observed_future: Record that the model saw the whole observational arm.
         both_arms: Also score the predictions without the intervention, as `evaluate` does. They
             are the column `obs_prediction`, or the rows whose `regime` is "obs".
+        factual: Allow doses that may have reacted to the outcome. The results are then marked as
+            a forecast that says nothing about effects.
         seed: Seeds the bootstrap.
         cache_dir: The cache in which a name is looked up.
 
@@ -70,7 +73,8 @@ def score(
     Raises:
         DataError: A key is missing, repeated, unknown or ambiguous, a prediction is not finite,
             or quantiles cross.
-        UsageError: The suite has no queries, or `both_arms` comes with `observed_future`.
+        UsageError: The suite has no queries, its doses may have reacted to the outcome, or
+            `both_arms` comes with `observed_future`.
 
     Example:
         >>> suite = dotime.load_benchmark("demo")
@@ -82,9 +86,9 @@ def score(
     opened, seed = as_suite(suite, cache_dir), whole_number("seed", seed)
     saved = saved_results(predictions)
     if saved is not None:
-        options = {"observed_future": observed_future, "both_arms": both_arms}
+        options = {"observed_future": observed_future, "both_arms": both_arms, "factual": factual}
         return rescore(saved, opened, name, protocol=protocol, seed=seed, **options)
-    task = Task(opened, protocol, True if observed_future else None)
+    task = Task(opened, protocol, True if observed_future else None, bool(factual))
     table, rows = _read(predictions, task)
     if both_arms and "regime" not in rows and "obs_prediction" not in rows:
         raise table.fault(

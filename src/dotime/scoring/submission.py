@@ -73,6 +73,7 @@ def _obstacle(run: Record, pooled: dict[str, Any], *, is_published: bool) -> str
             run.history is not None or not run.graph
         ),
         "it was scored in sample": run.in_sample,
+        "it was scored with factual=True, as a forecast": run.factual,
         f"it failed on {pooled['n_failed']:,} episodes": pooled["n_failed"],
         f"{pooled['n_without_truth']:,} queries have no true value": pooled["n_without_truth"],
     }

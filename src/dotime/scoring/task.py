@@ -18,6 +18,7 @@ from dotime.files import digest
 from dotime.forks import require_polars
 from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.scoring.histories import histories
+from dotime.scoring.logged_doses import refuse_logged_doses
 from dotime.scoring.predictions import Predictions, median, quantile_column
 from dotime.scoring.results import Results
 from dotime.scoring.results_file import Record, stage_table
@@ -63,7 +64,7 @@ class Task:
     """
 
     def __init__(
-        self, suite: BenchmarkSuite, protocol: Protocol, observed_future: bool | None
+        self, suite: BenchmarkSuite, protocol: Protocol, observed_future: bool | None, factual: bool
     ) -> None:
         if protocol not in ("default", "published"):
             raise unknown("protocol", protocol, ["default", "published"])
@@ -100,6 +101,9 @@ class Task:
         self.queries = queries.filter(has_history).drop("n_observed")
         self.episodes = self.episodes.filter(has_history)
         self.ids = self.episodes["episode"].to_numpy()
+        self._is_factual = factual
+        if not factual:
+            refuse_logged_doses(reader_of(self.suite), self.ids)
 
         self.default_metric = self._default_metric()
         self.is_relative = self.default_metric == "relative_rmse"
@@ -164,6 +168,7 @@ class Task:
             whole_suite=has_every_episode and not source.questions,
             official=source.stored.official,
             levels=predictions.levels,
+            factual=self._is_factual,
             version=VERSION,
             **about_model,
         )

@@ -1,0 +1,132 @@
+"""Refusing to score doses that may have reacted to the outcome.
+
+A model is told the doses up to its last query. In a log, whoever chose them had seen the outcome so
+far, so they give the answer away: more insulin means that glucose was high. A model that gets the
+effect backwards can then beat the true one.
+"""
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from dotime.core.numbers import scrambled
+from dotime.core.ragged import Array
+from dotime.errors import UsageError, first_few
+from dotime.inputs.treatments import Treatments
+from dotime.store.index import Columns
+from dotime.store.reader import EpisodeReader
+
+EPISODES_AT_ONCE = 10_000  # limits the memory that their doses take
+
+
+def refuse_logged_doses(reader: EpisodeReader, ids: Array) -> None:
+    """Raise if the doses of any of these episodes may have reacted to the outcome."""
+    found = _with_logged_doses(reader, ids)
+    if len(found):
+        raise UsageError(
+            f"the doses of {len(found):,} of these {len(ids):,} episodes of {reader.suite} may "
+            f"have reacted to the outcome (episode {first_few(found.tolist())}). They change after "
+            "the onset, and no other arm or plan shows that they were set in advance. Such doses "
+            "give the answer away, so a model that has the effect backwards can win. If they were "
+            "fixed before the onset or drawn at random, say so where you make the suite: "
+            "episodes={'planned': True} for arrays, or a column planned in the table of episodes. "
+            "Otherwise pass factual=True (--factual), to score a forecast that says nothing about "
+            "effects"
+        )
+
+
+def _with_logged_doses(reader: EpisodeReader, ids: Array) -> Array:
+    index = reader.index
+    planned = index.arrow("planned")
+    is_unstated = planned.is_null().to_numpy(False)
+    is_unplanned = ~planned.fill_null(True).to_numpy(False)
+    is_suspect = is_unplanned | (is_unstated & (index.absent_arm == "obs"))
+    # A null onset is -1. An episode that has only self-queries has no answer to give away.
+    ids = ids[is_suspect[ids] & (index.onset_step[ids] >= 0)]
+    ids = ids[(index.n_queries[ids] > 0) & ~index.take(ids).self_query]
+    if not len(ids):
+        return ids
+    ids = ids[_dose_changes(index.take(ids))]
+    is_excused = is_unstated[ids]
+    if is_excused.any():
+        is_excused[is_excused] = _has_another_plan(reader, ids[is_excused])
+    logged: Array = ids[~is_excused]
+    return logged
+
+
+def _dose_changes(rows: Columns) -> Array:
+    """For each episode, whether a dose changes, pauses or stops between the onset and a query."""
+    last_query = np.maximum.reduceat(rows.query_step.values, rows.query_step.starts)
+    n_shown = last_query - rows.onset_step + 1
+    n_window = rows.last_step - rows.onset_step + 1
+    n_dosed = np.minimum(n_window, n_shown)
+    # Courses that all have one length, such as single doses, tell nothing by where they stop.
+    stops = (n_window < n_shown) & (n_window < n_dosed.max())
+
+    window = rows.in_window
+    pauses = window.any(~window.values & (window.places < window.each(n_shown)))
+
+    levels = rows.levels
+    n_driven = np.where(window.sizes > 0, rows.driven_steps.sizes, n_window)
+    levels_a_step = np.where(levels.sizes > n_driven, rows.treated.sizes, 1)
+    step, target = np.divmod(levels.places, levels.each(levels_a_step))
+    now, first = levels.values, levels.at(levels.like(target))
+    differs = (now != first) & ~(np.isnan(now) & np.isnan(first))
+    varies = levels.any(differs & (step < levels.each(n_shown)))
+    changes: Array = stops | pauses | varies
+    return changes
+
+
+def _has_another_plan(reader: EpisodeReader, ids: Array) -> Array:
+    """For each episode, whether its unit was also run from the same history with other doses.
+
+    The whole stored suite counts, so that one plan can be selected. A later origin or a longer
+    horizon of one log is no other plan, and neither is another patient of the same hospital.
+    """
+    index = reader.index
+    units = index.arrow("unit").dictionary_encode().indices.to_numpy()
+    starts = _numbered(units, index.onset_step)
+    has_company = (np.bincount(starts)[starts] > 1) & (index.onset_step > 0)
+    members = np.flatnonzero(has_company & np.isin(starts, starts[ids]))
+    if not len(members):
+        return np.zeros(len(ids), bool)
+    groups = _numbered(starts[members], _history_digests(reader, members))
+
+    # A group has several plans unless each member's doses are the start of the longest member's.
+    lengths = index.length[members]
+    by_length = np.argsort(lengths)
+    longest = np.empty(groups.max() + 1, np.int64)
+    longest[groups[by_length]] = members[by_length]  # the last assignment stays
+    differs = _dose_digests(index, members, lengths) != _dose_digests(
+        index, longest[groups], lengths
+    )
+    return np.isin(ids, members[np.isin(groups, groups[differs])])
+
+
+def _numbered(first: Array, second: Array) -> Array:
+    """A number from 0 for each pair of values, which is the same for equal pairs."""
+    keys = scrambled(scrambled(first.astype(np.uint64)) + second.astype(np.uint64))
+    numbers: Array = pa.array(keys).dictionary_encode().indices.to_numpy()
+    return numbers
+
+
+def _history_digests(reader: EpisodeReader, ids: Array) -> Array:
+    digests = (
+        xxh3_64_intdigest(run[:onset].data)
+        for chunk in reader.chunks(ids.tolist())
+        for run, onset in zip(chunk.grids("x_int"), chunk.rows.onset_step.tolist(), strict=True)
+    )
+    return np.fromiter(digests, np.uint64, len(ids))
+
+
+def _dose_digests(index: Columns, ids: Array, ends: Array) -> Array:
+    """For each episode, a hash of the doses that it has before its step in `ends`."""
+    digests = np.zeros(len(ids), np.uint64)
+    for start in range(0, len(ids), EPISODES_AT_ONCE):
+        own = slice(start, start + EPISODES_AT_ONCE)
+        doses, steps, variables = Treatments.stored(index.take(ids[own])).cells()
+        counts = np.isfinite(doses.values) & (steps < doses.each(ends[own]))
+        places = scrambled((steps << 32 | variables).astype(np.uint64))
+        hashes = scrambled(places + doses.values.view(np.uint64))
+        np.add.at(digests[own], doses.rows[counts], hashes[counts])
+    return digests
