@@ -38,6 +38,6 @@ def fetched_shards():
 
 @pytest.fixture(autouse=True)
 def _quiet_start(cache, monkeypatch):
-    monkeypatch.setattr("dotime.places.remote.RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr("dotime.places.fsspec_folder.RETRY_SECONDS", (0, 0))
     Far.fetched.clear()
     Far.faults.clear()

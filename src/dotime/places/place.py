@@ -33,6 +33,11 @@ class Place(ABC):
         return self.path is None
 
     @property
+    def offline_variable(self) -> str | None:
+        """The environment variable that forbids reaching this place, if one does."""
+        return None
+
+    @property
     @abstractmethod
     def key(self) -> str:
         """The text that identifies this place in the cache."""

@@ -12,6 +12,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from io import BufferedRandom
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -24,7 +25,6 @@ from dotime.published.http import Client, Transient
 from dotime.published.services import RemoteShard, RemoteSuite
 
 CONNECTIONS = 4
-MAX_SHARD_BYTES = 16 << 30
 
 
 def obtain_all(
@@ -80,7 +80,10 @@ def obtain(
             file.flush()
         _delete(longest)
         advance(file.tell())
-        client.retrying(shard.file, _attempts(shard, file, client, advance))
+        verify = partial(_verify, file, shard.md5, advance)
+        client.download(
+            shard.file, shard.url, file, size=shard.size, advance=advance, verify=verify
+        )
         try:
             part.replace(finished)
         except (FileNotFoundError, PermissionError):  # deleted, or on Windows still open
@@ -97,31 +100,12 @@ def _delete(parts: list[Path]) -> None:
             part.unlink()
 
 
-def _attempts(
-    shard: RemoteShard, file: BufferedRandom, client: Client, advance: Callable[[int], object]
-) -> Callable[[], None]:
-    """A function that makes one attempt to complete and verify `file`."""
-    furthest = file.tell()
-
-    def attempt() -> None:
-        nonlocal furthest
-        try:
-            if file.tell() != shard.size:
-                client.append(shard.url, file, shard.size or MAX_SHARD_BYTES, advance)
-            if shard.size and file.tell() < shard.size:
-                raise Transient("the connection was cut")
-        except Transient as error:
-            error.progressed = file.tell() > furthest
-            furthest = max(furthest, file.tell())
-            raise
-        finally:
-            file.flush()
+def _verify(file: BufferedRandom, md5: str, advance: Callable[[int], object]) -> None:
+    """Empty a damaged file, so that the next attempt starts it again."""
+    file.seek(0)
+    actual = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if actual != md5:
+        advance(-file.tell())
         file.seek(0)
-        actual = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-        if actual != shard.md5:
-            advance(-file.tell())
-            file.seek(0)
-            file.truncate()
-            raise Transient(f"its md5 is {actual}, not {shard.md5}")
-
-    return attempt
+        file.truncate()
+        raise Transient(f"its md5 is {actual}, not {md5}")

@@ -23,7 +23,14 @@ from dotime.format.manifest import (
     parse_manifest,
     stays_inside,
 )
-from dotime.published.http import Answer, Client, ServiceError, Transient, offline_variable
+from dotime.published.http import (
+    Answer,
+    Client,
+    ServiceError,
+    Transient,
+    hub_host,
+    offline_variable,
+)
 from dotime.published.registry import Release, all_releases, find_release, release_in, releases
 
 DOI_PREFIX = "10.5281/zenodo."
@@ -101,8 +108,7 @@ def ask_mirror(release: Release) -> RemoteSuite:
     """Its tags move, so its shards count only if they have the published md5s."""
     if not release.hf_repo_id:
         raise ServiceError("it has only the suites that `dotime list` shows")
-    host = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-    base = f"{host.rstrip('/')}/datasets/{release.hf_repo_id}/resolve/v{release.version}"
+    base = f"{hub_host()}/datasets/{release.hf_repo_id}/resolve/v{release.version}"
     token = os.environ.get("HF_TOKEN", "").strip()
     if not re.fullmatch(r"[!-~]*", token):
         raise ServiceError("HF_TOKEN holds a character that no token has")

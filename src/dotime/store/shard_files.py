@@ -1,4 +1,4 @@
-"""A suite's shards as files on this machine: where they lie, or fetched whole into the cache."""
+"""Give a suite's shards as files on this machine. Remote ones are fetched into the cache."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -11,14 +11,14 @@ from dotime.format.manifest import MANIFEST, Manifest
 from dotime.places import Place
 from dotime.places.remote import Remote
 from dotime.store.derived import DERIVED, derive, mark_used
-from dotime.store.quota import REMOTE, Claim
+from dotime.store.quota import REMOTE, Claim, cache_limit
 from dotime.workers import look_ahead
 
 FETCHES = 4  # at once, since one connection seldom fills a link
 
 
 class ShardFiles:
-    """Those of a suite in a folder."""
+    """The shards of a suite in a folder, which are read where they are."""
 
     def __init__(self, place: Place, manifest: Manifest, root: Path) -> None:
         self.place, self.manifest, self.root = place, manifest, root
@@ -41,11 +41,11 @@ class ShardFiles:
             yield paths[0]
 
     def held(self, shards: Iterable[int], job: str, remedy: str = "") -> tuple[list[Path], Claim]:
-        """The paths of these shards, and the claim that keeps them there."""
+        """Return the paths of these shards, and the claim that keeps them from being deleted."""
         return [Path(self.name(shard)) for shard in shards], Claim(self.root, {}, job)
 
     def layout(self) -> tuple[list[int], bool]:
-        """The episodes in each shard, and whether the shards have schema 2's columns."""
+        """Return each shard's number of episodes, and whether they have schema 2's columns."""
         from dotime.format.shards import count_episodes  # pyarrow is slow to import
 
         return count_episodes(Path(str(self.place)), self.manifest)
@@ -57,7 +57,7 @@ class ShardFiles:
         return verify_md5(path, self.manifest.shards[shard].md5)
 
     def to_verify(self) -> Iterable[tuple[int, Path]]:
-        """The shards whose md5s the first open must check, with their numbers."""
+        """Return the shards whose md5s the first open must check, with their numbers."""
         return enumerate(self)
 
     def copy_index(self, name: str, to: Path, check: Callable[[Path], object]) -> None:
@@ -66,7 +66,10 @@ class ShardFiles:
 
 
 class RemoteShardFiles(ShardFiles):
-    """A range request for part of a shard can cost as much as all of it, and cannot be checked."""
+    """The shards of a suite at a URL.
+
+    Each is fetched whole, because a part can cost as much to fetch and cannot be checked.
+    """
 
     place: Remote
 
@@ -80,25 +83,25 @@ class RemoteShardFiles(ShardFiles):
             raise
 
     def sizes(self, shards: Iterable[int]) -> dict[str, int]:
-        """What these shards take in the cache, by their names there."""
+        """Return the room that each shard needs, by its name in the cache."""
         return {self._cached_name(shard): self._size(shard) for shard in shards}
 
     def fetched(self, shard: int) -> Path:
-        """The shard in the cache. The caller must have a claim on it."""
+        """Fetch a shard unless it is in the cache. The caller must have a claim on it."""
         name = f"{REMOTE}/{self._cached_name(shard)}"
         path = derive(self.root, name, partial(self._fetch, shard))
         mark_used(path)
         return path
 
     def layout(self) -> tuple[list[int], bool]:
-        """As the manifest has it. Each shard is held to this when it arrives."""
+        """Take the layout from the manifest. Each shard is compared with it on arrival."""
         counts = [shard.n_episodes or 0 for shard in self.manifest.shards]
         if self.manifest.document.get("n_episodes") not in (None, sum(counts)):
             raise DataError(f"{self.place / MANIFEST}: n_episodes is not the sum of its shards'")
         return counts, self.manifest.schema_version == "2"
 
     def verify(self, shard: int, path: Path) -> str:
-        return str(self.manifest.shards[shard].md5)  # which it was checked against on arrival
+        return str(self.manifest.shards[shard].md5)  # it was checked on arrival
 
     def to_verify(self) -> Iterable[tuple[int, Path]]:
         return ()
@@ -111,6 +114,8 @@ class RemoteShardFiles(ShardFiles):
 
     def _size(self, shard: int) -> int:
         if shard not in self._known_sizes:
+            if cache_limit() is None:
+                return 0  # not worth a request; the claim counts the file once it is there
             with self._expecting(shard):
                 self._known_sizes[shard] = self.place.size(self.manifest.shards[shard].file)
         return self._known_sizes[shard]

@@ -23,6 +23,7 @@ from dotime.inputs.features import feature_table
 from dotime.inputs.overlap import Footprint
 from dotime.inputs.problem import Problem, problems_in
 from dotime.inputs.visibility import Shown
+from dotime.places import StorageOptions, place_of
 from dotime.published.registry import SuiteMetadata
 from dotime.store.cache import cache_root
 from dotime.store.index import episode_column
@@ -330,7 +331,13 @@ class BenchmarkSuite:
             for k in range(n)
         ]
 
-    def without(self, other: "SuiteLike", *, cache_dir: StrPath | None = None) -> Self:
+    def without(
+        self,
+        other: "SuiteLike",
+        *,
+        cache_dir: StrPath | None = None,
+        storage_options: StorageOptions = None,
+    ) -> Self:
         """Drop the episodes whose run or unit also occurs in another suite, such as training data.
 
         Runs are recognised by their values, whatever their ids and their measurement noise. Units
@@ -339,6 +346,7 @@ class BenchmarkSuite:
         Args:
             other: A suite, its name or its path.
             cache_dir: The cache in which a name is looked up.
+            storage_options: Settings for a suite at a URL, such as credentials.
 
         Returns:
             The other episodes, in this suite's order.
@@ -351,7 +359,7 @@ class BenchmarkSuite:
             >>> len(suite.without(suite[:30]))
             170
         """
-        seen = suite_over(source_of(other, cache_root(cache_dir)))
+        seen = suite_over(source_of(other, cache_root(cache_dir), storage_options))
         marks = Footprint(seen._reader, seen.ids).marks()
         return self._where(~Footprint(self._reader, self.ids).met_in(marks))
 
@@ -612,6 +620,7 @@ class BenchmarkSuite:
         license: str | None = None,
         description: str | None = None,
         overwrite: bool = False,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """Write these episodes as a suite folder, which appears whole or not at all.
 
@@ -624,6 +633,7 @@ class BenchmarkSuite:
             license: Its licence, such as "CC-BY-4.0". By default this one's, if it has one.
             description: What it holds. By default this one's.
             overwrite: Replace a suite that is there. Other files in the folder stay.
+            storage_options: Settings for the URL, such as credentials.
 
         Returns:
             The saved suite.
@@ -638,7 +648,8 @@ class BenchmarkSuite:
         from dotime.suite.saving import SuiteLabels, save_copy
 
         labels = SuiteLabels(name=name, version=version, license=license, description=description)
-        saved = save_copy(self.source.current(), self._reader, path, labels, overwrite=overwrite)
+        place = place_of(path, storage_options)
+        saved = save_copy(self.source.current(), self._reader, place, labels, overwrite=overwrite)
         return self._over(Source.whole(saved))
 
     @cached_property

@@ -15,7 +15,7 @@ from dotime.format.manifest import MAX_SHARDS
 from dotime.format.shards import ARMS
 from dotime.format.writer import Content
 from dotime.importers.arrays import read_arrays
-from dotime.places import place_of
+from dotime.places import StorageOptions, place_of
 from dotime.store.cache import cache_root
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
@@ -39,6 +39,7 @@ def build(
     executor: Any = None,
     overwrite: bool = False,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> BenchmarkSuite:
     """Run a simulator for each part, and store all its episodes as one suite.
 
@@ -61,6 +62,7 @@ def build(
         executor: A `concurrent.futures` executor or a Dask client, instead of `workers`.
         overwrite: Replace a suite that is there, once the new one is whole.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings such as credentials, if `out` is a URL.
 
     Returns:
         The suite, with the episodes in the order of the parts.
@@ -82,7 +84,7 @@ def build(
     """
     if not callable(make):
         raise UsageError(f"make must be a function of the part, not {type(make).__name__}")
-    place = place_of(out)
+    place = place_of(out, storage_options)
     labels = SuiteLabels(
         name or default_name(place.path or str(place)), version, license, description
     )

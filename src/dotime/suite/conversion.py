@@ -12,7 +12,7 @@ from dotime.files import StrPath, path_text
 from dotime.format.manifest import folder_name, is_suite_folder
 from dotime.importers.arrays import read_arrays
 from dotime.importers.choice import import_paths
-from dotime.places import Folder, place_of
+from dotime.places import Folder, StorageOptions, place_of
 from dotime.store.cache import cache_root
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
@@ -43,6 +43,7 @@ def convert(
     workers: int = 1,
     executor: Any = None,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> BenchmarkSuite:
     """Store one suite made of Interfere JSON, or of CSV or Parquet tables.
 
@@ -69,6 +70,7 @@ def convert(
         executor: A `concurrent.futures` executor or a Dask client, instead of `workers`. Its
             workers must reach the sources and `out`.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings such as credentials, if `out` is a URL.
 
     Returns:
         The stored suite.
@@ -91,7 +93,9 @@ def convert(
     root = cache_root(cache_dir)
     name = name or (default_name(paths[0]) if len(paths) == 1 else "converted")
     in_cache = Folder(root / folder_name(name, version))
-    destination = Destination(in_cache if out is None else place_of(out), root, overwrite)
+    destination = Destination(
+        in_cache if out is None else place_of(out, storage_options), root, overwrite
+    )
     options = _given(
         interventions=interventions,
         queries=queries,

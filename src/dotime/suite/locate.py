@@ -14,7 +14,7 @@ from dotime.format.first_release import (
 )
 from dotime.format.manifest import MANIFEST
 from dotime.format.suite_folder import missing_files
-from dotime.places import Folder, Place, is_url, place_of
+from dotime.places import Folder, Place, StorageOptions, is_url, place_of
 from dotime.published.registry import available_suites, get_release, release_in, releases
 from dotime.store import cache
 from dotime.store.admission import admit
@@ -32,16 +32,16 @@ SuiteLike: TypeAlias = "str | os.PathLike[str] | Opened"
 Suites: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] | None"
 
 
-def find_folder(reference: StrPath, root: Path) -> Place:
+def find_folder(reference: StrPath, root: Path, options: StorageOptions = None) -> Place:
     """The place of a name, name@version, path or URL. Nothing is downloaded."""
     if not isinstance(reference, str) or is_url(reference):
-        return folder_at(reference, root)
+        return folder_at(reference, root, options)
     name, _, version = reference.partition("@")
     folder = find_cached(name, version or "latest", root)
     if folder:
         return Folder(folder)
     if Path(reference).name != reference or Path(reference).exists():
-        return folder_at(reference, root)
+        return folder_at(reference, root, options)
     raise not_cached(name, version or "latest", root)
 
 
@@ -90,8 +90,8 @@ def admit_whole(place: Place, root: Path, *, repair: bool = True) -> Source:
         raise DataError(f"{error}. To mend it: dotime download {release}{force}") from None
 
 
-def folder_at(reference: StrPath, root: Path) -> Place:
-    place = place_of(reference)
+def folder_at(reference: StrPath, root: Path, options: StorageOptions = None) -> Place:
+    place = place_of(reference, options)
     return Folder(_suite_folder(place.path, root)) if place.path else place
 
 
@@ -106,24 +106,26 @@ def _suite_folder(path: Path, root: Path) -> Path:
     return on_demand.unzipped_suite(path, root) or on_demand.converted_folder(path, root)
 
 
-def source_of(suite: SuiteLike, root: Path, *, repair: bool = True) -> Source:
+def source_of(suite: SuiteLike, root: Path, options: StorageOptions = None) -> Source:
     if isinstance(suite, str | os.PathLike):
-        return admit_whole(find_folder(suite, root), root, repair=repair)
+        return admit_whole(find_folder(suite, root, options), root)
     if not isinstance(getattr(suite, "source", None), Source):
         raise UsageError(f"expected a suite, its name or its path, not {type(suite).__name__}")
     return suite.source
 
 
-def sources_of(suites: Suites, root: Path) -> list[Source]:
+def sources_of(suites: Suites, root: Path, options: StorageOptions = None) -> list[Source]:
     """The suites of one query, each under a label of its own."""
     if suites is None:
         return _all_cached(root)
     if isinstance(suites, str | os.PathLike) or hasattr(suites, "source"):
-        return [source_of(suites, root)]  # type: ignore[arg-type]
+        return [source_of(suites, root, options)]  # type: ignore[arg-type]
     if isinstance(suites, Mapping):
-        sources = [replace(source_of(suite, root), label=key) for key, suite in suites.items()]
+        sources = [
+            replace(source_of(suite, root, options), label=key) for key, suite in suites.items()
+        ]
     elif isinstance(suites, Iterable):
-        sources = _labelled([source_of(suite, root) for suite in suites])
+        sources = _labelled([source_of(suite, root, options) for suite in suites])
     else:
         raise wrong_kind("suites", "a suite, its name or its path, or a list of those", suites)
     if not sources:

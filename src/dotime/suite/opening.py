@@ -4,7 +4,7 @@ from dotime.errors import wrong_kind
 from dotime.files import StrPath
 from dotime.format.manifest import folder_name
 from dotime.format.suite_folder import missing_files
-from dotime.places import Folder, is_url
+from dotime.places import Folder, StorageOptions, is_url
 from dotime.published.registry import find_release, get_release, releases
 from dotime.store.cache import cache_root, cached_suites
 from dotime.suite import locate
@@ -17,6 +17,7 @@ def load_benchmark(
     *,
     force_download: bool = False,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
     repair: bool = True,
 ) -> BenchmarkSuite:
     """Open a published suite, downloading it if need be, or `demo`, or a converted suite.
@@ -26,6 +27,7 @@ def load_benchmark(
         version: "latest" is the newest version that is published or in the cache.
         force_download: Download again. The old copy stays until the new one is good.
         cache_dir: The cache; by default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings for a suite at a URL, such as credentials.
         repair: False gives dot-Identifiability-v1 1.0.0 with its columns as stored.
 
     Returns:
@@ -45,7 +47,7 @@ def load_benchmark(
     if not isinstance(version, str):
         raise wrong_kind("version", 'text, such as "1.0.0"', version)
     if is_url(name):
-        return open_suite(name, repair=repair, cache_dir=cache_dir)
+        return open_suite(name, repair=repair, cache_dir=cache_dir, storage_options=storage_options)
     root = cache_root(cache_dir)
     if "@" in name and version == "latest":
         name, _, version = name.partition("@")
@@ -68,7 +70,11 @@ def load_benchmark(
 
 
 def open_suite(
-    path: StrPath, *, repair: bool = True, cache_dir: StrPath | None = None
+    path: StrPath,
+    *,
+    repair: bool = True,
+    cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> BenchmarkSuite:
     """Open a suite by its folder, zip archive or URL. Interfere files are converted on the way.
 
@@ -78,6 +84,7 @@ def open_suite(
         path: The folder, the archive or an fsspec URL, or the Interfere files.
         repair: False gives dot-Identifiability-v1 1.0.0 with its columns as stored.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         The suite, with all its episodes.
@@ -93,10 +100,16 @@ def open_suite(
         9
     """
     root = cache_root(cache_dir)
-    return suite_over(locate.admit_whole(locate.folder_at(path, root), root, repair=repair))
+    return suite_over(
+        locate.admit_whole(locate.folder_at(path, root, storage_options), root, repair=repair)
+    )
 
 
-def as_suite(suite: locate.SuiteLike, cache_dir: StrPath | None = None) -> BenchmarkSuite:
+def as_suite(
+    suite: locate.SuiteLike,
+    cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
+) -> BenchmarkSuite:
     if isinstance(suite, BenchmarkSuite):
         return suite
-    return suite_over(locate.source_of(suite, cache_root(cache_dir)))
+    return suite_over(locate.source_of(suite, cache_root(cache_dir), storage_options))

@@ -14,11 +14,11 @@ from dotime.core.query_rows import ENCODINGS, query_rows, settle_encoding
 from dotime.core.ragged import Ragged
 from dotime.core.text import require_text
 from dotime.errors import DataError, first_few
-from dotime.files import StrPath, scratch
+from dotime.files import scratch
 from dotime.format.manifest import folder_name
 from dotime.format.shards import BATCH_BYTES, SCHEMA
 from dotime.format.writer import RowBatches
-from dotime.places import place_of
+from dotime.places import Place
 from dotime.published import errata
 from dotime.published.registry import SuiteMetadata, find_release
 from dotime.store.admission import Admitted
@@ -52,7 +52,7 @@ class SuiteLabels(NamedTuple):
 
 
 def save_copy(
-    source: Source, reader: EpisodeReader, path: StrPath, labels: SuiteLabels, *, overwrite: bool
+    source: Source, reader: EpisodeReader, place: Place, labels: SuiteLabels, *, overwrite: bool
 ) -> Admitted:
     original = source.stored
     meta, manifest = original.meta, original.manifest
@@ -70,7 +70,7 @@ def save_copy(
     if source.limits != InputLimits():
         section["inputs"] = {"history": source.history, "graph": source.graph}
     root = cache_root() if original.root.is_relative_to(scratch()) else original.root
-    destination = Destination(place_of(path), root, overwrite, repair=original.repair)
+    destination = Destination(place, root, overwrite, repair=original.repair)
     chunks = reader.chunks(source.episodes, make_copies=False)
     rows = RowBatches(_joined(map(_shard_rows, chunks)), original.dtype)
     return write_suite(Parts.single(rows, section), destination, header)

@@ -25,7 +25,7 @@ from dotime.format.manifest import Manifest
 from dotime.format.report import Report
 from dotime.format.shards import ARMS, read_batches
 from dotime.format.view_columns import view_named
-from dotime.places import Place, is_url, place_of
+from dotime.places import Place, StorageOptions, is_url, place_of
 from dotime.progress import progress
 from dotime.store.admission import (
     carried_index,
@@ -60,6 +60,7 @@ def validate(
     view: str | None = None,
     views: bool = False,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> Report:
     """Check a suite, an export or a frame against its contracts.
 
@@ -73,6 +74,7 @@ def validate(
             view and no other.
         views: Also check every row of the suite's own views, a shard at a time.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         A Report, which is true if all is well.
@@ -107,10 +109,10 @@ def validate(
     files = view_files(path, view) if path else {}
     if path and files:
         return validate_files(path, files)
-    report = _validate_suite(suite, root)
+    report = _validate_suite(suite, root, storage_options)
     # The views of a suite whose stored rows are faulty would be wrong, or impossible to compute.
     if (view or views) and report.ok:
-        check_views(report, source_of(suite, root), [view] if view else VIEWS)
+        check_views(report, source_of(suite, root, storage_options), [view] if view else VIEWS)
     return report
 
 
@@ -123,10 +125,10 @@ def _local_path(reference: StrPath, root: Path) -> Path | None:
     return place_of(reference).path
 
 
-def _validate_suite(suite: SuiteLike, root: Path) -> Report:
+def _validate_suite(suite: SuiteLike, root: Path, options: StorageOptions) -> Report:
     distrust_earlier_checks()
     part = None if isinstance(suite, str | os.PathLike) else source_of(suite, root)
-    place = part.stored.folder if part else find_folder(suite, root)  # type: ignore[arg-type]
+    place = part.stored.folder if part else find_folder(suite, root, options)  # type: ignore[arg-type]
 
     def check() -> Report:
         if part is None:
