@@ -30,6 +30,11 @@ CALLS = {
     "dotime.convert(None)": "a path must be",
     "dotime.convert(np.__file__, name=3)": "name must be text",
     "dotime.from_arrays(np.ones((1, 2, 1)), version='\\udce9')": "version is not valid Unicode",
+    "suite.query(None)": "SQL text",
+    "suite.query('SELECT ?', 3)": "params must be a list",
+    "suite.query('FROM mine', tables=suite.query('SELECT 1'))": "a dict from names to frames",
+    "suite.query('FROM mine', tables={1: suite.query('SELECT 1')})": "a name in tables",
+    "suite.query('FROM mine', tables={'mine': None})": "must be a frame",
     "suite.where(None)": "SQL or a Polars expression",
     "suite.where(lambda episode: True)": "SQL or a Polars expression",
     "suite.take(None)": "a list of ids or names",
@@ -41,6 +46,7 @@ CALLS = {
     # These would show the answers to a model.
     "suite.batches(2, observed_future='false')": "observed_future must be True or False",
     "dotime.collate([suite[0]], [suite[1]])": "observed_future must be True or False",
+    "dotime.evaluate('Mean', suite, observed_future='no')": "observed_future must be True or False",
     "suite.problems(32)": "observed_future must be True or False",
 }
 

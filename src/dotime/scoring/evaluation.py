@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dotime.baselines.paper import AR1, Mean
-from dotime.core.numbers import whole_number
+from dotime.core.numbers import flag, whole_number
 from dotime.errors import UsageError, unknown
 from dotime.files import StrPath
 from dotime.inputs.overlap import Footprint, unpacked
@@ -96,6 +96,9 @@ def evaluate(
     """
     if on_error not in ("raise", "record"):
         raise unknown("on_error", on_error, ["raise", "record"])
+    observed_future = flag("observed_future", observed_future)
+    both_arms, factual = flag("both_arms", both_arms), flag("factual", factual)
+    in_sample = flag("in_sample", in_sample)
     check_arms(both_arms, observed_future)
     seed, batch_size = whole_number("seed", seed), whole_number("batch_size", batch_size, 1)
     workers = whole_number("workers", workers, 1)
@@ -103,7 +106,7 @@ def evaluate(
     name = str(
         name or getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
     )
-    task = Task(opened, protocol, bool(observed_future), bool(factual))
+    task = Task(opened, protocol, observed_future, factual)
     adapter = adapter_for(model, in_stages=task.is_relative and not observed_future)
     if not in_sample:
         _refuse_training_data(model, name, opened, task, _as_suites(trained_on, cache_dir))
@@ -111,8 +114,8 @@ def evaluate(
         model,
         adapter,
         task.suite,
-        observed_future=bool(observed_future),
-        both_arms=bool(both_arms),
+        observed_future=observed_future,
+        both_arms=both_arms,
         record_errors=on_error == "record",
         seed=seed,
     )

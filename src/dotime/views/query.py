@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import duckdb
 import polars as pl
 
-from dotime.errors import UsageError
+from dotime.errors import UsageError, wrong_kind
 from dotime.interrupts import stoppable
 from dotime.views.catalog import Catalog, borrowed
 from dotime.views.engine import identifier
@@ -30,6 +30,9 @@ SMALL_QUERY_CPU_SECONDS = 0.1
 def run_query(
     sources: Sequence[Source], sql: str, params: Params, tables: Tables, limit: int | None = None
 ) -> pl.DataFrame:
+    if not isinstance(tables, Mapping | None):
+        raise wrong_kind("tables", "a dict from names to frames", tables)
+
     def answer(catalog: Catalog) -> pl.DataFrame:
         for name, frame in (tables or {}).items():
             _add_table(catalog.connection, name, frame)
@@ -94,6 +97,10 @@ def _catalog_for(
     """
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
+    if not isinstance(params, Sized | None):
+        raise wrong_kind("params", "a list or a dict of values", params)
+    if not isinstance(sql, str):
+        raise wrong_kind("the query", "SQL text", sql)
     if re.search("[\ud800-\udfff]", sql):
         raise UsageError("the query is not UTF-8 text")
     with borrowed(sources) as catalog:
@@ -157,6 +164,10 @@ def _run(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation 
 
 
 def _add_table(connection: duckdb.DuckDBPyConnection, name: str, frame: Any) -> None:
+    if not isinstance(name, str):
+        raise wrong_kind("a name in tables", "text", name)
+    if frame is None:  # DuckDB explains other values that are not tables
+        raise wrong_kind(f"tables[{name!r}]", "a frame", frame)
     if name.lower() in VIEWS:
         raise UsageError(f"tables= cannot use the name {name!r}, which is a view's")
     # Copied, because a filter pushed down into Arrow or Polars would compare NaN their way.
