@@ -13,7 +13,7 @@ from dotime.core.metadata import metadata_json, plain_metadata, with_facts
 from dotime.core.query_rows import ENCODINGS, query_rows, settle_encoding
 from dotime.core.ragged import Ragged
 from dotime.core.text import require_text
-from dotime.errors import DataError, first_few
+from dotime.errors import DataError, first_few, wrong_kind
 from dotime.files import scratch
 from dotime.format.manifest import folder_name
 from dotime.format.shards import BATCH_BYTES, SCHEMA
@@ -119,7 +119,14 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted:
+    if not isinstance(meta, SuiteMetadata):
+        raise wrong_kind("meta", "a SuiteMetadata, such as another suite's `meta`", meta)
+    if not isinstance(episodes, Iterable):
+        raise wrong_kind("episodes", "a list of Episodes", episodes)
     episodes = list(episodes)
+    for position, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise wrong_kind(f"episodes[{position}]", "an Episode", episode)
     release = find_release(meta.name)
     encoding = meta.query_time_encoding or (release and release.query_time_encoding)
     unrecorded = [i for i, ep in enumerate(episodes) if _unrecorded(i, ep)]
