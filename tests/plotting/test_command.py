@@ -49,3 +49,11 @@ def test_a_number_that_is_an_id_and_a_name_must_say_which():
 )
 def test_options_that_do_not_go_together_are_refused(command, message):
     assert message in plot(command, status=2)
+
+
+def test_an_episode_is_drawn_with_several_models(demo):
+    for name in ("AR1", "Mean"):
+        dotime.evaluate(name, demo[:2]).save(f"{name}.parquet")
+    files = "--predictions AR1.parquet --predictions Mean.parquet"
+    picture = Path(plot(f"demo 1 {files} -o both.svg")).read_text()
+    assert ("AR1" in picture, "Mean" in picture) == (True, True)

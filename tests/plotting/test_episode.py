@@ -102,3 +102,41 @@ def test_a_baseline_that_stood_in_is_not_drawn_as_the_model(demo):
 def test_a_prediction_outside_the_episode_is_refused(demo):
     with pytest.raises(dotime.UsageError, match="it has no step -1"):
         dotime.plot(demo[0], {"episode": [0], "step": [-1], "var": [0], "prediction": [1.0]})
+
+
+def legend(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def test_several_models_each_have_a_name_and_a_colour(demo, tmp_path):
+    episode = demo[1]
+    varx = dotime.evaluate("VARX", demo[:2], both_arms=True)
+    broken = dotime.evaluate(lambda _: [1 / 0], demo[:2], on_error="record", name="_broken")
+    broken.save(tmp_path / "saved.parquet")
+    pl.DataFrame({"episode": [1], "prediction": [7.0]}).write_csv(tmp_path / "_mine.csv")
+    figure = dotime.plot(episode, [varx, tmp_path / "saved.parquet", tmp_path / "_mine.csv"])
+    axes = figure.axes[-1]
+    own = varx.queries.row(1, named=True)
+    expected = {
+        "VARX": own["prediction"],
+        "VARX, no intervention": own["obs_prediction"],
+        "baseline (_broken failed)": own["mean"],
+        "_mine": 7,
+    }
+    for label, value in expected.items():
+        assert lines(axes)[label].tolist() == [[own["step"], pytest.approx(value)]]
+    assert {*expected, "VARX, quantiles 0.1 to 0.9"} <= set(legend(figure))
+    colours = {line.get_label(): line.get_color() for line in axes.lines}
+    assert len({colours[name] for name in ("VARX", "_mine", "intervened", "observational")}) == 4
+    assert axes.get_ylim()[1] > 7
+
+
+def test_models_are_named_by_a_dict_or_numbered(demo):
+    mean = dotime.evaluate("Mean", demo[:2])
+    assert legend(dotime.plot(demo[0], [mean, mean]))[-2:] == ["Mean #1", "Mean #2"]
+    assert legend(dotime.plot(demo[0], {"$a$": mean, "b": [2.0]}))[-2:] == ["$a$", "b"]
+    assert legend(dotime.plot(demo[0], {"episode": [0], "prediction": [2.0]}))[-1] == "prediction"
+    with pytest.raises(dotime.UsageError, match=r"late: these results.*did not score"):
+        dotime.plot(demo[0], {"early": mean, "late": dotime.evaluate("Mean", demo[5:7])})
+    with pytest.raises(dotime.UsageError, match="up to 40 models, not 41"):
+        dotime.plot(demo[0], [mean] * 41)

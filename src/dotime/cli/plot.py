@@ -29,7 +29,10 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--id", "episode_id", type=click.IntRange(0), help="The episode, by its id from 0.")
 @click.option("--name", help="The episode, by its name or your own id.")
 @click.option(
-    "--predictions", type=FILE, help="Saved results, or a file that `dotime score` takes."
+    "--predictions",
+    type=FILE,
+    multiple=True,
+    help="Saved results, or a file that `dotime score` takes. Repeat it for several models.",
 )
 @click.option(
     "--var", "variables", multiple=True, help="A name or an index. Repeatable. Default: not hidden."
@@ -62,6 +65,8 @@ def plot(
     if metric and not compare:
         raise UsageError("--metric is for --compare")
     options["variables"] = options["variables"] or None
+    files = options["predictions"]
+    options["predictions"] = files[0] if len(files) == 1 else files or None
     keys = [key for key in (episode_id, name) if key is not None]
     if not keys and (compare or len(arguments) == 1):
         if any(option is not None for option in options.values()):

@@ -1,23 +1,29 @@
 """A picture of one episode: its arms, the window, the queries and any predictions."""
 
-import os
 from collections.abc import Sequence
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from polars import col
 
 from dotime.core.episode import Episode
-from dotime.core.numbers import one_per_query, to_numpy, whole_number
+from dotime.core.numbers import to_numpy, whole_number
 from dotime.errors import UsageError, unknown
 from dotime.inputs.batches import whole_arrays
-from dotime.plotting.canvas import BLUE, GREEN, PINK, RED, add_legend, new_figure, short, style
-from dotime.scoring.prediction_table import episode_predictions
-from dotime.scoring.predictions import quantile_column
-from dotime.scoring.results import Results
+from dotime.plotting.canvas import (
+    BLUE,
+    GREEN,
+    PALETTE,
+    PINK,
+    RED,
+    add_legend,
+    new_figure,
+    short,
+    style,
+)
+from dotime.plotting.episode_predictions import cells_by_model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,10 +34,27 @@ LONG_HISTORY = 400  # rows; more would squeeze the part that matters
 MANY_POINTS = 20  # from here on, queries and predictions are too close for a mark each
 COLOURS = {"obs": BLUE, "int": RED}
 ARM_NAMES = {"obs": "observational", "int": "intervened"}
-PREDICTIONS = {
-    "int": (GREEN, "prediction"),
-    "obs": (PINK, "forecast"),
-    "failed": ("0.4", "baseline (the model failed)"),
+# The arms have the palette's first two colours.
+MODEL_COLOURS, MARKERS, DASHES = PALETTE[2:], "xsD^v", ("--", "-.", (0, (6, 1)), (0, (2, 4)), "-")
+MAX_MODELS = len(MODEL_COLOURS) * len(MARKERS)
+MODELS_APART = 4  # points between the marks of two models at one step, so that all can be seen
+
+
+class Look(NamedTuple):
+    """How one model's predictions for one arm are drawn."""
+
+    label: str
+    colour: str
+    marker: str = "x"
+    dashes: Any = "--"
+    range_label: str = ""
+    shift: float = 0  # to the right, in points
+
+
+ONE_MODEL = {
+    "int": Look("prediction", GREEN),
+    "obs": Look("forecast", PINK),
+    "failed": Look("baseline (the model failed)", "0.4"),
 }
 
 
@@ -44,7 +67,8 @@ def draw_episode(
     shown = _chosen([variables] if isinstance(variables, str) else variables, names, episode.n_vars)
     batch = whole_arrays(episode)
     arrays = {key: to_numpy(value[0]) for key, value in batch.items() if key != "static"}
-    predicted = None if predictions is None else _predicted_cells(episode, predictions, names)
+    predicted = {} if predictions is None else cells_by_model(episode, predictions, names)
+    looks = _looks(list(predicted))
     first = _first_row(episode, arrays, history)
     n_columns = min(ceil(len(shown) / 6), 5) if len(shown) < 20 else 4
     n_rows = ceil(len(shown) / n_columns)
@@ -55,19 +79,25 @@ def draw_episode(
     for number, (axes, var) in enumerate(zip(grid.flat, shown, strict=False)):
         _draw_window(axes, var, arrays)
         _draw_arms(axes, var, episode, arrays, first)
-        if predicted is not None:
-            _draw_predictions(axes, predicted.filter(var=var), arrays["times"], first)
+        for cells, own_looks in zip(predicted.values(), looks, strict=True):
+            own = cells.filter(pl.col("prediction").is_finite(), pl.col("step") >= first, var=var)
+            for regime, look in own_looks.items():
+                _draw_predictions(axes, own.filter(regime=regime), arrays["times"], look)
         title = (f"{var}: {short(names[var])}" if names else f"var {var}") + _role(episode, var)
         is_last = number >= len(shown) - n_columns
         style(axes, title, ("step" if episode.obs_times is None else "time") * is_last)
         axes.tick_params(labelbottom=is_last)
         if episode.obs_times is None:
             axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        handles, labels = axes.get_legend_handles_labels()
-        legend |= dict(zip(labels, handles, strict=True))
+        drawn = {*axes.collections, *axes.lines}
+        # `get_legend_handles_labels` would drop a model whose name starts with an underscore.
+        legend |= {str(own.get_label()): own for own in axes.get_children() if own in drawn}
     for axes in grid.flat[len(shown) :]:
         axes.remove()
-    add_legend(figure, legend, ncols=len(legend) if len(legend) < 7 else 4)
+    is_one_row = len(legend) < 7 and sum(map(len, legend)) < 90
+    n_across = len(legend) if is_one_row else 4 if max(map(len, legend)) < 30 else 2
+    figure.set_figheight(size[1] + 0.17 * max(ceil(len(legend) / max(n_across, 1)) - 2, 0))
+    add_legend(figure, legend, ncols=n_across)
     return figure
 
 
@@ -126,28 +156,61 @@ def _draw_arms(
             axes.plot(at, answers, "o", color="#F0D442", markersize=5, zorder=1.5, label="query")
 
 
-def _draw_predictions(axes: "Axes", cells: pl.DataFrame, times: NDArray[Any], first: int) -> None:
-    cells = cells.filter(pl.col("prediction").is_finite(), pl.col("step") >= first)
-    for regime, (colour, label) in PREDICTIONS.items():
-        own = cells.filter(regime=regime)
-        points = own.filter(quantile=0.5)
-        is_line = len(points) >= MANY_POINTS
-        if len(points):
-            at, shape = times[points["step"].to_numpy()], "--" if is_line else "x"
-            axes.plot(at, points["prediction"], shape, color=colour, markeredgewidth=2, label=label)
-        levels = own["quantile"].unique().sort()
-        if len(levels) > 1:
-            low, high = (own.filter(quantile=levels[end]) for end in (0, -1))
-            band = low.join(high, on="step", maintain_order="left")
-            (axes.fill_between if is_line else axes.vlines)(
-                times[band["step"].to_numpy()],
-                band["prediction"].to_numpy(),
-                band["prediction_right"].to_numpy(),
-                color=colour,
-                alpha=0.3,
-                linewidth=0 if is_line else 4,
-                label=f"quantiles {levels[0]:g} to {levels[-1]:g}",
-            )
+def _looks(models: list[str | None]) -> list[dict[str, Look]]:
+    """For each model, how each regime is drawn. Named models have a colour each."""
+    if models == [None]:
+        return [ONE_MODEL]
+    if len(models) > MAX_MODELS:
+        raise UsageError(f"a plot shows up to {MAX_MODELS} models, not {len(models)}; choose some")
+    looks = []
+    for number, model in enumerate(models):
+        name, (turn, colour) = short(model), divmod(number, len(MODEL_COLOURS))
+        shift = MODELS_APART * (number - (len(models) - 1) / 2) * min(1, 8 / len(models))
+        look = Look(name, MODEL_COLOURS[colour], MARKERS[turn], DASHES[turn], f"{name}, ", shift)
+        untreated = look._replace(label=f"{name}, no intervention", marker="+", dashes=":")
+        looks.append(
+            {
+                "int": look,
+                "obs": untreated._replace(range_label=f"{untreated.label}, "),
+                "failed": look._replace(label=f"baseline ({name} failed)", colour="0.4"),
+            }
+        )
+    return looks
+
+
+def _draw_predictions(axes: "Axes", cells: pl.DataFrame, times: NDArray[Any], look: Look) -> None:
+    from matplotlib.transforms import offset_copy
+
+    points, drawn = cells.filter(quantile=0.5), list[Any]()
+    is_line = len(points) >= MANY_POINTS
+    if len(points):
+        drawn += axes.plot(
+            times[points["step"].to_numpy()],
+            points["prediction"],
+            linestyle=look.dashes if is_line else "",
+            marker="" if is_line else look.marker,
+            color=look.colour,
+            markeredgewidth=2,
+            label=look.label,
+        )
+    levels = cells["quantile"].unique().sort()
+    if len(levels) > 1:
+        low, high = (cells.filter(quantile=levels[end]) for end in (0, -1))
+        band = low.join(high, on="step", maintain_order="left")
+        shade = (axes.fill_between if is_line else axes.vlines)(
+            times[band["step"].to_numpy()],
+            band["prediction"].to_numpy(),
+            band["prediction_right"].to_numpy(),
+            color=look.colour,
+            alpha=0.3,
+            linewidth=0 if is_line else 4,
+            label=f"{look.range_label}quantiles {levels[0]:g} to {levels[-1]:g}",
+        )
+        drawn.append(shade)
+    if look.shift and not is_line:
+        shifted = offset_copy(axes.transData, axes.get_figure(), x=look.shift, units="points")
+        for artist in drawn:
+            artist.set_transform(shifted)
 
 
 def _names(episode: Episode) -> list[str]:
@@ -193,70 +256,3 @@ def _title(episode: Episode, first: int) -> str:
         first and f"from step {first:,}",
     ]
     return " · ".join(str(part) for part in parts if part)
-
-
-def _predicted_cells(episode: Episode, predictions: Any, names: list[str]) -> pl.DataFrame:
-    """Rows of `regime`, `var`, `step`, `quantile` and `prediction`, in order of step.
-
-    A point prediction is the quantile 0.5. The regime is 'failed' where a baseline stood in.
-    """
-    steps, columns = to_numpy(episode.query_time_idx), to_numpy(episode.query_target).ravel()
-    if isinstance(predictions, Results):
-        rows = _from_results(episode, predictions)
-    elif isinstance(predictions, str | os.PathLike | dict) or hasattr(predictions, "columns"):
-        rows = episode_predictions(predictions, episode, names)
-    else:
-        try:
-            values = one_per_query(predictions, len(steps))
-        except ValueError as error:
-            raise _misfit(episode, error) from None
-        rows = pl.DataFrame({"query": np.arange(len(steps)), "prediction": values})
-    if not {"step", "var"} <= set(rows.columns):
-        if "query" not in rows and len(steps) > 1:
-            raise _misfit(episode, f"it has {len(steps)} queries, and they have no query column")
-        queries = rows["query"].to_numpy() if "query" in rows else np.zeros(len(rows), int)
-        _check_range(episode, "query", queries, len(steps))
-        rows = rows.with_columns(step=steps[queries], var=columns[queries])
-    _check_range(episode, "step", rows["step"].to_numpy(), episode.length)
-    _check_range(episode, "var", rows["var"].to_numpy(), episode.n_vars)
-    return rows.select(
-        "var",
-        "step",
-        "prediction",
-        regime="regime" if "regime" in rows else pl.lit("int"),
-        quantile=col("quantile").round(6) if "quantile" in rows else 0.5,
-    ).sort("step")
-
-
-def _from_results(episode: Episode, results: Results) -> pl.DataFrame:
-    own = results._queries.drop_nulls("query").filter(episode=episode.id)
-    truth, scored = to_numpy(episode.y_true).ravel(), own["y_true"].to_numpy()
-    if len(truth) != len(scored) or ((truth != scored) & np.isfinite(scored)).any():
-        raise UsageError(f"these results, on {results.run.suite}, did not score this episode")
-    failed = col("failed") if "failed" in own else pl.lit(False)
-    regime = pl.when(failed).then(pl.lit("failed")).otherwise(pl.lit("int"))
-    levels = {level: quantile_column(level) for level in results.run.levels} | {0.5: "prediction"}
-    parts = [
-        own.filter(~failed | (level == 0.5)).select(
-            "query", prediction=column, quantile=level, regime=regime
-        )
-        for level, column in levels.items()
-    ]
-    if "obs_prediction" in own:
-        forecast = own.filter(~col("obs_failed"))
-        parts.append(
-            forecast.select(
-                "query", prediction="obs_prediction", quantile=0.5, regime=pl.lit("obs")
-            )
-        )
-    return pl.concat(parts, how="vertical_relaxed")
-
-
-def _check_range(episode: Episode, key: str, numbers: Any, count: int) -> None:
-    outside = numbers[(numbers < 0) | (numbers >= count)]
-    if len(outside):
-        raise _misfit(episode, f"it has no {key} {outside[0]}")
-
-
-def _misfit(episode: Episode, cause: object) -> UsageError:
-    return UsageError(f"the predictions do not fit episode {episode.id}: {cause}")

@@ -40,6 +40,8 @@ def plot(
     Args:
         episode: What to draw: an Episode; a suite, its name or its path; or a frame from `compare`.
         predictions: For an episode: Results, a table that `score` takes, or a value for each query.
+            For several models, give a list of Results, tables or their files, or a dict from each
+            model's name to its predictions.
         variables: For an episode: up to 64 names or indices. By default all that are not hidden.
         history: For an episode: how many rows to show before the onset. By default 400, or as many
             as follow the onset if that is more.
@@ -56,7 +58,7 @@ def plot(
     Example:
         >>> suite = dotime.load_benchmark("demo")
         >>> results = [dotime.evaluate(name, suite) for name in ("Zero", "Mean")]
-        >>> len(dotime.plot(suite[7], results[1]).axes)
+        >>> len(dotime.plot(suite[7], results).axes)
         3
         >>> dotime.plot(suite).get_suptitle()
         'demo 1.0.0 · 200 episodes'
