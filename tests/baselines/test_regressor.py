@@ -31,8 +31,10 @@ def test_it_learns_the_effect_of_the_dose(demo):
 def test_it_trains_on_finite_numbers_for_the_queries_that_scoring_counts():
     suite = random_suite(0, n=80)[0]
     model = Regressor(Ridge(), lags=3).fit(suite)
-    estimator, scored = model.estimator, dotime.evaluate("Mean", suite).pooled["n"]
-    assert len(estimator.y) == scored
+    estimator, results = model.estimator, dotime.evaluate("Mean", suite)
+    scored = results.queries.drop_nulls("y_true").filter(self_query=False, no_history=False)
+    assert len(scored) == results.pooled["n"]
+    assert len(estimator.y) == len(scored) + len(scored.drop_nulls(["y_obs", "onset_step"]))
     assert estimator.X.dtype == np.float64
     assert np.isfinite(estimator.X).all()
     problems = list(random_suite(1, n=80)[0].problems())

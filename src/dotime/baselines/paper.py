@@ -184,8 +184,8 @@ class BackDoorOLS(_TreatmentRegression):
         if not applies:
             return None
         left_out = {treated, var}
-        # The named structures have their outcome last.
-        if problem.graph and var == problem.n_vars - 1:
+        # The outcome is the variable that acts on no other, wherever its column is.
+        if problem.graph and descendants(problem.graph["edges"], var) == {var}:
             left_out |= descendants(problem.graph["edges"], treated) | {*problem.graph["hidden"]}
         adjusted = [other for other in range(problem.n_vars) if other not in left_out]
         return _adjusted_mean(problem, history, treated, var, adjusted)

@@ -1,49 +1,42 @@
 """Any scikit-learn style regressor as a model."""
 
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
-from dotime.core.numbers import real_array, whole_number
+from dotime.baselines.design_matrix import Encoding, Features
+from dotime.core.numbers import real_array
 from dotime.core.ragged import Array
 from dotime.errors import UsageError
 from dotime.files import StrPath
-from dotime.inputs.batches import inputs_of
-from dotime.inputs.features import as_labels, feature_columns
+from dotime.inputs.batches import answers
+from dotime.inputs.features import checked_lags
 from dotime.inputs.overlap import Footprint, packed
-from dotime.inputs.problem import Problem
-from dotime.store.reader import CHUNK_CELLS
-from dotime.suite.benchmark_suite import reader_of
+from dotime.inputs.problem import Problem, problems_in
+from dotime.inputs.untreated import without_intervention
+from dotime.inputs.visibility import Shown
+from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 
-# A history that is nearly flat would give huge numbers.
-MAX_SCALED = 50
-# A flag for each value of an id would take memory for the square of the episodes.
-MAX_LABELS = 100
-# The keys, and what the other features are scaled by.
-NOT_PASSED_ON = {
-    *("episode", "query", "self_query"),
-    *("target_mean", "target_std", "treatment_mean", "treatment_std"),
-    *("target_name", "treatment_name"),
-}
-ROLES = ("target", "treatment")  # the two variables that a row of features describes
 DEFAULT_FOLDS = 5  # as in scikit-learn
 
 
 class Regressor:
-    """Train an estimator on `suite.features`, and use it as a model.
+    """Train an estimator on the features of `suite.features`, and use it as a model.
 
-    The estimator gets a NumPy array of finite numbers. Values are in units of each episode's own
-    history: less its mean, over its spread, and at most 50 from 0. Predictions are scaled back.
-    A flat history has no spread, so `fit` learns one for each variable. The estimator also gets
-    the dose times each correlation of target and treatment. A static attribute that is text
-    becomes a flag for each of its 100 commonest values.
+    The estimator gets a NumPy array of finite numbers. Each value is standardised by its episode's
+    history, to at most 50 from 0, and predictions are scaled back. A flat history has no spread,
+    so `fit` learns one for each variable. Times are in units of the episode's mean gap between
+    rows. A static attribute that is text becomes a flag for each of its 100 commonest values.
+
+    The features of all of an episode's treatments are added up, and include the dose times each
+    correlation of target and treatment. If all training episodes have the same variables, each pair
+    of a target and a treatment also gets its own doses, for the 100 commonest pairs.
 
     Each `fit` trains a fresh copy, and leaves your estimator as it is. Where that has a `cv`, as a
     search does, its folds divide units and not rows. Its own early stopping still holds out rows.
@@ -76,18 +69,18 @@ class Regressor:
         has_methods = hasattr(estimator, "fit") and hasattr(estimator, "predict")
         if isinstance(estimator, type) or not has_methods:
             raise UsageError(f"expected an object with fit(X, y) and predict(X), not {estimator!r}")
-        self.estimator, self.lags = estimator, whole_number("lags", lags, 1)
+        self.estimator, self.lags = estimator, checked_lags(lags)
         self.name = type(estimator).__name__
         self.trained_runs: frozenset[bytes] = frozenset()
         self._original = estimator
-        self._static: dict[str, Any] | None = None
-        self._flat_spreads: dict[str, _FlatSpreads] = {}  # for each of the ROLES
+        self._encoding: Encoding | None = None
 
     def fit(self, suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Self:
         """Fit the estimator on the queries that scoring counts.
 
         Those leave out self-queries, queries with no true value, diverged episodes, and queries
-        with no history unless all are so.
+        with no history unless all are so. Where an episode has both arms, the estimator also
+        learns each query's answer without the intervention.
 
         Args:
             suite: The training suite, its name or its path.
@@ -100,31 +93,13 @@ class Regressor:
             UsageError: The suite has no query to train on.
         """
         opened = as_suite(suite, cache_dir)
-        rows = opened.features(self.lags).with_columns(**_variable_names(opened.problems()))
-        rows = rows.drop_nulls("y_true").filter(self_query=False)
-        if rows.is_empty():
-            raise UsageError(f"{opened!r} has no query to train on; add some with with_queries")
-        with_history = rows.drop_nulls("target_mean")
-        if not with_history.is_empty():
-            rows = with_history
-        self._static = {
-            column.name: (column.mean() or 0.0) if column.dtype.is_numeric() else _commonest(column)
-            for column in rows
-            if column.name.startswith("static_")
-        }
-        columns = {column.name: column.to_numpy() for column in rows.drop("suite", "y_true")}
-        y_true = rows["y_true"].to_numpy()
-        self._flat_spreads = {
-            "target": _FlatSpreads(columns, "target", y_true - _mean(columns, "target")),
-            "treatment": _FlatSpreads(
-                columns, "treatment", columns["dose_mean"] - _no_dose(columns)
-            ),
-        }
-        matrix, mean, spread = self._scaled(columns)
-        target = _standard(y_true, mean, spread)
+        features, truths = _examples(opened, self.lags)
+        encoding = Encoding(features, truths)
+        matrix, target = encoding.matrix(features), encoding.scaled(features, truths)
         reader = reader_of(opened)
-        units = reader.index.arrow("unit").take(columns["episode"]).dictionary_encode().indices
-        self.estimator = _fitted(self._original, matrix, target, units.to_numpy())
+        units = reader.index.arrow("unit").take(features.queries["episode"]).dictionary_encode()
+        self.estimator = _fitted(self._original, matrix, target, units.indices.to_numpy())
+        self._encoding = encoding
         self.trained_runs = packed(Footprint(reader, opened.ids).marks())
         return self
 
@@ -158,89 +133,41 @@ class Regressor:
             raise UsageError("a Regressor predicts Problems; get them from suite.problems()")
         if not problems:
             return []
-        parts = (
-            self._scaled(feature_columns(inputs_of(group), self.lags) | _variable_names(group))
-            for group in _groups(problems)
-        )
-        matrix, mean, spread = map(np.concatenate, zip(*parts, strict=True))
-        scaled = real_array(self.estimator.predict(matrix)).ravel() if len(matrix) else mean
+        if self._encoding is None:
+            raise UsageError("this Regressor is not fitted; call fit(train) first")
+        features = Features.of(problems, self.lags)
+        matrix = self._encoding.matrix(features)
+        scaled = real_array(self.estimator.predict(matrix)).ravel() if len(matrix) else np.zeros(0)
         if len(scaled) != len(matrix):
             raise UsageError(f"{self.name} gave {len(scaled):,} numbers for {len(matrix):,} rows")
         ends = np.cumsum([len(problem.query_target) for problem in problems])
-        return np.split(mean + spread * scaled, ends[:-1])
-
-    def _scaled(self, columns: Mapping[str, Array]) -> tuple[Array, Array, Array]:
-        """The estimator's matrix, and the mean and spread of each query's variable."""
-        if self._static is None:
-            raise UsageError("this Regressor is not fitted; call fit(train) first")
-        lacking = sorted(self._static.keys() - columns.keys())
-        if lacking:
-            raise UsageError(f"this Regressor was fitted with {lacking[0]}, which is absent here")
-        scales = {role: (_mean(columns, role), self._spread(columns, role)) for role in ROLES}
-        correlations = [column for name, column in columns.items() if name.startswith("corr_")]
-        matrix = []
-        for name, column in columns.items():
-            variable, is_lag, _ = name.partition("_lag_")
-            if name in NOT_PASSED_ON or name.startswith("static_"):
-                continue
-            if name in ("dose", "dose_mean"):
-                _, spread = scales["treatment"]
-                dose = _standard(column, _no_dose(columns), spread)
-                # An effect is about dose times coupling, which a linear model could not form.
-                matrix += [dose, *(dose * correlation for correlation in correlations)]
-            elif is_lag and variable in scales:
-                matrix.append(_standard(column, *scales[variable]))
-            else:
-                matrix.append(column)
-        # In the order of training, since another suite may declare them in another.
-        for name, in_training in self._static.items():
-            matrix += _static_columns(name, columns[name], in_training)
-        numbers = np.nan_to_num(np.column_stack(matrix).astype(np.float64), posinf=0, neginf=0)
-        return numbers, *scales["target"]
-
-    def _spread(self, columns: Mapping[str, Array], role: str) -> Array:
-        spread = columns[f"{role}_std"].copy()
-        is_flat = ~(spread > 0)
-        spread[is_flat] = self._flat_spreads[role].of(columns[f"{role}_name"][is_flat])
-        return spread
+        return np.split(self._encoding.unscaled(features, scaled), ends[:-1])
 
 
-class _FlatSpreads:
-    """What stands in for the spread of a flat history, in the variable's own unit of measure.
+def _examples(suite: BenchmarkSuite, lags: int) -> tuple[Features, Array]:
+    """The features and the answer of each query to train on, in each arm that has an answer."""
+    parts, truths = [], []
+    for chunk in reader_of(suite).chunks(suite.ids):
+        rows, y_true = chunk.rows, answers(chunk)
+        problems = list(problems_in(Shown(chunk, limits=suite.source.limits), fill=False))
+        is_scored = ~np.isnan(y_true) & ~rows.self_queries.values
+        parts.append(Features.of(problems, lags).where(is_scored))
+        truths.append(y_true[is_scored])
 
-    It is how far the variable usually moved in training: after a flat history, or else after any.
-    """
-
-    def __init__(self, columns: Mapping[str, Array], role: str, moves: Array) -> None:
-        has_moved = abs(moves) > 0
-        sizes, names = abs(moves[has_moved]), columns[f"{role}_name"][has_moved]
-        is_flat = ~(columns[f"{role}_std"][has_moved] > 0)
-        self._by_name = _medians(names, sizes) | _medians(names[is_flat], sizes[is_flat])
-        self._of_others = float(np.median(sizes)) if len(sizes) else 1.0
-
-    def of(self, names: Array) -> list[float]:
-        return [self._by_name.get(name, self._of_others) for name in names]
-
-
-def _medians(names: Array, values: Array) -> dict[str, float]:
-    by_name = defaultdict(list)
-    for name, value in zip(names, values.tolist(), strict=True):
-        by_name[name].append(value)
-    return {name: float(np.median(own)) for name, own in by_name.items()}
-
-
-def _variable_names(problems: Iterable[Problem]) -> dict[str, Array]:
-    """For each query, the names of its target and of its first treatment, if it has one."""
-    targets, treatments = [], []
-    for problem in problems:
-        names, treated = problem.var_names, problem.intervention.targets
-        asked = problem.query_target.tolist()
-        targets += [names[var] for var in asked]
-        treatments += [names[treated[0]] if treated else ""] * len(asked)
-    return {
-        "target_name": np.array(targets, object),
-        "treatment_name": np.array(treatments, object),
-    }
+        # Without these examples, a prediction for no intervention would be an extrapolation.
+        y_obs = rows.y_obs.values
+        is_paired = is_scored & ~np.isnan(y_obs) & rows.y_obs.each(rows.onset_step >= 0)
+        if is_paired.any():
+            untreated = list(map(without_intervention, problems))
+            parts.append(Features.of(untreated, lags).where(is_paired))
+            truths.append(y_obs[is_paired])
+    if not any(map(len, parts)):
+        raise UsageError(f"{suite!r} has no query to train on; add some with with_queries")
+    features = Features.joined(parts)
+    has_history = ~np.isnan(features.queries["target_mean"])
+    if has_history.all() or not has_history.any():
+        return features, np.concatenate(truths)
+    return features.where(has_history), np.concatenate(truths)[has_history]
 
 
 def _fitted(original: Any, matrix: Array, target: Array, units: Array) -> Any:
@@ -297,45 +224,3 @@ class _UnitFolds:
             return
         for train, test in self._folds:
             yield np.flatnonzero(np.isin(units, train)), np.flatnonzero(np.isin(units, test))
-
-
-def _groups(problems: Sequence[Problem]) -> Iterator[Sequence[Problem]]:
-    """Consecutive Problems that are small even when padded to the largest among them."""
-    start = length = width = 0
-    for end, problem in enumerate(problems):
-        length, width = max(length, problem.length), max(width, problem.n_vars)
-        if end > start and (end + 1 - start) * length * width > CHUNK_CELLS:
-            yield problems[start:end]
-            start, length, width = end, problem.length, problem.n_vars
-    yield problems[start:]
-
-
-def _mean(columns: Mapping[str, Array], role: str) -> Array:
-    """Of the history, or 0 where there is none."""
-    mean: Array = np.nan_to_num(columns[f"{role}_mean"])
-    return mean
-
-
-def _no_dose(columns: Mapping[str, Array]) -> Array:
-    """The dose that would change nothing."""
-    return np.where(columns["soft"], 0, _mean(columns, "treatment"))
-
-
-def _standard(values: Array, mean: Array, spread: Array) -> Array:
-    scaled: Array = ((values - mean) / spread).clip(-MAX_SCALED, MAX_SCALED)
-    return scaled
-
-
-def _commonest(labels: Iterable[str | None]) -> list[str]:
-    counts = Counter(label for label in labels if label is not None)
-    return sorted(label for label, _ in counts.most_common(MAX_LABELS))
-
-
-def _static_columns(name: str, values: Array, in_training: Any) -> list[Array]:
-    """A flag for each label seen in training, or a number with its training mean where missing."""
-    if isinstance(in_training, list):
-        labels = as_labels(values)
-        return [labels == label for label in in_training]
-    if values.dtype == object:
-        raise UsageError(f"this Regressor was fitted with numbers in {name}, which has text here")
-    return [np.where(np.isnan(values), in_training, values)]

@@ -17,14 +17,18 @@ if TYPE_CHECKING:
 MAX_LAGS = 1000
 
 
+def checked_lags(lags: int) -> int:
+    lags = whole_number("lags", lags, 1)
+    if lags > MAX_LAGS:
+        raise UsageError(f"lags must be {MAX_LAGS:,} or fewer, not {lags:,}")
+    return lags
+
+
 def feature_table(chunks: Iterable[Shown], label: str, lags: int) -> "pl.DataFrame":
     """A suite's features, with the two columns that only its index knows."""
     import polars as pl  # which a worker that predicts does without
 
-    lags = whole_number("lags", lags, 1)
-    if lags > MAX_LAGS:
-        raise UsageError(f"lags must be {MAX_LAGS:,} or fewer, not {lags:,}")
-    parts = []
+    lags, parts = checked_lags(lags), []
     for shown in chunks:
         columns = feature_columns(shown.inputs(), lags)
         columns["self_query"] = shown.chunk.rows.self_queries.values

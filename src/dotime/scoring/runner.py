@@ -6,11 +6,11 @@ from itertools import chain, islice, repeat
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from dotime.core.intervention import InterventionSpec, InterventionType
 from dotime.core.numbers import with_tensors
 from dotime.core.ragged import Floats
 from dotime.errors import ModelError, first_few
 from dotime.inputs.problem import Problem, problems_in
+from dotime.inputs.untreated import without_intervention
 from dotime.inputs.visibility import Shown
 from dotime.scoring.adapters import Adapter
 from dotime.scoring.predictions import (
@@ -99,7 +99,7 @@ class Runner:
             for chunk in reader_of(self.suite).chunks(ids)
         )
         if arm == "obs":
-            problems = map(_untreated, problems)
+            problems = map(without_intervention, problems)
         if self.suite.format == "torch" and self.adapter.takes_tensors:
             problems = map(with_tensors, problems)
         return problems
@@ -153,12 +153,6 @@ class Runner:
             name = reader_of(self.suite)[ids[0]].name
             where = f"episode {ids[0]}" + (f" ({name})" if name else "")
         raise ModelError(f"the model failed on {where}: {cause}") from error
-
-
-def _untreated(problem: Problem) -> Problem:
-    """With no intervention. All else stays, so the history ends where it did."""
-    problem.intervention = InterventionSpec([], [], InterventionType.HARD, 0.0)
-    return problem
 
 
 def _padded_size(answers: list[Any], most_queries: int) -> int | None:
