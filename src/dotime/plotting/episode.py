@@ -38,6 +38,7 @@ ARM_NAMES = {"obs": "observational", "int": "intervened"}
 MODEL_COLOURS, MARKERS, DASHES = PALETTE[2:], "xsD^v", ("--", "-.", (0, (6, 1)), (0, (2, 4)), "-")
 MAX_MODELS = len(MODEL_COLOURS) * len(MARKERS)
 MODELS_APART = 4  # points between the marks of two models at one step, so that all can be seen
+POINTS_PER_INCH = 72
 
 
 class Look(NamedTuple):
@@ -179,7 +180,7 @@ def _looks(models: list[str | None]) -> list[dict[str, Look]]:
 
 
 def _draw_predictions(axes: "Axes", cells: pl.DataFrame, times: NDArray[Any], look: Look) -> None:
-    from matplotlib.transforms import offset_copy
+    from matplotlib.transforms import ScaledTranslation
 
     points, drawn = cells.filter(quantile=0.5), list[Any]()
     is_line = len(points) >= MANY_POINTS
@@ -208,9 +209,9 @@ def _draw_predictions(axes: "Axes", cells: pl.DataFrame, times: NDArray[Any], lo
         )
         drawn.append(shade)
     if look.shift and not is_line:
-        shifted = offset_copy(axes.transData, axes.get_figure(), x=look.shift, units="points")
+        shift = ScaledTranslation(look.shift / POINTS_PER_INCH, 0, axes.figure.dpi_scale_trans)
         for artist in drawn:
-            artist.set_transform(shifted)
+            artist.set_transform(axes.transData + shift)
 
 
 def _names(episode: Episode) -> list[str]:
