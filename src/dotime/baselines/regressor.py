@@ -16,8 +16,7 @@ from dotime.files import StrPath
 from dotime.inputs.batches import answers
 from dotime.inputs.features import checked_lags
 from dotime.inputs.overlap import Footprint, packed
-from dotime.inputs.problem import Problem, problems_in
-from dotime.inputs.untreated import without_intervention
+from dotime.inputs.problem import Problem, problems_in, without_intervention
 from dotime.inputs.visibility import Shown
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.suite.locate import SuiteLike

@@ -1,7 +1,7 @@
 """All that a model may see of one episode, and nothing else."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import pairwise, repeat
 from typing import TYPE_CHECKING, Any
@@ -188,6 +188,11 @@ def problems_in(shown: Shown, *, fill: bool = True) -> Iterator[Problem]:
         "first_step": shown.first_step.tolist(),
     }
     return map(Problem, *(columns[field.name] for field in fields(Problem)))
+
+
+def without_intervention(problem: Problem) -> Problem:
+    """The question of the untreated arm. All else stays, so the history ends where it did."""
+    return replace(problem, intervention=InterventionSpec([], [], InterventionType.HARD, 0.0))
 
 
 def _values(shown: Shown, fill: bool) -> Iterator[ArrayOrTensor]:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from dotime.core.numbers import with_tensors
 from dotime.core.ragged import Floats
 from dotime.errors import ModelError, first_few
-from dotime.inputs.problem import Problem, problems_in
-from dotime.inputs.untreated import without_intervention
+from dotime.inputs.problem import Problem, problems_in, without_intervention
 from dotime.inputs.visibility import Shown
 from dotime.scoring.adapters import Adapter
 from dotime.scoring.predictions import (
