@@ -98,7 +98,7 @@ def test_a_command_ends_though_a_library_swallows_interrupts_while_it_imports(tm
         import dotime
         from dotime.cli import main
 
-        def validate(_):
+        def validate(_, **options):
             with contextlib.suppress(KeyboardInterrupt):
                 import large
             for _ in range(1000):

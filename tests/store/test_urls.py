@@ -108,3 +108,35 @@ def test_an_option_survives_a_pickle_and_is_neither_shown_nor_stored(demo, tmp_p
     assert "open-sesame" not in repr([snapshot(tmp_path), suite.source, suite.query("FROM suites")])
     with pytest.raises(dotime.DownloadError, match=r"PermissionError: \*\*\* is not accepted"):
         dotime.open_suite(url, storage_options={"token": "hunter2"})
+
+
+@pytest.fixture(scope="module")
+def guarded(demo, tmp_path_factory):
+    url = f"guarded://{tmp_path_factory.mktemp('guarded')}/s"
+    demo[:30].save(url, **OPTIONS)
+    return url
+
+
+CALLS = {
+    "open_suite": dotime.open_suite,
+    "load_benchmark": dotime.load_benchmark,
+    "validate": lambda url, **given: dotime.validate(url, view="episodes", **given),
+    "without": lambda url, **given: dotime.load_benchmark("demo").without(url, **given),
+    "export": lambda url, **given: dotime.export(url, "tidy", views=["queries"], **given),
+    "database": lambda url, **given: dotime.export([url], "a.duckdb", to="duckdb", **given),
+    "score": lambda url, **given: dotime.score(
+        dotime.evaluate("Mean", url, **given).queries, url, **given
+    ),
+    "evaluate": lambda url, **given: dotime.evaluate("Mean", url, **given),
+    "build": lambda url, **given: dotime.build(make, 1, f"{url}-built", **given),
+    "convert": lambda url, **given: dotime.convert("bench", out=f"{url}-converted", **given),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_options_are_taken_wherever_a_url_is(guarded, benchmark_folder, monkeypatch, name):
+    monkeypatch.chdir(benchmark_folder.parent)
+    with pytest.raises(dotime.DownloadError, match="not accepted"):
+        CALLS[name](guarded)
+    assert CALLS[name](guarded, **OPTIONS) is not None

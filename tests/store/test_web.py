@@ -163,6 +163,19 @@ def test_the_sizes_that_a_manifest_lacks_are_asked_for_only_under_a_limit(tmp_pa
             dotime.open_suite(f"{site.url}/theirs", cache_dir=tmp_path / "limited")
 
 
+def test_the_hubs_offline_variable_stops_only_the_hub(local, site, monkeypatch):
+    dotime.open_suite(HUB_URL)[0]
+    site.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    suite = dotime.open_suite(HUB_URL)
+    assert suite[1] == local[1]
+    for job in (lambda: suite[20], lambda: dotime.open_suite(f"{HUB_URL}@v2")):
+        with pytest.raises(dotime.DownloadError, match="HF_HUB_OFFLINE forbids"):
+            job()
+    assert not site.requests
+    assert dotime.open_suite(f"{site.url}/prior")[20] == local[20]
+
+
 @pytest.mark.parametrize(
     ("options", "sent"),
     [(None, "Bearer mine"), ({"hf": {"token": "other"}}, "Bearer other"), ({"token": False}, None)],

@@ -131,9 +131,3 @@ class Remote(Place):
 
     @abstractmethod
     def _download(self, name: str, to: Path) -> None: ...
-
-
-def is_offline() -> bool:
-    from dotime.published.http import offline_variable  # `requests` is slow to import
-
-    return offline_variable(for_hub=False) is not None

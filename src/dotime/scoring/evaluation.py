@@ -12,6 +12,7 @@ from dotime.core.numbers import flag, whole_number
 from dotime.errors import UsageError, unknown
 from dotime.files import StrPath
 from dotime.inputs.overlap import Footprint, unpacked
+from dotime.places import StorageOptions
 from dotime.progress import progress
 from dotime.scoring.adapters import adapter_for, as_model
 from dotime.scoring.checkpoint import Checkpoint, confirm_answers
@@ -46,6 +47,7 @@ def evaluate(
     checkpoint: StrPath | None = None,
     seed: int = 0,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> Results:
     """Score a model that sees only each episode's `Problem`.
 
@@ -78,6 +80,7 @@ def evaluate(
         seed: Seeds the bootstrap, and the generators that a `fit` and `simulate` method holds
             or takes.
         cache_dir: The cache in which a name is looked up.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         The scores, with the predictions behind them.
@@ -102,14 +105,16 @@ def evaluate(
     check_arms(both_arms, observed_future)
     seed, batch_size = whole_number("seed", seed), whole_number("batch_size", batch_size, 1)
     workers = whole_number("workers", workers, 1)
-    model, opened = as_model(model), as_suite(suite, cache_dir)
+    model, opened = as_model(model), as_suite(suite, cache_dir, storage_options)
     name = str(
         name or getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
     )
     task = Task(opened, protocol, observed_future, factual)
     adapter = adapter_for(model, in_stages=task.is_relative and not observed_future)
     if not in_sample:
-        _refuse_training_data(model, name, opened, task, _as_suites(trained_on, cache_dir))
+        _refuse_training_data(
+            model, name, opened, task, _as_suites(trained_on, cache_dir, storage_options)
+        )
     runner = Runner(
         model,
         adapter,
@@ -187,11 +192,13 @@ def _identity(runner: Runner, task: Task) -> dict[str, Any]:
     }
 
 
-def _as_suites(given: Any, cache_dir: StrPath | None) -> list[BenchmarkSuite]:
+def _as_suites(
+    given: Any, cache_dir: StrPath | None, storage_options: StorageOptions
+) -> list[BenchmarkSuite]:
     if given is None:
         return []
     several = given if isinstance(given, list | tuple) else [given]
-    return [as_suite(suite, cache_dir) for suite in several]
+    return [as_suite(suite, cache_dir, storage_options) for suite in several]
 
 
 def _refuse_training_data(

@@ -12,6 +12,7 @@ from dotime.core.numbers import whole_number
 from dotime.core.ragged import Floats
 from dotime.files import StrPath
 from dotime.interfere import stages
+from dotime.places import StorageOptions
 from dotime.scoring.prediction_table import (
     CELL_KEYS,
     QUERY_KEYS,
@@ -45,6 +46,7 @@ def score(
     factual: bool = False,
     seed: int = 0,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> Results:
     """Score predictions that were made elsewhere. The results are marked as self-reported.
 
@@ -66,6 +68,7 @@ def score(
             a forecast that says nothing about effects.
         seed: Seeds the bootstrap.
         cache_dir: The cache in which a name is looked up.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         The scores that `evaluate` gives a model with these predictions.
@@ -83,7 +86,7 @@ def score(
         0.0
     """
     check_arms(both_arms, observed_future)
-    opened, seed = as_suite(suite, cache_dir), whole_number("seed", seed)
+    opened, seed = as_suite(suite, cache_dir, storage_options), whole_number("seed", seed)
     saved = saved_results(predictions)
     if saved is not None:
         options = {"observed_future": observed_future, "both_arms": both_arms, "factual": factual}

@@ -29,7 +29,6 @@ from dotime.format.manifest import (
     parse_manifest,
 )
 from dotime.places import Place
-from dotime.places.remote import is_offline
 from dotime.published import errata
 from dotime.published.generators import origin_of
 from dotime.published.registry import Release, SuiteMetadata, release_claimed, version_history
@@ -218,7 +217,7 @@ def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) ->
 def manifest_at(folder: Place, root: Path) -> Manifest:
     """Read a suite's manifest. The cache keeps a copy of a remote one, for use offline."""
     known = _kept_manifest(folder, root)
-    if known and is_offline():
+    if known and folder.offline_variable:
         return known
     manifest = folder.read_manifest()
     if folder.is_remote and manifest != known:

@@ -10,7 +10,7 @@ from dotime.errors import UsageError, unknown
 from dotime.files import StrPath, new_files, require_utf8
 from dotime.importers.exported_limits import footer_of
 from dotime.interfere.episodes import write_files
-from dotime.places import place_of
+from dotime.places import StorageOptions, place_of
 from dotime.store.cache import cache_root
 from dotime.suite.hub import write_upload
 from dotime.suite.locate import SuiteLike, Suites, sources_of
@@ -32,6 +32,7 @@ def export(
     url: str | None = None,
     overwrite: bool = False,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> Path:
     """Write a suite for other programs: as Parquet, as a DuckDB file, as JSON or for a hub.
 
@@ -48,6 +49,7 @@ def export(
         overwrite: Replace files of the same names, or for "hub" an earlier export. Old and new
             files are never left mixed.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         The folder, or the DuckDB file.
@@ -70,7 +72,9 @@ def export(
     if url is not None and to != "hub":
         raise UsageError('url goes in the Croissant file, which only an export to "hub" has')
     if to == "duckdb":
-        _export_database(suite, folder, listed(views) or VIEWS, cache_dir, overwrite=overwrite)
+        _export_database(
+            suite, folder, listed(views) or VIEWS, cache_dir, storage_options, overwrite=overwrite
+        )
         return folder
     if not isinstance(suite, str | os.PathLike) and not hasattr(suite, "source"):
         raise UsageError(f'an export to "{to}" takes one suite, not {type(suite).__name__}')
@@ -78,7 +82,9 @@ def export(
     if to == "hub":
         if views:
             raise UsageError('an export to "hub" holds the suite itself, so it takes no views')
-        write_upload(as_suite(suite, cache_dir), folder, url=url, overwrite=overwrite)
+        write_upload(
+            as_suite(suite, cache_dir, storage_options), folder, url=url, overwrite=overwrite
+        )
         return folder
 
     views = listed(views) or VIEWS
@@ -89,7 +95,7 @@ def export(
 
     if to == "parquet":
         protect({f"{view}.parquet" for view in views})
-    opened = as_suite(suite, cache_dir)
+    opened = as_suite(suite, cache_dir, storage_options)
     if to == "interfere" and opened.source.limits != NO_LIMITS:
         raise UsageError(
             "Interfere's files cannot record the limits of with_inputs. Export the suite in "
@@ -106,11 +112,18 @@ def export(
 
 
 def _export_database(
-    suites: Suites, file: Path, views: Sequence[str], cache_dir: StrPath | None, *, overwrite: bool
+    suites: Suites,
+    file: Path,
+    views: Sequence[str],
+    cache_dir: StrPath | None,
+    storage_options: StorageOptions,
+    *,
+    overwrite: bool,
 ) -> None:
     is_one = isinstance(suites, str | os.PathLike) or hasattr(suites, "source")
     # One suite is opened as for the other formats, which downloads it if need be.
-    sources = sources_of(as_suite(suites, cache_dir) if is_one else suites, cache_root(cache_dir))  # type: ignore[arg-type]
+    opened = as_suite(suites, cache_dir, storage_options) if is_one else suites  # type: ignore[arg-type]
+    sources = sources_of(opened, cache_root(cache_dir), storage_options)
     refuse_overwrite([("--out", file)], suites=[str(one.stored.folder) for one in sources])
     if file.exists() and not overwrite:
         raise UsageError(f"{file} exists; use --overwrite (overwrite=True)")
