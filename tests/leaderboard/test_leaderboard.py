@@ -68,7 +68,7 @@ def test_a_perfect_model_is_clipped_and_marked_as_self_reported(suites):
     assert (pair["self_reported"], pair["versus_self_reported"]) == (True, False)
     with pytest.raises(dotime.UsageError, match="dir_acc_level is not"):
         dotime.compare(runs, metric="dir_acc_level")
-    with pytest.raises(dotime.UsageError, match="on demo: unknown metric"):
+    with pytest.raises(dotime.UsageError, match="on demo: oracle has no relative_rmse"):
         dotime.compare(runs, metric="relative_rmse")
 
 

@@ -151,7 +151,7 @@ def test_a_method_goes_through_the_three_stages(benchmark_folder):
             assert found[f"{stage}_rmse_endogenous"] == pytest.approx(rmse(errors[:, 2]))
         ratios.append(rmse(errors[:, 2]) / rmse(errors[:, 2] - 0.5))
     assert results.pooled["response_relative_rmse"] == pytest.approx(np.exp(np.log(ratios).mean()))
-    assert results.pooled["response_win_rate"] == np.mean(np.array(ratios) < 1)
+    assert results.pooled["response_beats_hold"] == np.mean(np.array(ratios) < 1)
     assert math.isnan(results.pooled["response_rmse"])
     assert (
         results.by("name")["response_rmse"].to_list() == results.episodes["response_rmse"].to_list()
@@ -166,12 +166,16 @@ def test_a_failed_stage_scores_as_holding_the_last_row(benchmark_folder):
     with pytest.raises(dotime.ModelError, match=r"episode 0 \(High/A\): .* in the forecast stage"):
         dotime.evaluate(Drift(math.inf), benchmark_folder)
     pooled = dotime.evaluate(Drift(math.inf), benchmark_folder, on_error="record").pooled
-    assert (pooled["n_failed"], pooled["response_relative_rmse"], pooled["response_win_rate"]) == (
+    assert (
+        pooled["n_failed"],
+        pooled["response_relative_rmse"],
+        pooled["response_beats_hold"],
+    ) == (
         4,
         1,
         0,
     )
-    assert (pooled["relative_rmse"], pooled["win_rate"]) == (1, 0)
+    assert (pooled["relative_rmse"], pooled["beats_hold"]) == (1, 0)
 
 
 def test_cells_with_no_true_value_are_left_out_and_counted(tmp_path):

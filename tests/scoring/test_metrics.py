@@ -47,7 +47,7 @@ def test_quantiles_from_a_model_and_from_a_table(demo, tmp_path):
     table = pl.concat(
         results.queries.select("episode", prediction=f"quantile_{q}", quantile=q) for q in errors
     )
-    assert_frame_equal(dotime.score(table.reverse(), demo).queries, results.queries)
+    assert_frame_equal(dotime.score(table.reverse(), demo, name="band").queries, results.queries)
     for change, message in (
         (table[1:], r"no prediction at quantile 0.1 for .* = \(0, 0\)"),
         (table.with_columns(-col("prediction")), "quantiles cross"),
@@ -181,7 +181,7 @@ def test_only_honest_intervals_are_printed(demo):
     results = dotime.evaluate(band, demo, both_arms=True)
     lines = {line.split()[0]: line for line in repr(results).splitlines()[1:]}
     without = [name for name in results.headline if "[" not in lines[name]]
-    assert without == ["rmse", "mae", "r2", "dir_acc_effect_of_mean", "effect_rmse"]
+    assert without == ["rmse", "mae", "r2", "effect_rmse"]
     assert results.pooled["rmse_ci_low"] < results.pooled["rmse"] < results.pooled["rmse_ci_high"]
 
 
@@ -202,16 +202,12 @@ def test_the_variables_that_were_scored_and_the_inputs_are_printed(tmp_path):
 
 
 def test_a_metric_that_is_listed_is_printed_broken_down_and_ranked(demo, monkeypatch):
-    class Overshoot(metrics.Metric):
-        label = "overshoot"
+    overshoot = metrics.Metric("overshoot", metrics.INTERVENED.error.clip(0))
 
-        def losses(self, rows):
-            return self.arm.errors(rows).clip(min=0)
+    def listed(*arguments):
+        return [*metrics.metrics_for(*arguments), overshoot]
 
-    def listed(*arguments, **options):
-        return [*metrics.metrics_for(*arguments, **options), Overshoot()]
-
-    monkeypatch.setattr("dotime.scoring.sums.metrics_for", listed)
+    monkeypatch.setattr("dotime.scoring.results.metrics_for", listed)
     low, high = (dotime.evaluate(lambda _, v=v: v, demo, name=str(v)) for v in (-1e6, 0))
     expected = (-high.queries["y_true"]).clip(0).mean()
     assert f"overshoot{expected:>24.4g}  [" in repr(high)

@@ -38,7 +38,8 @@ def test_files_score_like_frames(demo, results, table, tmp_path):
     text = table.drop("query").rename(str.upper).write_csv(separator=";", decimal_comma=True)
     (tmp_path / "p.csv").write_text(f"\ufeffMy model;\n{text};\n\n")
     for name in ("p.parquet", "p.csv"):
-        assert_frame_equal(dotime.score(tmp_path / name, demo[:8]).queries, results.queries)
+        again = dotime.score(tmp_path / name, demo[:8], name="Mean")
+        assert_frame_equal(again.queries, results.queries)
 
 
 @pytest.mark.parametrize(

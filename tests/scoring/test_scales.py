@@ -276,7 +276,7 @@ def test_results_that_scored_an_episode_with_no_history_are_told_the_remedy(metr
     every = dotime.evaluate("AR1", suite, protocol="published")
     settings = every.settings | {"protocol": "default"}
     run = replace(every.run, settings=settings, default_metric="scaled_mae", scale=1)
-    old = replace(every, run=run, _queries=every._queries.drop("no_history"))
+    old = replace(every, run=run, _queries=every._queries.with_columns(no_history=False))
     new = dotime.evaluate("Mean", suite)
     with pytest.raises(dotime.UsageError, match=r"dotime\.score\(results, suite\)"):
         dotime.compare(old, new, metric=metric)

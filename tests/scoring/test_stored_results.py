@@ -18,7 +18,9 @@ INTERFERE = STORED / "interfere-format-1"
 @pytest.mark.parametrize("kind", ["method", "problem"])
 def test_interfere_results_in_format_1_keep_their_numbers(kind, tmp_path):
     expected = json.loads((INTERFERE / "pooled.json").read_text())[kind]
-    expected = {name: value for name, value in expected.items() if "_ci_" not in name}
+    expected = {
+        k.replace("win_rate", "beats_hold"): v for k, v in expected.items() if "_ci_" not in k
+    }
     dotime.Results.load(INTERFERE / f"{kind}.parquet").save(tmp_path / "again.parquet")
     for path in (INTERFERE / f"{kind}.parquet", tmp_path / "again.parquet"):
         pooled = dotime.Results.load(path).pooled
@@ -54,7 +56,7 @@ def test_old_results_compare_on_files_that_were_converted_again(tmp_path):
 def test_results_with_no_scaled_error_compare_on_what_both_have():
     pair = STORED / "results-format-1.parquet", dotime.evaluate("Zero", STORED / "suite-format-1")
     assert dotime.compare(pair).columns[2] == dotime.compare(pair[::-1]).columns[2] == "rmse"
-    with pytest.raises(dotime.UsageError, match="unknown metric 'scaled_mae'"):
+    with pytest.raises(dotime.UsageError, match="has no scaled_mae: an earlier release"):
         dotime.compare(pair, metric="scaled_mae")
 
 

@@ -19,8 +19,14 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 
 @click.command()
 @click.argument("results", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--metric", help="Default: each suite's default metric.")
-@click.option("--by", multiple=True, metavar="COLUMN", help="Rank each value apart. Repeatable.")
+@click.option(
+    "--metric",
+    multiple=True,
+    help="Repeatable: the first ranks, and the others are columns. Default: each suite's own.",
+)
+@click.option(
+    "--by", multiple=True, metavar="COLUMN", help="Or SQL. Rank each value apart. Repeatable."
+)
 @click.option("--pairwise", is_flag=True, help="A row for each pair of models.")
 @click.option(
     "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the bootstrap."
@@ -33,11 +39,13 @@ def compare(results: tuple[Path, ...], format: str, output: Path | None, **optio
     Examples:
       dotime compare mean.parquet mine.parquet
       dotime compare runs --by structure --output table.tex
+      dotime compare runs --metric effect_skill --metric scaled_mae --by "dose > 0 AS raised"
     """
     from dotime.leaderboard.entries import results_files
 
     files = tuple(dict.fromkeys(file for path in results for file in results_files(path)))
     check_outputs({"output": output, "results": files})
+    options["metric"] = options["metric"] or None
     emit_board(dotime.compare(files, **options), format, output)
 
 

@@ -4,16 +4,13 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import combinations
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from dotime.errors import NotFoundError, UsageError, unknown
+from dotime.errors import NotFoundError, UsageError
 from dotime.files import StrPath
-from dotime.leaderboard.same_data import difference_in_data, has_same_scales
-from dotime.scoring.metrics import Metric
+from dotime.leaderboard.same_data import difference_in_data
 from dotime.scoring.results import Results
-from dotime.scoring.results_file import SCORE_AGAIN
 
 Given: TypeAlias = "Results | StrPath | Iterable[Given] | Mapping[str, Given]"
 RESULTS_SUFFIXES = (".parquet", ".pq")
@@ -26,7 +23,6 @@ class SuiteEntries:
     """The results on one suite, or on one selection of it."""
 
     label: str
-    metric: Metric
     runs: list[Results]  # one for each model and seed
 
     @property
@@ -80,7 +76,7 @@ def inputs_shown(observed_future: Any, history: Any, without_graph: Any) -> dict
     return shown
 
 
-def by_suite(runs: list[Results], metric: str | None, taken: Iterable[str]) -> list[SuiteEntries]:
+def by_suite(runs: list[Results], taken: Iterable[str]) -> list[SuiteEntries]:
     """Check that every model is on every suite. No suite gets a `taken` name as its label."""
     if len(runs) < 2:
         raise UsageError("compare needs two results or more")
@@ -92,9 +88,7 @@ def by_suite(runs: list[Results], metric: str | None, taken: Iterable[str]) -> l
     suites = []
     for label, group in zip(labels, groups, strict=True):
         _check_entries(label, group, models)
-        chosen = _ranking_metric(label, group, metric, among_several=len(groups) > 1)
-        suites.append(SuiteEntries(label, chosen, group))
-    _check_scales(suites)
+        suites.append(SuiteEntries(label, group))
     return suites
 
 
@@ -130,7 +124,7 @@ def _joined_across_names(groups: list[list[Results]]) -> list[list[Results]]:
         return (
             {run.model for run in one} != {run.model for run in two}
             and _has_same_settings(one[0], two[0])
-            and one[0]._tables.asked == two[0]._tables.asked
+            and one[0]._asked_cells == two[0]._asked_cells
             and not difference_in_data(one[0], two[0])
         )
 
@@ -149,7 +143,7 @@ def _is_same_suite(first: Results, other: Results) -> bool:
     one, two = first.run, other.run
     if one.fingerprint != two.fingerprint and one.suite != two.suite:
         return False
-    episodes = first._tables.episodes["episode"], other._tables.episodes["episode"]
+    episodes = first._episodes["episode"], other._episodes["episode"]
     if difference := difference_in_data(first, other):
         cause = (
             f"data in {one.suite}, such as {difference}; "
@@ -175,7 +169,7 @@ def _has_same_settings(first: Results, other: Results) -> bool:
 def _is_same_request(first: Results, other: Results) -> bool:
     """Whether the same queries were asked for, in whatever order of selecting and asking."""
     one, two = ((own.fingerprint, own.run.queries, own.run.selection) for own in (first, other))
-    return one == two or first._tables.asked == other._tables.asked
+    return one == two or first._asked_cells == other._asked_cells
 
 
 def _named_by_inputs(groups: list[list[Results]]) -> list[list[Results]]:
@@ -218,9 +212,9 @@ def _labels(examples: list[Results], taken: set[str]) -> list[str]:
     """For each suite, the shortest description that fits no other."""
     choices = []
     for results in examples:
-        suite, episodes = results.run.suite, results._tables.episodes
+        suite, episodes = results.run.suite, results._episodes
         name = suite.rpartition("@")[0]
-        kinds = [episodes[key].unique() for key in ("variant", "structure") if key in episodes]
+        kinds = [episodes[key].unique() for key in ("variant", "structure")]
         parts = [f"{name} ({kind[0]})" for kind in kinds if len(kind) == 1 and kind[0]]
         size = f"{suite} ({len(episodes)} episodes"
         choices.append([name, suite, *parts, f"{size})", f"{size} from {episodes['episode'][0]})"])
@@ -246,57 +240,3 @@ def _check_entries(label: str, runs: list[Results], models: Iterable[str]) -> No
             f"{count} results on {label} are called {model} and have seed {seed}; give "
             "each model its own name, or each run of one model its own seed"
         )
-
-
-def _ranking_metric(
-    label: str, runs: list[Results], asked: str | None, *, among_several: bool
-) -> Metric:
-    first, *others = (run._tables.metrics for run in runs)
-    shared = [name for name in first if first[name].sign and all(name in own for own in others)]
-    defaults = {run.default_metric for run in runs}
-    if not asked and {"scaled_mae", "scaled_rmse"} <= defaults:
-        raise _earlier_scale(next(run for run in runs if run.default_metric == "scaled_mae"))
-    if not asked and len(defaults) > 1 and among_several:
-        old = next(run for run in runs if run.run.scale is None)
-        raise UsageError(
-            f"{old.model} on {label} was saved by an earlier release, and lacks the default "
-            "metric that skill uses; score it again, or choose the metric rmse or mae"
-        )
-    name = asked or (defaults.pop() if len(defaults) == 1 else "rmse")
-    if name not in shared:
-        raise NotFoundError(f"on {label}: {unknown('metric', name, shared)}")
-    for one, other in combinations(runs, 2):
-        if name.endswith("relative_rmse") and one.run.baseline != other.run.baseline:
-            cause = f"baselines ({one.run.baseline}; {other.run.baseline})"
-        elif name.endswith("pinball") and one.run.levels != other.run.levels:
-            cause = f"quantile levels ({list(one.run.levels)}; {list(other.run.levels)})"
-        else:
-            continue
-        remedy = "score again, or choose another metric"
-        raise incomparable(one, other, f"{cause} for {name}; {remedy}")
-    metric = first[name]
-    if among_several and (metric.sign < 0 or metric.stage):
-        raise UsageError(
-            f"skill is a ratio to an error of Mean, which {name} is not; "
-            "compare one suite at a time, or choose another metric"
-        )
-    if among_several and all(run.run.scale is None for run in runs):
-        raise UsageError(
-            f"skill needs Mean's error on {label}, which results of an earlier release do "
-            "not hold; add any model scored there by this one, or compare one suite at a time"
-        )
-    return metric
-
-
-def _check_scales(suites: list[SuiteEntries]) -> None:
-    for suite in suites:
-        for run in suite.runs:
-            if suite.metric.is_scaled and not has_same_scales(run, suite.newest):
-                raise _earlier_scale(run)
-
-
-def _earlier_scale(old: Results) -> UsageError:
-    return UsageError(
-        f"cannot compare: {old.model} on {old.run.suite} was saved by an earlier release, "
-        f"which scaled errors differently; {SCORE_AGAIN}"
-    )

@@ -5,6 +5,7 @@ from the names of the columns that remain. Plots read it through the same functi
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -16,11 +17,11 @@ from dotime.errors import UsageError, unknown
 from dotime.forks import require_polars
 from dotime.leaderboard.entries import inputs_shown
 from dotime.leaderboard.markup import FOOTNOTE_LETTERS, Cell, Note, TextColumn, latex, markdown
-from dotime.leaderboard.ranking import COLUMNS, MARK_COLUMNS
+from dotime.leaderboard.ranking import COLUMNS, EFFECT_SCORES, MARK_COLUMNS
 from dotime.leaderboard.standings import ties
 from dotime.scoring.bootstrap import MIN_UNITS
 from dotime.scoring.events import MIN_EVENTS
-from dotime.scoring.metrics import RELATIVE_LIMITS, metric_kind
+from dotime.scoring.metrics import RELATIVE_LIMITS, known_metric
 
 MAX_ROWS = 10_000
 MAX_DECIMALS = 6
@@ -132,7 +133,9 @@ def keys_of(table: pl.DataFrame) -> list[str]:
     if "model" not in table:
         return []
     first = min(table.columns.index(name) for name in ("rank", "model") if name in table)
-    return [name for name in table.columns[:first] if name not in COLUMNS and not sign_of(name)]
+    return [
+        name for name in table.columns[:first] if name not in COLUMNS and not _is_our_score(name)
+    ]
 
 
 def values_of(table: pl.DataFrame, name: str) -> pl.Series:
@@ -155,15 +158,29 @@ def score_name(table: pl.DataFrame) -> str:
     """What a leaderboard ranks by, or "" if it does not say."""
     if "versus" in table:
         return str(table["metric"][0]) if "metric" in table and len(table) else ""
-    return next(filter(sign_of, table.columns), "")
+    if "ci_low" in table.columns[1:]:
+        before = table.columns[table.columns.index("ci_low") - 1]
+        if table.schema[before].is_float():
+            return before
+    return next(filter(_is_our_score, table.columns), "")
 
 
-def sign_of(name: str) -> int:
-    """1 if lower is better, -1 if higher is, and 0 if nothing is ranked by that name."""
-    if name == "skill":
-        return -1
-    kind = metric_kind(name)
-    return kind.sign if kind else 0
+def other_scores(table: pl.DataFrame) -> list[str]:
+    """The metrics that a leaderboard shows beside the one that it ranks by."""
+    ranking = score_name(table)
+    return [name for name in _intervals(table) if name != ranking and "difference" not in name]
+
+
+def sign_of(score: str) -> int:
+    """1 if lower is better, as for a user's own loss; -1 if higher is; and 0 if neither."""
+    metric = known_metric(score)
+    if metric:
+        return metric.sign
+    return -1 if score == "skill" or score.endswith("_skill") else 1
+
+
+def _is_our_score(name: str) -> bool:
+    return (name == "skill" or known_metric(name) is not None) and sign_of(name) != 0
 
 
 def interval_notes(table: pl.DataFrame) -> list[str]:
@@ -171,7 +188,8 @@ def interval_notes(table: pl.DataFrame) -> list[str]:
     notes = []
     for name, (low, _) in _intervals(table).items():
         values, lows = values_of(table, name), values_of(table, low)
-        is_raw = _is_raw(table, score_name(table) if name == "difference" else name)
+        score = score_name(table) if name == "difference" else name.removesuffix("_difference")
+        is_raw = _is_raw(table, score)
         if is_raw and lows.count():
             notes.append("A raw error's interval is too narrow where a few units carry the error.")
         elif is_raw and "model" in table:
@@ -179,15 +197,33 @@ def interval_notes(table: pl.DataFrame) -> list[str]:
         elif "n_units" in table and (is_missing := lows.is_null() & values.is_finite()).any():
             has_enough_units = (table["n_units"].filter(is_missing) >= MIN_UNITS).any()
             events = f", or a sparse outcome has under {MIN_EVENTS} events" * has_enough_units
-            notes.append(f"No interval where a suite has under {MIN_UNITS} units{events}.")
+            which = " with an effect" * (score in EFFECT_SCORES)
+            notes.append(f"No interval where a suite has under {MIN_UNITS} units{which}{events}.")
     return list(dict.fromkeys(notes))
 
 
+def suite_notes(table: pl.DataFrame) -> list[str]:
+    """Which suites a score of effects is the mean of, where that is the same in every row."""
+    return [
+        f"{score} is the mean over {table[name][0]}."
+        for score, name in _constant_suite_columns(table).items()
+    ]
+
+
+def _constant_suite_columns(table: pl.DataFrame) -> dict[str, str]:
+    names = {score: f"{score}_suites" for score in EFFECT_SCORES if f"{score}_suites" in table}
+    return {
+        score: name
+        for score, name in names.items()
+        if table[name].n_unique() == 1 and table[name].count()
+    }
+
+
 def _is_raw(table: pl.DataFrame, score: str) -> bool:
-    names = [score]
+    names = [score.removesuffix("_skill")]
     if score == "skill" and "metric" in table and len(table):
         names = [part.partition(" ")[0] for part in str(table["metric"][0]).split("; ")]
-    return any(kind.is_raw for kind in map(metric_kind, names) if kind)
+    return any(kind.is_raw for kind in map(known_metric, names) if kind)
 
 
 def _columns(table: pl.DataFrame) -> dict[str, TextColumn]:
@@ -216,10 +252,18 @@ def _columns(table: pl.DataFrame) -> dict[str, TextColumn]:
 
 
 def _suites_of(table: pl.DataFrame) -> list[str]:
-    """The columns of a leaderboard that hold each suite's error."""
-    if "skill" not in table:
+    """The columns of a leaderboard that hold each suite's metric."""
+    if "versus" in table or not _is_over_suites(table):
         return []
-    return [name for name in table.columns if name not in (*COLUMNS, *keys_of(table))]
+    ends = [name for pair in _intervals(table).values() for name in pair]
+    taken = (*COLUMNS, *EFFECT_SCORES, *keys_of(table), *other_scores(table), *ends)
+    return [name for name in table.columns if name not in taken]
+
+
+def _is_over_suites(table: pl.DataFrame) -> bool:
+    return (
+        "skill" in table or score_name(table) == "skill" or f"{score_name(table)}_suites" in table
+    )
 
 
 def _title(name: str) -> str:
@@ -228,7 +272,8 @@ def _title(name: str) -> str:
         return TITLES[name]
     if name.startswith("obs_") and name[4:] in TITLES:
         return "Observational " + TITLES[name[4:]].lower()
-    if name not in (*COLUMNS, "structure", "horizon", "variant") and not metric_kind(name):
+    metric = known_metric(name) or known_metric(re.sub("_(skill|difference)$", "", name))
+    if name not in (*COLUMNS, "structure", "horizon", "variant") and not metric:
         return name
     title = " ".join(WORDS.get(word, word) for word in name.split("_"))
     return title[0].upper() + title[1:]
@@ -240,7 +285,7 @@ def _move_constants_to_notes(table: pl.DataFrame, columns: dict[str, TextColumn]
         if name in table and all(value == usual for value in table[name]):
             del columns[name]
     counts = set(table["n_units"]) if table.schema.get("n_units") == pl.Int64 else set()
-    is_over_suites = score_name(table) == "skill"
+    is_over_suites = _is_over_suites(table)
     if len(counts) == 1 and None not in counts:
         place = "the smallest suite" if is_over_suites else "each row"
         sentences.append(f"Units in {place}: {counts.pop():,}.")
@@ -251,6 +296,11 @@ def _move_constants_to_notes(table: pl.DataFrame, columns: dict[str, TextColumn]
         subject = "Each suite's metric" if "skill" in table else "Metric"
         sentences.append(f"{subject}: {table['metric'][0]}.")
         del columns["metric"]
+    sentences += suite_notes(table)
+    for name in _constant_suite_columns(table).values():
+        del columns[name]
+    if other_scores(table) and "difference" in table and "versus" not in table:
+        sentences.append(f"The rank and the difference are by {score_name(table)}.")
     if "rank" in table and "n_failed" in table and table["rank"].has_nulls():
         sentences.append("No rank: failed on over a tenth of a suite's episodes, or has no score.")
     return [Note(sentence) for sentence in sentences]
@@ -291,11 +341,13 @@ def _letter(number: int) -> str:
 
 
 def _mark_the_best(table: pl.DataFrame, columns: dict[str, TextColumn]) -> None:
-    """Of the ranked models, in the score and on each suite, in each part of a breakdown."""
+    """Of the ranked models, in each score and on each suite, in each part of a breakdown."""
     name = score_name(table)
     if "versus" in table or name not in columns:
         return
-    signs = {name: sign_of(name)} | {suite: 1 for suite in _suites_of(table) if suite in columns}
+    signs = {score: sign_of(score) for score in (name, *other_scores(table)) if sign_of(score)}
+    of_suites = 1 if name == "skill" else sign_of(name)
+    signs |= {suite: of_suites for suite in _suites_of(table) if suite in columns}
     is_ranked = table["rank"].is_not_null() if "rank" in table else [True] * len(table)
     for rows in rows_by(table, keys_of(table)):
         ranked = [row for row in rows if is_ranked[row]]
@@ -335,7 +387,7 @@ def _numbers(values: pl.Series, *ends: pl.Series) -> list[Cell]:
 
     cells = [Cell(text(value)) for value in values]
     for row, (low, high) in enumerate(zip(*ends, strict=True)):
-        is_from_itself = low == high == 0  # as the best model's difference is
+        is_from_itself = low == high == 0  # as for the best model's difference, or a blind model
         if low is not None and not math.isnan(low) and not is_from_itself:
             cells[row] = replace(cells[row], interval=f"[{text(low, True)}, {text(high, True)}]")
     return cells

@@ -11,21 +11,25 @@ import polars as pl
 from dotime.core.numbers import whole_number
 from dotime.errors import UsageError
 from dotime.forks import require_polars
+from dotime.leaderboard.clusters import common_clusters
 from dotime.leaderboard.entries import Given, SuiteEntries, by_suite, loaded
+from dotime.leaderboard.metric_choice import BoardMetric, board_metrics
+from dotime.leaderboard.pairing import PairedSuite, common_cells, paired
 from dotime.leaderboard.standings import (
     Pair,
     PaperResampling,
     Resampling,
     Score,
-    SuiteStandings,
     has_enough_units,
+    mean_score,
     metric_score,
     skill_score,
     ties,
 )
-from dotime.leaderboard.sums import sums_by_unit
 from dotime.scoring.bootstrap import NO_INTERVAL, Interval
-from dotime.scoring.sums import Key
+from dotime.scoring.breakdown import Key
+from dotime.scoring.columns import gathered
+from dotime.scoring.custom_metrics import MetricLike, asked_metrics
 
 # What a reader must know of a model before comparing it. Tables and plots show these as marks.
 MARK_COLUMNS = {
@@ -37,6 +41,8 @@ MARK_COLUMNS = {
     "same_as": pl.String,
     "clipped": pl.Boolean,
 }
+# Over several suites these are means, and a column `<score>_suites` says of which suites.
+EFFECT_SCORES = ("effect_skill", "effect_sign")
 # The types of all the columns but the metric's and the suites', since a column may be all null.
 COLUMNS = {
     **dict.fromkeys(["rank", "n_units", "n_seeds", "n_failed", "versus_n_failed"], pl.Int64),
@@ -44,6 +50,7 @@ COLUMNS = {
     **dict.fromkeys(["skill", "ci_low", "ci_high", "mean_rank", "win_rate"], pl.Float64),
     **dict.fromkeys(["difference", "difference_ci_low", "difference_ci_high"], pl.Float64),
     "seed_std": pl.Float64,
+    **dict.fromkeys([f"{name}_suites" for name in EFFECT_SCORES], pl.String),
     **MARK_COLUMNS,
     **{f"versus_{name}": dtype for name, dtype in MARK_COLUMNS.items()},
 }
@@ -53,7 +60,7 @@ BASELINES = ("Mean", "AR1", "Zero")
 
 def compare(
     *results: Given,
-    metric: str | None = None,
+    metric: MetricLike | Sequence[MetricLike] | None = None,
     by: Key | Sequence[Key] = (),
     pairwise: bool = False,
     seed: int = 0,
@@ -66,10 +73,11 @@ def compare(
     Args:
         *results: Results, their saved files or folders of those; lists of any of these; or a dict
             from a model's name to any of these.
-        metric: What to rank by. By default each suite's default metric; on one suite, `rmse` if
-            some of the results were saved before that one existed. On several suites it must be
-            an error, not an accuracy.
-        by: Columns of `Results.queries`, or Polars expressions of them. Each combination of their
+        metric: What to rank by: a metric's name, or a Polars expression of `Results.queries` that
+            gives each query's loss, or null to leave it out. Of a list, the first ranks and the
+            others are columns. By default it is each suite's default metric. On several suites it
+            must be an error, `effect_skill` or `effect_sign`.
+        by: Columns of `Results.queries`, SQL text or Polars expressions. Each combination of their
             values is ranked apart, over the suites that have it, and they come first in the table.
         pairwise: Give a row for each pair of models instead.
         seed: Seeds the bootstrap.
@@ -79,6 +87,10 @@ def compare(
         `ci_high`). On one suite the score is the metric. On several it is `skill`: 1 minus the
         geometric mean of the model's metric over Mean's, each ratio clipped to [0.01, 100]; then
         `mean_rank` and a column for each suite follow, and `metric` says what those columns hold.
+
+        The other metrics follow the score, each with its interval. `effect_skill` is among them
+        whenever all the results have it. On several suites it is the mean over those that have a
+        value, which `effect_skill_suites` names, and any other error becomes `<metric>_skill`.
 
         `difference` is from the best model; the intervals of all differences hold together, 95% of
         the time. Intervals cover the choice of units and of seeds. They are null under five
@@ -96,8 +108,9 @@ def compare(
         and `clipped` says that a ratio in its score was clipped.
 
     Raises:
-        UsageError: A model lacks a suite or the metric; or results on one suite differ in data,
-            queries, protocol, scale or baseline, or are of selections that overlap.
+        NotFoundError: A model lacks the metric.
+        UsageError: A model lacks a suite; a loss or a key is not valid; or results on one suite
+            differ in data, queries, protocol, scale or baseline, or their selections overlap.
 
     Example:
         >>> board = dotime.compare(dotime.evaluate(name, "demo") for name in ("Zero", "Mean"))
@@ -111,35 +124,66 @@ def compare(
     require_polars("comparing results")
     runs, seed = loaded(results), whole_number("seed", seed)
     keys = [by] if isinstance(by, Key) else list(by or ())
-    key_names = [key if isinstance(key, str) else _output_name(key) for key in keys]
-    suites = by_suite(runs, metric, taken=[*COLUMNS, *key_names])
-    facts = _facts(suites)
+    entries = by_suite(runs, taken=[*COLUMNS, *map(_key_name, keys), *_score_columns(metric)])
+    facts = _facts(entries)
     if pairwise and len(facts) < 2:
         raise UsageError("a table of pairs needs two models or more")
-    key_columns, sums = sums_by_unit(suites, keys)
+    metrics = board_metrics(entries, metric)
+    suites = [
+        paired(suite, [own for one in metrics if (own := one.by_suite[number])], keys, clusters)
+        for number, (suite, clusters) in enumerate(
+            zip(entries, common_clusters(entries), strict=True)
+        )
+    ]
+    metrics = [own for own in metrics if _can_be_shown(own, suites)]
+    cells, own_cells = common_cells(suites)
     rows: list[dict[str, Any]] = []
     cell_of_row: list[int] = []
-    for (cell,), own in sorted(sums.partition_by("cell", as_dict=True).items()):
-        ranking = _Ranking(own, suites, facts, seed)
-        rows += ranking.pairs() if pairwise else ranking.rows()
+    for cell in range(max(len(cells), 1)):
+        places = [own.get(cell) for own in own_cells]
+        first, *others = (_Ranking(own, suites, places, facts, seed) for own in metrics)
+        if first.suites:
+            rows += first.pairs(others) if pairwise else first.rows(others)
         cell_of_row += [cell] * (len(rows) - len(cell_of_row))
     if not rows:
         raise UsageError("these results have no scored query to compare")
-    for name in (key.name for key in key_columns):
+    for name in cells.columns:
         if name in rows[0]:
             raise UsageError(f"the table has its own {name}; use pl.col({name!r}).alias(...)")
     # A column at a time, since Polars would read a name such as "^a.*$" as a pattern.
-    columns = [key.alias("").gather(cell_of_row).alias(key.name) for key in key_columns]
+    columns = [gathered(key, cell_of_row) for key in cells]
     for name in rows[0]:
         values = [None if _is_nan(row[name]) else row[name] for row in rows]
         columns.append(pl.Series(name, values, COLUMNS.get(name, pl.Float64)))
     return pl.DataFrame(columns)
 
 
-def _output_name(key: Any) -> str:
-    if not isinstance(key, pl.Expr):
-        raise UsageError(f"by takes names of columns or Polars expressions, not {key!r:.60}")
-    return key.meta.output_name(raise_if_undetermined=False) or ""
+def _key_name(key: Any) -> str:
+    if isinstance(key, pl.Expr):
+        return key.meta.output_name(raise_if_undetermined=False) or ""
+    return str(key)
+
+
+def _score_columns(given: MetricLike | Sequence[MetricLike] | None) -> list[str]:
+    """The names that the metrics' columns may have."""
+    asked = [] if given is None else asked_metrics(given)
+    for name in (own.name for own in asked if not isinstance(own, str)):
+        if name in COLUMNS:
+            raise UsageError(f"the table has its own {name}; give your loss another name")
+    names = [own if isinstance(own, str) else own.name for own in asked]
+    return ["effect_skill", *names, *(f"{name}_skill" for name in names)]
+
+
+def _can_be_shown(metric: BoardMetric, suites: list[PairedSuite]) -> bool:
+    """Raise if a metric that was asked for cannot be compared. An optional one is left out."""
+    pairs = [(suite, own) for suite, own in zip(suites, metric.by_suite, strict=True) if own]
+    for suite, own in pairs:
+        error = suite.unpaired(own, with_mean=metric.is_skill)
+        if error and metric.is_optional:
+            return False
+        if error:
+            raise error
+    return not metric.is_optional or any(suite.has_value(own) for suite, own in pairs)
 
 
 def _is_nan(value: Any) -> bool:
@@ -164,25 +208,33 @@ def _facts(suites: list[SuiteEntries]) -> dict[str, dict[str, Any]]:
 
 
 class _Ranking:
-    """The models in order, on all the queries or on one cell of a breakdown."""
+    """The models in order of one metric, on all the queries or on one cell of a breakdown."""
 
     def __init__(
         self,
-        sums: pl.DataFrame,
-        entries: list[SuiteEntries],
+        metric: BoardMetric,
+        suites: list[PairedSuite],
+        cells: list[int | None],
         facts: dict[str, dict[str, Any]],
         seed: int,
     ) -> None:
-        self.entries, self.facts, self.seed = entries, facts, seed
-        self.by_label = {
-            entries[number].label: SuiteStandings(own, entries[number].metric)
-            for (number,), own in sums.partition_by("suite", as_dict=True).items()
+        """`cells` has each suite's own number for the cell, or None if it lacks the cell."""
+        self.metric, self.name, self.facts, self.seed = metric, metric.name, facts, seed
+        self.entries = [suite.entries for suite in suites]
+        self.is_skill, self.is_over_suites = metric.is_skill, len(suites) > 1
+        self.is_mean = self.is_over_suites and not self.is_skill
+        found = {
+            suite.entries.label: suite.standings(own, cell)
+            for suite, own, cell in zip(suites, metric.by_suite, cells, strict=True)
+            if own and cell is not None
         }
+        self.by_label = {label: own for label, own in found.items() if own}
+        if self.is_mean:
+            with_value = {label: own for label, own in self.by_label.items() if own.has_value}
+            self.by_label = with_value or self.by_label
         self.suites = list(self.by_label.values())
-        # Each suite has the same weight, so a large one adds little certainty to a small one.
-        self.n_units = min(len(suite.clusters) for suite in self.suites)
-        self.is_skill = len(entries) > 1
-        self.name = "skill" if self.is_skill else entries[0].metric.name
+        if self.is_skill:
+            self._check_losses_are_positive()
         scores = {model: self._score(model) for model in facts}
         self.ranked = [
             model
@@ -197,51 +249,83 @@ class _Ranking:
         order = sorted(scores, key=lambda model: (model not in self.ranked, self.places[model]))
         self.scores = {model: scores[model] for model in order}
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        intervals = self._resampling.intervals() if self._resampling else {}
+    def rows(self, others: list["_Ranking"]) -> Iterator[dict[str, Any]]:
+        """`others` are the rankings by the metrics that are only shown."""
         best = next(iter(self.scores))
-        for model, score in self.scores.items():
+        for model in self.scores:
             is_ranked = model in self.ranked
-            low, high = intervals[model] if self._has_interval(model) else NO_INTERVAL
             row: dict[str, Any] = {"rank": self.places[model] if is_ranked else None}
-            row |= {"model": model, self.name: score.value, "ci_low": low, "ci_high": high}
+            row |= {"model": model} | self._score_columns(model, prefix="")
+            for other in others:
+                row |= other._score_columns(model, prefix=f"{other.name}_")
             wins = [self._win_rate(model, other) for other in self.ranked if other != model]
             win_rate = {"win_rate": float(np.mean(wins)) if wins else None}
-            if self.is_skill:
+            if self.is_over_suites:
                 row["mean_rank"] = self._mean_rank(model) if is_ranked else None
                 row |= win_rate | self._difference(model, best)
             else:
                 row |= self._difference(model, best) | win_rate
-            row["n_units"] = self.n_units
-            yield row | self._marks[model] | self._seeds(model) | self._by_suite(model)
+            row |= self._evidence(others) | self._marks[model]
+            yield row | self._seeds(model) | self._by_suite(model)
 
-    def pairs(self) -> Iterator[dict[str, Any]]:
-        for model, other in combinations(self.scores, 2):
-            yield {
-                "model": model,
-                "versus": other,
-                "metric": self.name,
-                **self._difference(model, other),
-                "win_rate": self._win_rate(model, other),
-                "n_units": self.n_units,
-                **self._marks[model],
-                **{f"versus_{name}": value for name, value in self._marks[other].items()},
-            }
+    def pairs(self, others: list["_Ranking"]) -> Iterator[dict[str, Any]]:
+        for model, versus in combinations(self.scores, 2):
+            row: dict[str, Any] = {"model": model, "versus": versus, "metric": self.name}
+            row |= self._difference(model, versus)
+            for other in others:
+                difference = other._difference(model, versus)
+                row |= {f"{other.name}_{name}": value for name, value in difference.items()}
+            row["win_rate"] = self._win_rate(model, versus)
+            row |= self._evidence(others) | self._marks[model]
+            yield row | {f"versus_{name}": value for name, value in self._marks[versus].items()}
 
-    def _score(self, model: str) -> Score:
-        if self.is_skill:
-            return skill_score(self.suites, model, [suite.values[model] for suite in self.suites])
+    def _score_columns(self, model: str, prefix: str) -> dict[str, float]:
+        low, high = self._intervals[model] if self._has_interval(model) else NO_INTERVAL
+        value = self.scores[model].value
+        return {self.name: value, f"{prefix}ci_low": low, f"{prefix}ci_high": high}
+
+    def _evidence(self, others: list["_Ranking"]) -> dict[str, Any]:
+        """The number of units, and the suites behind each score that is a mean over some."""
+        # Each suite has the same weight, so a large one adds little certainty to a small one.
+        evidence: dict[str, Any] = {"n_units": min(len(suite.clusters) for suite in self.suites)}
+        for ranking in (own for own in (self, *others) if own.is_mean):
+            labels = [label for label, suite in ranking.by_label.items() if suite.has_value]
+            evidence[f"{ranking.name}_suites"] = ", ".join(labels) or None
+        return evidence
+
+    def _check_losses_are_positive(self) -> None:
+        for label, suite in self.by_label.items():
+            of_mean = [suite.mean.estimate.value] if suite.mean else []
+            if any(value < 0 for value in (*suite.values.values(), *of_mean)):
+                raise UsageError(
+                    f"skill is a ratio of errors, and {suite.metric.name} is negative on {label}; "
+                    "compare one suite at a time, or use a loss that is never under 0"
+                )
+
+    def _score(self, model: str, values: Sequence[float] | None = None) -> Score:
+        """From the model's own value on each suite, unless other `values` are given."""
+        values = [suite.values[model] for suite in self.suites] if values is None else values
+        if self.is_skill and self.suites:
+            return skill_score(self.suites, model, values)
+        if self.is_over_suites or not self.suites:
+            return mean_score(values)
         return metric_score(self.suites[0], model)
 
     def _tie(self, first: Any, second: Any) -> Any:
-        return ties(first, second) if self.is_skill else self.suites[0].tie(first, second)
+        return (
+            ties(first, second)
+            if self.is_skill or not self.suites
+            else self.suites[0].tie(first, second)
+        )
 
     @cached_property
     def _resampling(self) -> Resampling | PaperResampling | None:
         """None where no interval would be honest."""
-        if not has_enough_units(self.suites):
+        if not self.suites or not has_enough_units(self.suites):
             return None
-        if not self.is_skill and self.entries[0].runs[0].run.is_published_protocol:
+        if not all(suite.metric.has_interval for suite in self.suites):
+            return None
+        if not self.is_over_suites and self.entries[0].runs[0].run.is_published_protocol:
             return PaperResampling(self.suites[0], self.scores, self.seed)
         if any(suite.metric.is_raw for suite in self.suites):
             return None
@@ -252,6 +336,10 @@ class _Ranking:
         if isinstance(self._resampling, Resampling):
             return not any(suite.lacks_events(*models) for suite in self.suites)
         return self._resampling is not None
+
+    @cached_property
+    def _intervals(self) -> dict[str, Interval]:
+        return self._resampling.intervals() if self._resampling else {}
 
     @cached_property
     def _difference_intervals(self) -> dict[Pair, Interval]:
@@ -279,9 +367,10 @@ class _Ranking:
         """Models that tie on a suite share the mean of their places."""
         places = []
         for suite in self.suites:
-            errors = np.array([suite.values[other] for other in self.ranked])
-            is_tie = suite.tie(errors, suite.values[model])
-            n_better = ((errors < suite.values[model]) & ~is_tie).sum()
+            losses = suite.metric.sign * np.array([suite.values[other] for other in self.ranked])
+            loss = suite.metric.sign * suite.values[model]
+            is_tie = suite.tie(losses, loss)
+            n_better = ((losses < loss) & ~is_tie).sum()
             places.append(n_better + (is_tie.sum() + 1) / 2)
         return float(np.mean(places))
 
@@ -336,18 +425,19 @@ class _Ranking:
                 own.get(seed, suite.values[model])
                 for own, suite in zip(by_seed, self.suites, strict=True)
             ]
-            scores.append(
-                skill_score(self.suites, model, values).value if self.is_skill else values[0]
-            )
+            scores.append(self._score(model, values).value if self.is_over_suites else values[0])
         with np.errstate(all="ignore"):
             # Measured from the first score, equal scores have a spread of exactly 0.
             spread = float(np.std(np.subtract(scores, scores[0]), ddof=1)) if scores[1:] else None
         return {"n_seeds": min(map(len, by_seed)), "seed_std": spread}
 
     def _by_suite(self, model: str) -> dict[str, Any]:
-        if not self.is_skill:
+        if not self.is_over_suites:
             return {}
-        metrics = {suite.label: suite.metric.name for suite in self.entries}
+        metrics = {
+            suite.label: own.name if own else self.name
+            for suite, own in zip(self.entries, self.metric.by_suite, strict=True)
+        }
         values = {label: suite.values[model] for label, suite in self.by_label.items()}
         return {"metric": _described(metrics)} | {label: values.get(label) for label in metrics}
 

@@ -21,7 +21,7 @@ def difference_in_data(first: Results, other: Results) -> str | None:
     runs = ["run_digest", "n_vars", "length", "onset_step"]
     # A release may define the scale anew, which says nothing about the data.
     scales = ["scale"] if first.run.scale == other.run.scale else []
-    episodes = [results._tables.episodes for results in (first, other)]
+    episodes = [results._episodes for results in (first, other)]
     cells = [_cells(results) for results in (first, other)]
     for subject, tables, keys, names in (
         ("runs", episodes, ["episode"], runs),
@@ -46,12 +46,12 @@ def has_same_scales(first: Results, other: Results) -> bool:
 
 def _cells(results: Results) -> pl.DataFrame:
     """A row for each cell that was asked for, even if several queries ask for it."""
-    return results._tables.queries.filter(col("query").is_not_null()).unique(CELL)
+    return results._queries.filter(col("query").is_not_null()).unique(CELL)
 
 
 def _first_difference(tables: list[pl.DataFrame], keys: list[str], names: list[str]) -> int | None:
-    """The lowest episode in which two tables differ. Older results lack some of the columns."""
-    names = [name for name in names if all(name in table for table in tables)]
+    """The lowest episode in which two tables differ. Older results have some columns null."""
+    names = [name for name in names if all(table[name].count() for table in tables)]
     one, two = (table.select(*keys, *names) for table in tables)
     rows = one.join(two, on=keys)
     differs = np.zeros(len(rows), bool)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from polars import col
 
 from dotime.core.ragged import Array, Floats
 from dotime.scoring.bootstrap import (
@@ -29,7 +30,8 @@ from dotime.scoring.bootstrap import (
     resampled_scores,
     spread_over_groups,
 )
-from dotime.scoring.metrics import RELATIVE_LIMITS, Metric
+from dotime.scoring.metrics import RELATIVE_LIMITS, STARTS_EPISODE, Metric
+from dotime.scoring.sums import UnitSums
 
 # A model that failed on more of the episodes has no rank: its score is largely the baseline's.
 MAX_FAILED_SHARE = 0.1
@@ -51,6 +53,27 @@ def ties(first: Any, second: Any, size: Any = 0) -> Any:
     return (first == second) | (is_close & np.isfinite(largest))
 
 
+@dataclass(frozen=True)
+class Entrant:
+    """The sums of one result on one suite."""
+
+    model: str
+    seed: int
+    sums: UnitSums  # with the `totals_for` the table's metrics
+
+
+def totals_for(metrics: list[Metric]) -> dict[str, pl.Expr]:
+    """What standings need to have summed for each unit, beside the metrics' own terms."""
+    totals = {"n_failed": col("error").is_not_null() & STARTS_EPISODE}
+    for metric in metrics:
+        arm = metric.arm
+        totals |= {f"{arm.prefix}error": arm.error, f"{arm.prefix}size": arm.error.abs()}
+        totals[f"failed {metric.name}"] = metric.failed
+        if metric.clipped is not None:
+            totals[f"clipped {metric.name}"] = metric.clipped
+    return totals
+
+
 @dataclass(frozen=True, eq=False)
 class Attempt:
     """One model with one seed, on one suite."""
@@ -64,25 +87,29 @@ class Attempt:
 
 
 class SuiteStandings:
-    """Every model's attempts on one suite."""
+    """Every model's attempts on one suite, or on one cell of it. `clusters` are its units'."""
 
-    def __init__(self, rows: pl.DataFrame, metric: Metric) -> None:
-        self.metric = metric
-        runs = rows.partition_by("model", "seed", as_dict=True)
-        first = next(iter(runs.values()))
-        self.clusters = first["cluster"].to_numpy()
-        self.mean = next((self._attempt(own) for key, own in runs.items() if key[0] is None), None)
+    def __init__(
+        self,
+        metric: Metric,
+        entrants: list[Entrant],
+        mean: Entrant | None,
+        cell: int,
+        clusters: Array,
+    ) -> None:
+        self.metric, self.clusters, self._cell = metric, clusters, cell
+        self._part = part = entrants[0].sums.part(cell)
+        self.mean = self._attempt(mean) if mean else None
         self.attempts: dict[str, list[Attempt]] = {}
         self.n_failed: dict[str, int] = {}
         self.has_clipped: set[str] = set()
-        for (model, _), own in sorted(runs.items(), key=lambda item: item[0][1]):
-            if model is None:
-                continue
-            self.attempts.setdefault(model, []).append(self._attempt(own))
-            self.n_failed[model] = self.n_failed.get(model, 0) + int(own["n_failed"].sum())
-            if own["clipped"].any():
+        for entrant in sorted(entrants, key=lambda own: own.seed):
+            model, totals = entrant.model, entrant.sums.totals
+            self.attempts.setdefault(model, []).append(self._attempt(entrant))
+            self.n_failed[model] = self.n_failed.get(model, 0) + int(totals["n_failed"][part].sum())
+            if metric.clipped is not None and totals[f"clipped {metric.name}"][part].any():
                 self.has_clipped.add(model)
-        allowed = MAX_FAILED_SHARE * int(first["n_episodes"].sum())
+        allowed = MAX_FAILED_SHARE * entrants[0].sums.n_episodes[part].sum()
         self.failed_often = {
             model
             for model, attempts in self.attempts.items()
@@ -99,9 +126,16 @@ class SuiteStandings:
         attempts = next(iter(self.attempts.values()))
         return attempts[0].estimate.shares
 
+    @property
+    def has_value(self) -> bool:
+        """False if the metric counts no query here, as where no intervention has an effect."""
+        return bool((self.shares > 0).any())
+
     @cached_property
     def usual_loss(self) -> float:
         """Mean's. Beside it, what two perfect models differ by is rounding."""
+        if self.metric.is_of_effects:  # these scores are shares of 1
+            return 1
         if self.mean is None:
             return 0
         losses = abs(self.mean.losses[np.isfinite(self.mean.losses)])
@@ -134,17 +168,17 @@ class SuiteStandings:
             0 < share(own, others) == share(own, attempts) for own in attempts
         )
 
-    def _attempt(self, rows: pl.DataFrame) -> Attempt:
-        sums = np.ascontiguousarray(rows["sums"].to_numpy().T)
-        estimate = Estimate(self.metric.value, sums, self.metric.at_most)
-        losses = self.metric.sign * estimate.at(sums)
+    def _attempt(self, entrant: Entrant) -> Attempt:
+        metric, sums, part = self.metric, entrant.sums, self._part
+        estimate = sums.estimate(metric, self._cell)
+        losses = metric.sign * estimate.at(estimate.sums)
         return Attempt(
-            seed=rows["seed"][0],
+            seed=entrant.seed,
             estimate=estimate,
-            losses=np.where(rows["failed"].to_numpy(), np.inf, losses),
-            signed_errors=rows["signed_error"].to_numpy(),
-            absolute_errors=rows["absolute_error"].to_numpy(),
-            lacks_events=rows["lacks_events"][0],
+            losses=np.where(sums.totals[f"failed {metric.name}"][part] > 0, np.inf, losses),
+            signed_errors=sums.totals[f"{metric.arm.prefix}error"][part],
+            absolute_errors=sums.totals[f"{metric.arm.prefix}size"][part],
+            lacks_events=sums.lacks_events(metric, self._cell),
         )
 
     def _are_alike(self, one: Attempt, other: Attempt) -> bool:
@@ -178,11 +212,24 @@ def metric_score(suite: SuiteStandings, model: str) -> Score:
     value = suite.values[model]
     return Score(
         value,
-        loss=suite.metric.sign * value,
+        loss=(suite.metric.sign or 1) * value,
         interval=interval,
         slopes=[1],
         slopes_of_mean=[0],
         is_clipped=model in suite.has_clipped,
+    )
+
+
+def mean_score(values: Sequence[float]) -> Score:
+    """The mean of a model's scores of effects on some suites. It is NaN if there are none."""
+    value = float(np.mean(values)) if values else np.nan
+    return Score(
+        value,
+        loss=-value,
+        interval=lambda down, up: (value + down, min(value + up, 1)),
+        slopes=[1 / len(values) for _ in values],
+        slopes_of_mean=[0] * len(values),
+        is_clipped=False,
     )
 
 

@@ -1,11 +1,12 @@
 """A picture of a leaderboard: each model's score, or each pair's difference, with its interval.
 
-A breakdown has a panel for each part, but one by a number has a curve for each model.
+A breakdown has a panel for each part, but one by a number has a curve for each model. Scores
+beside the one that ranks, such as `effect_skill`, get panels of their own.
 """
 
 from dataclasses import dataclass
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -18,9 +19,11 @@ from dotime.leaderboard.paper_table import (
     is_said,
     keys_of,
     marks_of,
+    other_scores,
     rows_by,
     score_name,
     sign_of,
+    suite_notes,
     values_of,
 )
 from dotime.plotting.canvas import (
@@ -61,11 +64,17 @@ class Drawn:
         return self.columns[0] == "difference"
 
     @property
+    def is_skill(self) -> bool:
+        return self.metric.rpartition("_")[2] == "skill"
+
+    @property
     def has_zero_line(self) -> bool:
-        return self.is_difference or self.metric == "skill"
+        return self.is_difference or self.is_skill
 
     @property
     def axis_label(self) -> str:
+        if not sign_of(self.metric):
+            return self.metric
         is_lower = sign_of(self.metric) > 0
         if self.is_difference:
             side = "below" if is_lower else "above"
@@ -74,6 +83,12 @@ class Drawn:
 
     def numbers(self, rows: list[Row]) -> NDArray[np.float64]:
         return np.array([[row[name] for name in self.columns] for row in rows], np.float64)
+
+
+class Panel(NamedTuple):
+    title: str
+    rows: list[Row]
+    shown: Drawn
 
 
 def draw_board(board: pl.DataFrame) -> "Figure":
@@ -90,17 +105,20 @@ def draw_board(board: pl.DataFrame) -> "Figure":
     rows = board.rows(named=True)
     if along is not None and shown.is_difference:
         rows = _in_one_order(rows)
+    others = [] if shown.is_difference else other_scores(board)
+    scores = [shown, *(Drawn(name, [name, f"{name}_ci_low", f"{name}_ci_high"]) for name in others)]
+    scores = scores[: MAX_PANELS // len(parts)]
     panels = []
     for part in parts:
         title = ", ".join(f"{short(key)}: {short(rows[part[0]][key])}" for key in keys)
-        panels.append((title, [rows[number] for number in part]))
+        panels += [Panel(title, [rows[number] for number in part], score) for score in scores]
     notes = _notes(board, shown)
     if along is None:
-        figure = _draw_as_rows(panels, shown)
+        figure = _draw_as_rows(panels, len(scores))
     else:
-        figure = _draw_as_curves(panels, shown, along)
+        figure = _draw_as_curves(panels, len(scores), along)
         notes += _curve_notes(rows, along)
-    if len(panels) > 1:
+    if len(parts) > 1:
         notes.append("Each panel has its own scale.")
     add_caption(figure, notes)
     return figure
@@ -121,7 +139,7 @@ def _shown(board: pl.DataFrame) -> Drawn:
         columns = ["difference", "difference_ci_low", "difference_ci_high"]
     else:
         columns = [metric, "ci_low", "ci_high"]
-    if not sign_of(metric) or not {"model", *columns} <= set(board.columns):
+    if not metric or not {"model", *columns} <= set(board.columns):
         raise UsageError(
             "plot takes a frame from compare, with the model, the metric and its interval; "
             f"this one has {', '.join(board.columns)}"
@@ -135,7 +153,9 @@ def _notes(board: pl.DataFrame, shown: Drawn) -> list[str]:
         notes.append("95% intervals resample independent units.")
         if not shown.is_difference:
             notes.append("Models whose intervals overlap may still differ.")
-    notes += interval_notes(board)
+    notes += [*interval_notes(board), *suite_notes(board)]
+    if "effect_skill" in board:
+        notes.append("A model that ignores the intervention has an effect_skill of 0.")
     if shown.metric == "skill" and not shown.is_difference:
         notes.append("The Mean baseline has a skill of 0.")
     if "rank" in board and board["rank"].has_nulls():
@@ -143,21 +163,23 @@ def _notes(board: pl.DataFrame, shown: Drawn) -> list[str]:
     return notes
 
 
-def _draw_as_rows(panels: list[tuple[str, list[Row]]], shown: Drawn) -> "Figure":
-    n_columns = 1 if len(panels) < 5 else 2
-    longest_panel = max(len(rows) for _, rows in panels)
-    longest_label = max(len(_label([row])) for _, rows in panels for row in rows)
+def _draw_as_rows(panels: list[Panel], n_scores: int) -> "Figure":
+    """Several scores of one part are side by side, and only the first names the models."""
+    n_columns = n_scores if n_scores > 1 else 1 + (len(panels) >= 5)
+    longest_panel = max(len(panel.rows) for panel in panels)
+    longest_label = max(len(_label([row])) for panel in panels for row in panel.rows)
     n_rows = ceil(len(panels) / n_columns)
-    width = max(n_columns * (4 + 0.065 * longest_label), 6)
+    width = max(4 * n_columns + 0.065 * longest_label * (n_columns // n_scores), 6)
     figure = new_figure(width, 0.9 + n_rows * (0.5 + 0.24 * longest_panel), "")
-    for number, (title, rows) in enumerate(panels, 1):
+    for number, (title, rows, shown) in enumerate(panels, 1):
         axes = figure.add_subplot(n_rows, n_columns, number)
         is_at_bottom = number > len(panels) - n_columns
         style(axes, title, x_label=shown.axis_label if is_at_bottom else "")
         numbers = shown.numbers(rows)
         for place, row in enumerate(rows):
             _draw_row(axes, place, row, *numbers[place])
-        name_rows(axes, [_label([row]) for row in rows])
+        is_first = (number - 1) % n_scores == 0
+        name_rows(axes, [_label([row]) * is_first for row in rows])
         _make_room(axes, axes.xaxis, shown, numbers)
         if shown.has_zero_line:
             axes.axvline(0, color="0.4", linewidth=0.8, zorder=1)
@@ -179,19 +201,19 @@ def _draw_row(axes: "Axes", place: int, row: Row, value: float, low: float, high
     )
 
 
-def _draw_as_curves(panels: list[tuple[str, list[Row]]], shown: Drawn, along: str) -> "Figure":
-    curves = _curves([row for _, rows in panels for row in rows])
+def _draw_as_curves(panels: list[Panel], n_scores: int, along: str) -> "Figure":
+    curves = _curves([row for panel in panels[::n_scores] for row in panel.rows])
     if len(curves) > MAX_CURVES:
         raise UsageError(f"a plot shows up to {MAX_CURVES} curves, not {len(curves):,}; filter it")
     labels = {name: _label(rows) for name, rows in curves.items()}
-    n_columns = min(len(panels), 2 if len(panels) < 5 else 3)
+    n_columns = n_scores if n_scores > 1 else min(len(panels), 2 if len(panels) < 5 else 3)
     n_rows = ceil(len(panels) / n_columns)
     width = max(3.4 * n_columns, 5) + 0.6 + 0.065 * max(map(len, labels.values()))
     figure = new_figure(width, max(1 + 2.6 * n_rows, 1 + 0.18 * len(curves)), "")
     lines = {}
-    for number, (title, rows) in enumerate(panels):
+    for number, (title, rows, shown) in enumerate(panels):
         axes = figure.add_subplot(n_rows, n_columns, number + 1)
-        y_label = "" if number % n_columns else shown.axis_label
+        y_label = "" if number % n_columns and n_scores == 1 else shown.axis_label
         style(axes, title, x_label=short(along), y_label=y_label)
         placed = [row for row in rows if row[along] is not None]
         for name, own in _curves(placed).items():
@@ -279,7 +301,7 @@ def _make_room(axes: "Axes", axis: "Axis", shown: Drawn, numbers: NDArray[np.flo
         return
     is_x = axis is axes.xaxis
     set_scale = axes.set_xscale if is_x else axes.set_yscale
-    if shown.metric == "skill" and numbers[:, 0].min() < -3:
+    if shown.is_skill and numbers[:, 0].min() < -3:
         set_scale("symlog", linthresh=1, linscale=3, subs=range(2, 10))
         axis.set_major_formatter("{x:g}")
         set_limits = axes.set_xlim if is_x else axes.set_ylim

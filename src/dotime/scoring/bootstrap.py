@@ -29,6 +29,7 @@ MAX_GROUPS = 250
 # A resample that misses the one unit that differs has no spread, and its t would be infinite. With
 # at least this share of the sample's standard error, one miss in n gets about the binomial bound.
 SMALLEST_ERROR_SHARE = 0.2
+SLOPE_ERROR = 1e-9  # of a derivative by central differences, as a share of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,11 @@ class Estimate:
         """How far each unit pulls the score. The root of the sum of squares is its error."""
         with np.errstate(all="ignore"):
             pulls = self._slopes @ self.sums
-            return np.asarray(pulls - self.shares * pulls.sum())
+            influence = pulls - self.shares * pulls.sum()
+            # Where every unit has the same score, what is left is the rounding of the slopes.
+            is_noise = abs(influence) <= SLOPE_ERROR * (abs(self._slopes) @ abs(self.sums))
+        is_even = is_noise.all() and np.isfinite(influence).all()
+        return np.zeros_like(influence) if is_even else np.asarray(influence)
 
     def interval(self, down: float, up: float) -> Interval:
         """From what `Spread.distances` gave."""

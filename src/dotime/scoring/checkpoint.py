@@ -150,8 +150,7 @@ def _to_confirm(task: Task, kept: Predictions) -> Array:
             errors = np.fmax(errors, abs(kept.obs_values - queries["y_obs"].to_numpy()))
         scaled_errors = errors / queries["scale"].to_numpy()
     if task.settings["protocol"] == "default":
-        is_apart = queries.select(task.is_apart | queries["self_query"]).to_series()
-        errors[is_apart.to_numpy()] = np.nan
+        errors[~queries["scored"].to_numpy()] = np.nan
     is_scored = ~np.isnan(errors)
     episodes = queries["episode"].to_numpy()[is_scored]
     for sizes in (errors[is_scored], scaled_errors[is_scored]):

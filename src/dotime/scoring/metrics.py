@@ -1,494 +1,386 @@
-"""The metrics, and the rows that they read.
+"""The metrics, as Polars expressions over the table of results.
 
-Each metric is a function of sums over queries. So a cell of a breakdown, a unit and a resample of
-units all get their score in one way: by adding.
+A metric gives each query a loss, or null to leave it out, and its score is a function of sums over
+the queries. So a cell of a breakdown, a unit and a resample of units all get their scores by
+adding.
 
-To add one, write its class and list it in `metrics_for`. It is then pooled, broken down, printed
-and ranked.
+To add a metric, list it in `metrics_for` and in `_catalogue`. It is then pooled, broken down,
+printed and ranked.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import polars as pl
+from polars import col
 
 from dotime.core.ragged import Array
-from dotime.interfere.stages import STAGE_ERRORS, STAGES
+from dotime.interfere.stages import STAGE_ERRORS, STAGES, stage_column
+from dotime.scoring.contrasts import HAS_UNTREATED_ARM, effect_terms
 from dotime.scoring.predictions import Levels, quantile_column
 from dotime.scoring.results_file import Record
-from dotime.scoring.scales import in_scales
+from dotime.scoring.scales import on_scale
 
-DIRECTION_THRESHOLD = 0.1
+DIRECTION_THRESHOLD = 0.1  # in the data's own units, or for `effect_sign` in scales
 RELATIVE_LIMITS = (0.01, 100)
-SCALED_DEFAULTS = ("scaled_mae", "scaled_rmse")
+DEFAULT_METRICS = ("scaled_mae", "scaled_rmse", "rmse", "relative_rmse")
 
-Values = Any  # an array with a number for each row, unit or resample; or one number
-
-
-@dataclass(eq=False)
-class ScoredRows:
-    """Some queries, in the cells of a breakdown. Gives a column of them, or of their episodes."""
-
-    queries: pl.DataFrame
-    episodes: pl.DataFrame
-    stages: pl.DataFrame
-    positions: Array  # in `queries`; ordered by cell, and then by position
-    cells: Array  # the number of each row's cell
-    scored: Array  # False for a row that is here only for its episode's stages
-
-    def __post_init__(self) -> None:
-        self._columns: dict[str, Array] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.queries or name in self.episodes
-
-    def __getitem__(self, name: str) -> Array:
-        """A null number is NaN."""
-        if name not in self._columns:
-            self._columns[name] = self._gathered(name, null=None)
-        return self._columns[name]
-
-    def flags(self, name: str) -> Any:
-        """False where null, and everywhere in results from before the column existed."""
-        return self._gathered(name, null=False) if name in self else np.False_
-
-    def of_stage(self, stage: str, name: str) -> Array:
-        """For each row, its episode's error in one of Interfere's stages."""
-        errors: Array = self.stages.filter(stage=stage)[name].to_numpy()[self.episode_positions]
-        return errors
-
-    @cached_property
-    def episode_positions(self) -> Array:
-        return self.episodes["episode"].to_numpy().searchsorted(self["episode"])
-
-    @cached_property
-    def starts_episode(self) -> Array:
-        """Whether a row is the first of its episode in its cell."""
-        is_new_episode = np.diff(self.episode_positions, prepend=-1) != 0
-        starts: Array = is_new_episode | (np.diff(self.cells, prepend=-1) != 0)
-        return starts
-
-    def episode_means(self, values: Array, counted: Array) -> Array:
-        """For each row, the mean of the counted values of its episode in its cell."""
-        return _group_means(self.starts_episode.cumsum() - 1, values, counted)
-
-    def cell_means(self, values: Array, counted: Array) -> Array:
-        """For each row, the mean of the counted values in its cell."""
-        return _group_means(self.cells, values, counted)
-
-    def scaled_difference(self, first: str, second: str) -> Array:
-        """One column of values minus another, on the scale."""
-        if "history_mean" not in self:  # saved when the scale had no tail
-            return np.asarray((self[first] - self[second]) / self["scale"])
-        centre, scale = self["history_mean"], self["scale"]
-        is_sparse = self.flags("sparse")
-        one, other = (in_scales(self[name] - centre, scale, is_sparse) for name in (first, second))
-        return np.asarray(one - other)
-
-    def _gathered(self, name: str, null: Any) -> Array:
-        is_of_queries = name in self.queries
-        column = self.queries[name] if is_of_queries else self.episodes[name]
-        values = (column if null is None else column.fill_null(null)).to_numpy()
-        return np.asarray(values[self.positions if is_of_queries else self.episode_positions])
+Values = Any  # an array with a number for each unit or resample, or one number
 
 
-def _group_means(groups: Array, values: Array, counted: Array) -> Array:
-    means = np.bincount(groups, np.where(counted, values, 0)) / np.bincount(groups, counted)
-    return np.asarray(means[groups])
+def hidden(name: str) -> str:
+    """The name of a column that only our own metrics read."""
+    return f"hidden {name}"
 
 
-@dataclass(frozen=True)
+CELL = hidden("cell")  # the number of a query's cell in a breakdown
+EPISODE_IN_CELL = col(CELL) * (1 << 32) + col("episode")
+STARTS_EPISODE = EPISODE_IN_CELL.is_first_distinct()
+SHARES_NOISE = col("shared_noise").fill_null(False)
+
+
+@dataclass(frozen=True, eq=False)
 class Arm:
     """The columns that hold one arm's true and predicted values."""
 
     prefix: str  # of its metrics' names
-    truth: str
-    prediction: str
-    failed: str
+    truth: pl.Expr
+    prediction: pl.Expr
+    scaled_error: pl.Expr
+    failed: pl.Expr
 
-    def counted(self, rows: ScoredRows) -> Values:
-        return rows.scored & ~np.isnan(rows[self.truth])
-
-    def errors(self, rows: ScoredRows) -> Values:
-        return rows[self.prediction] - rows[self.truth]
-
-
-INTERVENED = Arm("", "y_true", "prediction", "failed")
-OBSERVATIONAL = Arm("obs_", "y_obs", "obs_prediction", "obs_failed")
+    @property
+    def error(self) -> pl.Expr:
+        return self.prediction - self.truth
 
 
-@dataclass(frozen=True)
+INTERVENED = Arm(
+    "", col("y_true"), col("prediction"), col("scaled_error"), col("failed").fill_null(False)
+)
+OBSERVATIONAL = Arm(
+    "obs_", col("y_obs"), col("obs_prediction"), col(hidden("obs error")), col("obs_failed")
+)
+EITHER_ARM_FAILED = INTERVENED.failed | OBSERVATIONAL.failed
+
+
+def _mean(total: Values, count: Values) -> Values:
+    return total / count
+
+
+def _root_mean(total: Values, count: Values) -> Values:
+    return np.sqrt(total / count)
+
+
+@dataclass(frozen=True, eq=False)
 class Metric:
-    """By default, the mean of `losses` over the queries that count."""
+    """A score. By default it is the mean of `loss` over the queries for which that is not null."""
+
+    name: str
+    loss: pl.Expr
+    # What is summed beside the loss. These are null where it is, and the weight is 1 by default.
+    weight: pl.Expr | None = None
+    more_terms: tuple[pl.Expr, ...] = ()
+    value: Callable[..., Values] = _mean  # of the sums of the loss, the weight and the other terms
+    # What else is reported, from a row of sums for each term with a column for each unit.
+    figures: Callable[[Array], dict[str, float]] | None = None
+
+    # For ranking: 1 if lower is better, -1 if higher is, and 0 if one unit has no useful value.
+    sign: int = 1
+    at_most: float = np.inf
+    has_interval: bool = True
+    is_scaled: bool = False  # so it compares only under one definition of the scale
+    # Made of errors in the data's own units. A few runs carry those, so its interval is too narrow.
+    is_raw: bool = False
+    is_of_effects: bool = False  # so several suites give the mean of those that have a value
+    is_custom: bool = False  # a user wrote its loss
+    # What its losses add up to, if that is an error that one unit can dominate.
+    total: str | None = None
+    printed_beside: tuple[str, ...] = DEFAULT_METRICS
 
     arm: Arm = INTERVENED
     stage: str | None = None  # of Interfere, if it scores that stage's trajectory and no query
-
-    label: ClassVar[str]
-    # For ranking: 1 if lower is better, -1 if higher is, and 0 if one unit has no useful value.
-    sign: ClassVar[int] = 1
-    at_most: ClassVar[float] = np.inf
-    has_interval: ClassVar[bool] = True
-    is_scaled: ClassVar[bool] = False  # so it compares only under one definition of the scale
-    # Made of errors in the data's own units. A few runs carry those, so its interval is too narrow.
-    is_raw: ClassVar[bool] = False
-    # What its first term adds up, if that is an error that one unit can dominate.
-    total: ClassVar[str | None] = None
-    # The default metrics beside which it says nothing useful.
-    unprinted_beside: ClassVar[tuple[str, ...]] = ()
-
-    @property
-    def name(self) -> str:
-        return self._prefix + self.label
-
-    def is_printed(self, default_metric: str) -> bool:
-        if self.arm is OBSERVATIONAL:
-            return self.label == default_metric
-        return default_metric not in self.unprinted_beside
-
-    def counted(self, rows: ScoredRows) -> Values:
-        return self.arm.counted(rows)
-
-    def failed(self, rows: ScoredRows) -> Values:
-        """Where a baseline stands in for an answer that this metric reads."""
-        return rows.flags(self.arm.failed)
-
-    def clipped(self, rows: ScoredRows) -> Values:
-        """Where a limit stands in for a loss."""
-        return np.False_
-
-    def losses(self, rows: ScoredRows) -> Values:
-        raise NotImplementedError
-
-    def terms(self, rows: ScoredRows) -> list[Values]:
-        """Numbers for each row, which are summed over the rows that count. The second is 1."""
-        return [self.losses(rows), 1]
-
-    def value(self, *sums: Values) -> Values:
-        """The score, from the sum of each of the `terms`."""
-        return sums[0] / sums[1]
-
-    def figures(self, sums: Array) -> dict[str, float]:
-        """What is reported, from a row of sums for each term, with a column for each unit."""
-        return {self.name: float(self.value(*sums.sum(axis=1)))}
-
-    @property
-    def _prefix(self) -> str:
-        return f"{self.stage}_" if self.stage else self.arm.prefix
-
-
-class ScaledMAE(Metric):
-    label, total = "scaled_mae", "scaled error"
-    is_scaled = True
-    unprinted_beside = ("scaled_rmse", "rmse", "relative_rmse")
-
-    def losses(self, rows: ScoredRows) -> Values:
-        return abs(rows.scaled_difference(self.arm.prediction, self.arm.truth))
-
-
-class ScaledRMSE(Metric):
-    """A squared error rewards the mean, such as the true risk of an event, and not the median."""
-
-    label, total = "scaled_rmse", "squared scaled error"
-    is_scaled = True
-    unprinted_beside = ("scaled_mae", "rmse", "relative_rmse")
-
-    def losses(self, rows: ScoredRows) -> Values:
-        return rows.scaled_difference(self.arm.prediction, self.arm.truth) ** 2
-
-    def value(self, *sums: Values) -> Values:
-        return np.sqrt(super().value(*sums))
-
-
-class RawError(Metric):
-    """An error in the data's own units."""
-
-    is_raw = True
-    unprinted_beside: ClassVar[tuple[str, ...]] = ("relative_rmse",)
-
-
-class MAE(RawError):
-    label, total = "mae", "absolute error"
-    unprinted_beside = ("scaled_rmse", "relative_rmse")
-
-    def losses(self, rows: ScoredRows) -> Values:
-        return abs(self.arm.errors(rows))
-
-
-class RMSE(RawError):
-    label, total = "rmse", "squared error"
-
-    def losses(self, rows: ScoredRows) -> Values:
-        return self.arm.errors(rows) ** 2
-
-    def value(self, *sums: Values) -> Values:
-        return np.sqrt(super().value(*sums))
-
-
-class NMSE(RawError):
-    """The mean squared error over the variance of the true values."""
-
-    label, sign = "nmse", 0
-    unprinted_beside: ClassVar[tuple[str, ...]] = (*SCALED_DEFAULTS, "rmse", "relative_rmse")
-
-    def terms(self, rows: ScoredRows) -> list[Values]:
-        truth = rows[self.arm.truth]
-        centred = truth - rows.cell_means(truth, self.counted(rows))
-        return [self.arm.errors(rows) ** 2, 1, centred, centred**2]
-
-    def value(self, *sums: Values) -> Values:
-        errors, count, total, squares = sums
-        variation = squares - total**2 / count
-        return np.where(variation > 1e-12 * squares, errors / variation, np.nan)
-
-
-class R2(NMSE):
-    label, at_most = "r2", 1
-    unprinted_beside = ("relative_rmse",)
-
-    def value(self, *sums: Values) -> Values:
-        return 1 - super().value(*sums)
-
-
-class LevelDirection(Metric):
-    """The share of right signs. A failure is a miss, whatever stands in for it."""
-
-    label, sign, at_most = "dir_acc_level", -1, 1
-    unprinted_beside: ClassVar[tuple[str, ...]] = ("scaled_rmse", "relative_rmse")
-
-    def origin(self, rows: ScoredRows) -> Values:
-        return 0
-
-    def counted(self, rows: ScoredRows) -> Values:
-        return rows.scored & (abs(rows[self.arm.truth] - self.origin(rows)) >= DIRECTION_THRESHOLD)
-
-    def losses(self, rows: ScoredRows) -> Values:
-        origin, arm = self.origin(rows), self.arm
-        is_right = np.sign(rows[arm.prediction] - origin) == np.sign(rows[arm.truth] - origin)
-        return is_right & ~rows.flags(arm.failed)
-
-    def figures(self, sums: Array) -> dict[str, float]:
-        n_right, count = sums.sum(axis=1)
-        accuracy = float(n_right / count)
-        prefix, kind = self.arm.prefix, self.label.removeprefix("dir_acc_")
-        return {
-            self.name: accuracy,
-            f"{prefix}dir_n_valid_{kind}": int(count),
-            f"{prefix}dir_acc_se_{kind}": float(np.sqrt(accuracy * (1 - accuracy) / count)),
-            f"{prefix}dir_acc": accuracy,  # the effect's comes later, and may replace it
-        }
-
-
-@dataclass(frozen=True)
-class EffectDirection(LevelDirection):
-    """Where the arms draw their own noise, the sign of their difference is partly that noise's."""
-
-    known_pairs_only: bool = True  # so only the episodes that are known to share it count
-    is_dir_acc: bool = False  # it is reported as `dir_acc` too, in place of the level's
-    label = "dir_acc_effect"
-    unprinted_beside = ("relative_rmse",)
-
-    def origin(self, rows: ScoredRows) -> Values:
-        return rows["y_obs"]
-
-    def counted(self, rows: ScoredRows) -> Values:
-        counted = super().counted(rows)
-        return counted & rows.flags("shared_noise") if self.known_pairs_only else counted
-
-    def figures(self, sums: Array) -> dict[str, float]:
-        figures = super().figures(sums)
-        if not self.is_dir_acc:
-            del figures["dir_acc"]
-        return figures
-
-
-@dataclass(frozen=True)
-class EffectDirectionOfMean(EffectDirection):
-    """What a model that ignores the intervention scores, which is not 0.5."""
-
-    arm: Arm = Arm("", "y_true", "mean", failed="")
-    label, sign, has_interval = "dir_acc_effect_of_mean", 0, False
-
-    def figures(self, sums: Array) -> dict[str, float]:
-        return Metric.figures(self, sums)
-
-
-class EffectRMSE(RMSE):
-    """A failure in either arm predicts no effect."""
-
-    label, total = "effect_rmse", "squared error of the effect"
-    unprinted_beside = ()
-
-    def counted(self, rows: ScoredRows) -> Values:
-        return rows.scored & rows.flags("shared_noise") & ~np.isnan(rows["effect"])
-
-    def failed(self, rows: ScoredRows) -> Values:
-        return rows.flags("failed") | rows.flags("obs_failed")
-
-    def losses(self, rows: ScoredRows) -> Values:
-        predicted = np.where(self.failed(rows), 0, rows["prediction"] - rows["obs_prediction"])
-        return (predicted - rows["effect"]) ** 2
-
-
-@dataclass(frozen=True)
-class Pinball(Metric):
-    """The quantile loss, averaged over the levels."""
-
-    levels: Levels = ()
-    label, total = "pinball", "quantile loss"
-    is_raw = True
-    unprinted_beside: ClassVar[tuple[str, ...]] = (*SCALED_DEFAULTS, "relative_rmse")
-
-    def shortfall(self, rows: ScoredRows, column: str) -> Values:
-        return rows["y_true"] - rows[column]
-
-    def losses(self, rows: ScoredRows) -> Values:
-        total = 0
-        for level in self.levels:
-            shortfall = self.shortfall(rows, quantile_column(level))
-            total += np.maximum(level * shortfall, (level - 1) * shortfall)
-        return total / len(self.levels)
-
-
-class ScaledPinball(Pinball):
-    label, total = "scaled_pinball", "scaled quantile loss"
-    is_scaled, is_raw = True, False
-    unprinted_beside = ("rmse",)
-
-    def shortfall(self, rows: ScoredRows, column: str) -> Values:
-        return rows.scaled_difference("y_true", column)
-
-
-@dataclass(frozen=True)
-class Coverage(Metric):
-    """The share of true values inside the widest interval. A failure covers nothing."""
-
-    levels: Levels = ()
-    label, sign, at_most = "coverage", 0, 1
-
-    def losses(self, rows: ScoredRows) -> Values:
-        low, high = (rows[quantile_column(self.levels[end])] for end in (0, -1))
-        return (low <= rows["y_true"]) & (rows["y_true"] <= high) & ~rows.flags("failed")
-
-
-class RelativeRMSE(Metric):
-    """The geometric mean, over episodes, of the RMSE over that of holding the last row."""
-
-    label = "relative_rmse"
-
-    def failed(self, rows: ScoredRows) -> Values:
-        if self.stage == "forecast":  # without both_arms, only the episode's error records it
-            return rows.episodes["error"].is_not_null().to_numpy()[rows.episode_positions]
-        return super().failed(rows)
-
-    def ratios(self, rows: ScoredRows) -> Values:
-        """For each row, its episode's."""
-        if self.stage:
-            own = rows.of_stage(self.stage, "rmse_endogenous")
-            held = rows.of_stage(self.stage, "hold_rmse")
-        else:
-            own, held = self._rmse(rows, self.arm.prediction), self._rmse(rows, "hold")
-        return np.where(own == held, 1, own / held).clip(*RELATIVE_LIMITS)
-
-    def counted(self, rows: ScoredRows) -> Values:
-        return rows.starts_episode & ~np.isnan(self.ratios(rows))
-
-    def clipped(self, rows: ScoredRows) -> Values:
-        return self.counted(rows) & np.isin(self.ratios(rows), RELATIVE_LIMITS)
-
-    def losses(self, rows: ScoredRows) -> Values:
-        return np.log(self.ratios(rows))
-
-    def value(self, *sums: Values) -> Values:
-        return np.exp(super().value(*sums))
-
-    def _rmse(self, rows: ScoredRows, column: str) -> Values:
-        squares = (rows[column] - rows[self.arm.truth]) ** 2
-        return np.sqrt(rows.episode_means(squares, self.arm.counted(rows)))
-
-
-class BeatsHold(RelativeRMSE):
-    """The share of episodes with a lower RMSE than holding the last row."""
-
-    label, sign, at_most = "beats_hold", 0, 1
-
-    def losses(self, rows: ScoredRows) -> Values:
-        return self.ratios(rows) < 1
-
-    def value(self, *sums: Values) -> Values:
-        return Metric.value(self, *sums)
-
-    def figures(self, sums: Array) -> dict[str, float]:
-        figures = super().figures(sums)
-        # Saved results had the number under this name, and keep it.
-        return figures | {f"{self._prefix}win_rate": figures[self.name]}
-
-
-@dataclass(frozen=True)
-class StageError(Metric):
-    """Scales differ by thousands between systems, so this has a value only within one."""
-
-    column: str = "rmse"
-    sign, has_interval = 0, False
-
-    @property
-    def name(self) -> str:
-        return self._prefix + self.column
-
-    def is_printed(self, default_metric: str) -> bool:
-        return False
-
-    def counted(self, rows: ScoredRows) -> Values:
-        return rows.starts_episode & ~np.isnan(self.losses(rows))
-
-    def losses(self, rows: ScoredRows) -> Values:
-        return rows.of_stage(str(self.stage), self.column)
-
-    def figures(self, sums: Array) -> dict[str, float]:
-        is_one_system = sums.shape[1] == 1
-        return super().figures(sums) if is_one_system else {self.name: np.nan}
-
-
-def metrics_for(rows: ScoredRows, record: Record) -> list[Metric]:
-    """Every metric that these rows have the columns for, in the order in which they are printed."""
-    levels, relative = record.levels, record.default_metric == "relative_rmse"
-    known_pairs_only = record.known_pairs_only
-
-    def point_metrics(arm: Arm) -> list[Metric]:
-        kinds: list[type[Metric]] = [ScaledMAE, ScaledRMSE] if "scale" in rows else []
-        kinds += [RMSE, MAE, NMSE, R2, LevelDirection]
-        kinds += [RelativeRMSE, BeatsHold] if relative else []
-        return [kind(arm) for kind in kinds]
-
-    metrics = point_metrics(INTERVENED)
-    for stage in rows.stages["stage"].unique().sort(descending=True):  # the response first
-        metrics += [RelativeRMSE(stage=stage), BeatsHold(stage=stage)]
-        metrics += [StageError(stage=stage, column=column) for column in STAGE_ERRORS]
-    if record.shared_noise or (known_pairs_only and rows.episodes["shared_noise"].any()):
-        metrics += [
-            EffectDirection(known_pairs_only=known_pairs_only, is_dir_acc=record.shared_noise),
-            EffectDirectionOfMean(known_pairs_only=known_pairs_only),
-        ]
-    if levels:
-        metrics += [Pinball(levels=levels), ScaledPinball(levels=levels)]
-    if len(levels) > 1:
-        metrics.append(Coverage(levels=levels))
-    if OBSERVATIONAL.prediction in rows:
-        metrics += point_metrics(OBSERVATIONAL)
-        if rows.episodes["shared_noise"].any():
-            metrics.append(EffectRMSE())
+    failed: pl.Expr = field(default_factory=lambda: INTERVENED.failed)  # a baseline stands in
+    clipped: pl.Expr | None = None  # a limit stands in for the loss
+
+
+def metrics_for(queries: pl.DataFrame, episodes: pl.DataFrame, record: Record) -> list[Metric]:
+    """Every metric that these results have, in the order in which they are printed."""
+    has_both_arms, shares_noise = "obs_prediction" in queries, episodes["shared_noise"].any()
+
+    def of_arm(arm: Arm) -> list[Metric]:
+        scaled = _scaled_errors(arm) if record.scale else []
+        relative = _relative_errors(arm) if record.default_metric == "relative_rmse" else []
+        return [*scaled, *_raw_errors(arm), _level_direction(arm), *relative]
+
+    metrics = of_arm(INTERVENED)
+    if record.scale and not record.factual and queries["contrast"].count():
+        metrics += [EFFECT_SKILL, EFFECT_SIGN] if has_both_arms else [EFFECT_SKILL]
+    for stage in sorted(STAGES, reverse=True):  # the response first
+        if stage_column(stage, "rmse") in episodes:
+            metrics += _stage_errors(stage)
+    if record.shared_noise or (record.known_pairs_only and shares_noise):
+        # With both arms, `effect_sign` says the same without favouring a good forecast.
+        is_printed = EFFECT_SIGN not in metrics or record.is_published_protocol
+        metrics += _effect_directions(record.known_pairs_only, record.shared_noise, is_printed)
+    if record.levels:
+        metrics += _quantile_metrics(record.levels)
+    if has_both_arms:
+        metrics += map(_as_observational, of_arm(OBSERVATIONAL))
+        metrics += [EFFECT_RMSE] if shares_noise else []
     return metrics
 
 
-def metric_kind(name: str) -> type[Metric] | None:
-    """The class behind a name such as "obs_rmse", for tables that have only the name."""
-    for prefix in (OBSERVATIONAL.prefix, *(f"{stage}_" for stage in STAGES)):
-        name = name.removeprefix(prefix)
-    kinds = [Metric]
-    for kind in kinds:  # grows to all of its subclasses
-        if vars(kind).get("label") == name:
-            return kind
-        kinds += kind.__subclasses__()
-    return None
+def hidden_columns(table: pl.LazyFrame, levels: Levels) -> list[pl.Series]:
+    """What the metrics read beside the table: more scaled errors, and the terms of effects."""
+    names = table.collect_schema().names()
+    of_obs = [name for name in ("obs_prediction", "obs_failed") if name in names]
+    quantiles = list(map(quantile_column, levels))
+    rows = table.select(
+        *("y_true", "y_obs", "prediction", "failed", *of_obs, *quantiles),
+        *("scale", "history_mean", "sparse", "contrast"),
+        has_untreated_arm=HAS_UNTREATED_ARM if of_obs else pl.lit(False),
+    ).collect()
+    columns = {name: on_scale(rows, "y_true") - on_scale(rows, name) for name in quantiles}
+    if of_obs:
+        columns["obs error"] = abs(on_scale(rows, "obs_prediction") - on_scale(rows, "y_obs"))
+    if rows["contrast"].count():
+        columns["effect error"], columns["effect size"] = effect_terms(rows)
+    return [pl.Series(hidden(name), own, nan_to_null=True) for name, own in columns.items()]
+
+
+def known_metric(name: str) -> Metric | None:
+    """One of our metrics, for tables that have only its name."""
+    return _catalogue().get(name)
+
+
+@cache
+def _catalogue() -> dict[str, Metric]:
+    metrics = [EFFECT_SKILL, EFFECT_SIGN, EFFECT_RMSE, *_quantile_metrics((0.1, 0.5))]
+    metrics += _effect_directions(known_pairs_only=True, is_dir_acc=True, is_printed=True)
+    for arm in (INTERVENED, OBSERVATIONAL):
+        metrics += [*_scaled_errors(arm), *_raw_errors(arm), *_relative_errors(arm)]
+        metrics.append(_level_direction(arm))
+    for stage in STAGES:
+        metrics += _stage_errors(stage)
+    return {metric.name: metric for metric in metrics}
+
+
+def _as_observational(metric: Metric) -> Metric:
+    """Of the arm without the intervention, only the default metric is printed."""
+    label = metric.name.removeprefix(OBSERVATIONAL.prefix)
+    return replace(metric, arm=OBSERVATIONAL, failed=OBSERVATIONAL.failed, printed_beside=(label,))
+
+
+def _scaled_errors(arm: Arm) -> list[Metric]:
+    return [
+        Metric(
+            f"{arm.prefix}scaled_mae",
+            arm.scaled_error,
+            is_scaled=True,
+            total="scaled error",
+            printed_beside=("scaled_mae",),
+        ),
+        # A squared error rewards the mean, such as the true risk of an event, and not the median.
+        Metric(
+            f"{arm.prefix}scaled_rmse",
+            arm.scaled_error.pow(2),
+            value=_root_mean,
+            is_scaled=True,
+            total="squared scaled error",
+            printed_beside=("scaled_rmse",),
+        ),
+    ]
+
+
+def _raw_errors(arm: Arm) -> list[Metric]:
+    def nmse(errors: Values, count: Values, total: Values, squares: Values) -> Values:
+        variation = squares - total**2 / count
+        return np.where(variation > 1e-12 * squares, errors / variation, np.nan)
+
+    def r2(*sums: Values) -> Values:
+        return 1 - nmse(*sums)
+
+    raw = partial(Metric, is_raw=True, printed_beside=("scaled_mae", "scaled_rmse", "rmse"))
+    prefix, squared = arm.prefix, arm.error.pow(2)
+    centred = arm.truth - arm.truth.mean().over(CELL)
+    normalised = partial(raw, loss=squared, more_terms=(centred, centred.pow(2)), sign=0)
+    return [
+        raw(f"{prefix}rmse", squared, value=_root_mean, total="squared error"),
+        raw(
+            f"{prefix}mae",
+            arm.error.abs(),
+            total="absolute error",
+            printed_beside=("scaled_mae", "rmse"),
+        ),
+        normalised(f"{prefix}nmse", value=nmse, printed_beside=()),
+        normalised(f"{prefix}r2", value=r2, at_most=1),
+    ]
+
+
+def _has_right_sign(predicted: pl.Expr, true: pl.Expr, failed: pl.Expr) -> pl.Expr:
+    """Null where the true value is too small to count. A failure is a miss."""
+    is_right = (predicted.sign() == true.sign()) & ~failed
+    return pl.when(true.abs() >= DIRECTION_THRESHOLD).then(is_right)
+
+
+def _direction_figures(sums: Array, prefix: str, kind: str, is_dir_acc: bool) -> dict[str, float]:
+    n_right, count = sums.sum(axis=1)
+    accuracy = float(n_right / count)
+    figures = {
+        f"{prefix}dir_n_valid_{kind}": int(count),
+        f"{prefix}dir_acc_se_{kind}": float(np.sqrt(accuracy * (1 - accuracy) / count)),
+    }
+    return figures | {f"{prefix}dir_acc": accuracy} if is_dir_acc else figures
+
+
+def _level_direction(arm: Arm) -> Metric:
+    """It is reported as `dir_acc` too, unless the direction of the effect replaces it later."""
+    return Metric(
+        f"{arm.prefix}dir_acc_level",
+        _has_right_sign(arm.prediction, arm.truth, arm.failed),
+        figures=partial(_direction_figures, prefix=arm.prefix, kind="level", is_dir_acc=True),
+        sign=-1,
+        at_most=1,
+        printed_beside=("scaled_mae", "rmse"),
+    )
+
+
+def _effect_directions(known_pairs_only: bool, is_dir_acc: bool, is_printed: bool) -> list[Metric]:
+    """The publisher's measure, which sets a prediction against the true untreated value.
+
+    Where the arms draw their own noise, the sign of their difference is partly that noise's. The
+    second metric is what a model that ignores the intervention scores, which is not 0.5.
+    """
+
+    def has_right_sign(prediction: str, failed: pl.Expr) -> pl.Expr:
+        is_right = _has_right_sign(col(prediction) - col("y_obs"), col("effect"), failed)
+        return pl.when(SHARES_NOISE).then(is_right) if known_pairs_only else is_right
+
+    beside = ("scaled_mae", "scaled_rmse", "rmse") if is_printed else ()
+    share = partial(Metric, at_most=1, printed_beside=beside)
+    return [
+        share(
+            "dir_acc_effect",
+            has_right_sign("prediction", INTERVENED.failed),
+            figures=partial(_direction_figures, prefix="", kind="effect", is_dir_acc=is_dir_acc),
+            sign=-1,
+        ),
+        share(
+            "dir_acc_effect_of_mean",
+            has_right_sign("mean", pl.lit(False)),
+            sign=0,
+            has_interval=False,
+        ),
+    ]
+
+
+def _explained_share(errors: Values, sizes: Values) -> Values:
+    return np.where(sizes > 0, 1 - errors / sizes, np.nan)
+
+
+EFFECT_SKILL = Metric(
+    "effect_skill",
+    col(hidden("effect error")),
+    weight=col(hidden("effect size")),
+    value=_explained_share,
+    sign=-1,
+    is_scaled=True,
+    is_of_effects=True,
+    total="squared error of the effects",
+)
+# It is 1 for the right sign, 0 for the wrong one, and a half for predicting no effect.
+EFFECT_SIGN = Metric(
+    "effect_sign",
+    pl.when(HAS_UNTREATED_ARM, col("effect").abs() >= DIRECTION_THRESHOLD * col("scale")).then(
+        (1 + col("predicted_effect").sign() * col("effect").sign()) / 2
+    ),
+    sign=-1,
+    at_most=1,
+    is_scaled=True,
+    is_of_effects=True,
+    failed=EITHER_ARM_FAILED,
+)
+EFFECT_RMSE = Metric(
+    "effect_rmse",
+    pl.when(SHARES_NOISE).then((col("predicted_effect") - col("effect")).pow(2)),
+    value=_root_mean,
+    is_raw=True,
+    total="squared error of the effect",
+    failed=EITHER_ARM_FAILED,
+)
+
+
+def _quantile_metrics(levels: Levels) -> list[Metric]:
+    def pinball(shortfalls: list[pl.Expr]) -> pl.Expr:
+        losses = [
+            pl.max_horizontal(level * shortfall, (level - 1) * shortfall)
+            for level, shortfall in zip(levels, shortfalls, strict=True)
+        ]
+        return pl.mean_horizontal(losses)
+
+    names = list(map(quantile_column, levels))
+    metrics = [
+        Metric(
+            "pinball",
+            pinball([col("y_true") - col(name) for name in names]),
+            is_raw=True,
+            total="quantile loss",
+            printed_beside=("rmse",),
+        ),
+        Metric(
+            "scaled_pinball",
+            pinball([col(hidden(name)) for name in names]),
+            is_scaled=True,
+            total="scaled quantile loss",
+            printed_beside=("scaled_mae", "scaled_rmse", "relative_rmse"),
+        ),
+    ]
+    # The share of true values inside the widest interval. A failure covers nothing.
+    is_covered = col("y_true").is_between(col(names[0]), col(names[-1])) & ~INTERVENED.failed
+    coverage = Metric("coverage", is_covered, sign=0, at_most=1)
+    return [*metrics, coverage] if len(levels) > 1 else metrics
+
+
+def _relative_errors(arm: Arm) -> list[Metric]:
+    def rmse(prediction: pl.Expr) -> pl.Expr:
+        return (prediction - arm.truth).pow(2).mean().over(EPISODE_IN_CELL).sqrt()
+
+    return _ratios_to_hold(arm.prefix, rmse(arm.prediction), rmse(col("hold")))
+
+
+def _ratios_to_hold(prefix: str, own: pl.Expr, held: pl.Expr) -> list[Metric]:
+    """From each episode's RMSE and that of holding its last row: a geometric mean, and a share."""
+
+    def geometric_mean(logs: Values, count: Values) -> Values:
+        return np.exp(logs / count)
+
+    exact = pl.when(own == held).then(1).otherwise(own / held).fill_nan(None)
+    ratio = pl.when(STARTS_EPISODE).then(exact.clip(*RELATIVE_LIMITS))
+    clipped = (ratio <= RELATIVE_LIMITS[0]) | (ratio >= RELATIVE_LIMITS[1])
+    return [
+        Metric(f"{prefix}relative_rmse", ratio.log(), value=geometric_mean, clipped=clipped),
+        Metric(f"{prefix}beats_hold", ratio < 1, sign=0, at_most=1),
+    ]
+
+
+def _stage_errors(stage: str) -> list[Metric]:
+    """The metrics of a whole trajectory, for one of Interfere's stages."""
+
+    def within_one_system(sums: Array, name: str) -> dict[str, float]:
+        """Scales differ by thousands between systems, so a raw error is not pooled over them."""
+        return {} if sums.shape[1] == 1 else {name: np.nan}
+
+    own, held = (col(stage_column(stage, name)) for name in ("rmse_endogenous", "hold_rmse"))
+    metrics = _ratios_to_hold(f"{stage}_", own, held)
+    for name in (stage_column(stage, error) for error in STAGE_ERRORS):
+        loss = pl.when(STARTS_EPISODE).then(col(name).fill_nan(None))
+        figures = partial(within_one_system, name=name)
+        metrics.append(
+            Metric(name, loss, figures=figures, sign=0, has_interval=False, printed_beside=())
+        )
+    # Without both_arms, only the episode's error records that the forecast failed.
+    failed = col("error").is_not_null() if stage == "forecast" else INTERVENED.failed
+    return [replace(metric, stage=stage, failed=failed) for metric in metrics]

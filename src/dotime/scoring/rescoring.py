@@ -14,9 +14,10 @@ from polars import col
 
 from dotime.core.ragged import Floats
 from dotime.errors import UsageError
+from dotime.interfere.stages import STAGE_COLUMNS
 from dotime.scoring.predictions import quantile_column
 from dotime.scoring.results import Results
-from dotime.scoring.results_file import is_results_file, stage_columns
+from dotime.scoring.results_file import is_results_file
 from dotime.scoring.task import Protocol, Task
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 
@@ -69,19 +70,18 @@ def rescore(
             raise _other_data(saved, suite, f"{cause} {misfits['episode'][0]}")
 
     predictions = task.no_predictions(both_arms="obs_prediction" in rows)
-    episodes = saved._episodes.hstack(stage_columns(saved._stage_errors))
-    episodes = episodes.filter(col("episode").is_in(task.episodes["episode"].implode()))
-    if "failed" not in rows:  # format 1 says only which episodes failed
-        failures = episodes.drop_nulls("error")["episode"]
-        rows = rows.with_columns(failed=col("episode").is_in(failures.implode()))
+    episodes = saved._episodes.filter(col("episode").is_in(task.episodes["episode"].implode()))
+    # Where results do not say which queries failed, all those of a failed episode did.
+    failures = episodes.drop_nulls("error")["episode"].implode()
+    rows = rows.with_columns(col("failed").fill_null(col("episode").is_in(failures)))
     columns = [quantile_column(level) for level in run.levels] or ["prediction"]
     predictions.levels = run.levels
     predictions.values = _answers(rows, columns, "failed")
     if predictions.obs_values is not None:
         predictions.obs_values = _answers(rows, ["obs_prediction"], "obs_failed")[0]
     predictions.errors = dict(episodes.select("error").with_row_index().drop_nulls().rows())
-    for column in stage_columns(saved._stage_errors):
-        predictions.stage_errors[column.name] = episodes[column.name].to_numpy()
+    for column in (name for name in STAGE_COLUMNS if name in episodes):
+        predictions.stage_errors[column] = episodes[column].to_numpy()
     kept = {field: getattr(run, field) for field in KEPT_FIELDS}
     return task.results(predictions, model=name or run.model, seed=seed or run.seed, **kept)
 

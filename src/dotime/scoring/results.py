@@ -1,41 +1,44 @@
 """Scores, with a record of what was scored and how."""
 
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
+from polars import col
 
-from dotime.errors import UsageError, first_few
+from dotime.core.ragged import Array
+from dotime.errors import NotFoundError, UsageError, unknown
 from dotime.files import StrPath
 from dotime.forks import require_polars
-from dotime.scoring.bootstrap import MIN_UNITS
-from dotime.scoring.events import MIN_EVENTS
+from dotime.scoring.breakdown import Key, cells_of
+from dotime.scoring.columns import (
+    episode_positions,
+    gathered,
+    joined,
+    with_attributes,
+    with_run_columns,
+)
+from dotime.scoring.custom_metrics import MetricLike, asked_metrics
+from dotime.scoring.metrics import Metric, hidden_columns, known_metric, metrics_for
 from dotime.scoring.results_file import (
-    NO_STAGES,
-    SCALE_VERSION,
+    SCORE_AGAIN,
     Record,
     read_results,
+    stage_table,
     write_results,
 )
 from dotime.scoring.submission import submission
-from dotime.scoring.sums import Tables, UnitSums, apart_without_history, gathered
+from dotime.scoring.summary import summary
+from dotime.scoring.sums import Rows, UnitSums
 
-# One unit's share of an error is worth a remark only where there are many units.
-MANY_UNITS, LARGE_SHARE = 100, 0.1
-FACTUAL_NOTE = (
-    "Factual forecast: the doses may have reacted to the outcome, "
-    "so these scores say nothing about effects."
-)
-PRINTED_COUNTS = {
-    "n_diverged": "diverged episodes left out",
-    "n_without_history": "episodes with no history left out",
-    "n_without_truth": "queries with no true value left out",
-    "n_without_queries": "episodes have no query",
-    "n_failed": "episodes failed, and score the baseline's error and a miss",
-}
+IS_ANSWERED_SELF_QUERY = col("self_query").fill_null(False) & col("y_true").is_not_null()
+# A breakdown by one of these columns also covers the queries that it sets apart.
+SET_APART = {"self_query": IS_ANSWERED_SELF_QUERY, "no_history": col("no_history").fill_null(False)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +54,6 @@ class Results:
             say what the model saw.
         _queries: For dotime's own use; read `queries`.
         _episodes: For dotime's own use; read `episodes`.
-        _stage_errors: For dotime's own use; read `stages`.
 
     Example:
         >>> results = dotime.evaluate("Mean", "demo")
@@ -60,9 +62,8 @@ class Results:
     """
 
     run: Record
-    _queries: pl.DataFrame
-    _episodes: pl.DataFrame
-    _stage_errors: pl.DataFrame = field(default_factory=NO_STAGES.clone)
+    _queries: pl.DataFrame  # with one row, whose query is null, for an episode that has none
+    _episodes: pl.DataFrame  # in order of id
 
     @property
     def model(self) -> str:
@@ -91,20 +92,27 @@ class Results:
 
     @property
     def queries(self) -> pl.DataFrame:
-        """A row a query, with its episode's columns.
+        """The table of results: a row a query, with its episode's columns.
 
-        Beside `y_true` and `prediction` are the predictions of Mean (`mean`) and of AR1 (`hold`),
-        the `scale` and `history_mean` that scaled metrics use, and the `horizon` in steps since the
-        onset. `failed` marks a baseline's prediction that stands in for the model's. A model's
-        quantiles are `quantile_<level>`, and its answer without the intervention `obs_prediction`.
-        `self_query` and `no_history` mark the queries that the default protocol scores apart, and
-        `sparse` those of a sparse variable, such as a rare event.
+        - `suite`, `model` and `seed` tell the results of several runs apart.
+        - `scored` marks the queries that the scores pool. `scaled_mae` is the mean of their
+          `scaled_error`. `self_query` and `no_history` say why a query may be left out.
+        - `var_name`, `dose` and `horizon`, the steps since the onset, describe the query.
+        - `failed` marks a baseline's `prediction` that stands in for the model's. `mean` and
+          `hold` are the predictions of Mean and AR1, and quantiles are `quantile_<level>`.
+        - With `both_arms`, `obs_prediction` is the answer without the intervention, and
+          `predicted_effect` is `prediction` minus that.
+        - Queries that have the same `contrast` ask for one cell, from one history, under
+          different interventions.
+        - `scale`, `history_mean` and `sparse` define the scale.
 
         Example:
-            >>> dotime.evaluate("Zero", "demo").queries["prediction"].max()
-            0.0
+            >>> queries = dotime.evaluate("Mean", "demo").queries
+            >>> queries.select("suite", "model", "seed", "var_name", "scored").row(0)
+            ('demo', 'Mean', 0, 'Y', True)
         """
-        return self._tables.shown_queries()
+        require_polars("reading results")
+        return self._table.filter(col("query").is_not_null()).collect()
 
     @property
     def episodes(self) -> pl.DataFrame:
@@ -116,7 +124,8 @@ class Results:
             >>> dotime.evaluate("Zero", "demo").episodes["error"].count()
             0
         """
-        return self._tables.shown_episodes
+        require_polars("reading results")
+        return self._shown_episodes
 
     @property
     def stages(self) -> pl.DataFrame:
@@ -127,7 +136,7 @@ class Results:
             ['episode', 'stage', 'rmse', 'rmse_target', 'rmse_endogenous', 'hold_rmse']
         """
         require_polars("reading results")
-        return self._stage_errors.sort("episode", "stage")
+        return stage_table(self._episodes).sort("episode", "stage")
 
     @cached_property
     def pooled(self) -> dict[str, float]:
@@ -142,11 +151,10 @@ class Results:
         """
         require_polars("reading results")
         n_without_queries = self._queries["query"].null_count()
-        no_history = self._queries.get_column("no_history", default=pl.Series(dtype=pl.Boolean))
         return self._pooled_sums.summary(0, self.run) | {
             "n_diverged": self.run.n_diverged,
             "n_without_history": self.run.n_without_history,
-            "n_queries_without_history": int(no_history.sum()),
+            "n_queries_without_history": int(self._queries["no_history"].sum()),
             "n_self_queries": int(self._queries["self_query"].sum()),
             "n_without_truth": self._queries["y_true"].null_count() - n_without_queries,
             "n_without_queries": n_without_queries,
@@ -161,7 +169,9 @@ class Results:
             >>> dotime.evaluate("Zero", "demo").self_queries["n"]
             0
         """
-        return self._tables.self_query_sums().summary(0, self.run)
+        require_polars("reading results")
+        metrics = [own for own in self._metrics.values() if not (own.stage or own.is_of_effects)]
+        return UnitSums(self._rows(IS_ANSWERED_SELF_QUERY), metrics).summary(0, self.run)
 
     @property
     def headline(self) -> list[str]:
@@ -171,11 +181,18 @@ class Results:
             >>> dotime.evaluate("Zero", "demo").headline[:3]
             ['scaled_mae', 'rmse', 'mae']
         """
-        default, metrics = self.default_metric, self._tables.metrics
-        names = [name for name, metric in metrics.items() if metric.is_printed(default)]
-        return sorted(names, key=lambda name: name != default)
+        default, metrics = self.default_metric, self._metrics
+        names = [
+            name
+            for name, metric in metrics.items()
+            if default in metric.printed_beside
+            and not (metric.is_of_effects and np.isnan(self.pooled[name]))
+        ]
+        return sorted(names, key=lambda name: (name != default, not metrics[name].is_of_effects))
 
-    def by(self, *keys: str | pl.Expr) -> pl.DataFrame:
+    def by(
+        self, *keys: Key, metric: MetricLike | Sequence[MetricLike] | None = None
+    ) -> pl.DataFrame:
         """Break the scores down.
 
         It covers the queries that `pooled` does. By "self_query" or "no_history", it also covers
@@ -183,21 +200,31 @@ class Results:
 
         Args:
             *keys: Columns of `queries`, such as "structure", "horizon" or an attribute of your
-                own, or Polars expressions of them.
+                own; SQL text, such as "dose > 0 AS raised"; or Polars expressions. With `metric`
+                and no key, the one row is of all the queries.
+            metric: The metrics to give, by default all. A name, a Polars expression that gives
+                each query's loss or null to leave it out, or a list of these.
 
         Returns:
             A row for each cell, with its keys, `n`, `n_units`, and the metrics with intervals.
 
         Raises:
-            UsageError: No key is given, or there is no such column.
+            UsageError: Neither a key nor a metric is given, or one of them is not valid.
+            NotFoundError: These results have no metric of that name.
 
         Example:
-            >>> dotime.evaluate("Mean", "demo").by("structure")["n"].to_list()
+            >>> results = dotime.evaluate("Mean", "demo")
+            >>> results.by("structure")["n"].to_list()
             [50, 50, 50, 50]
+            >>> is_far = (pl.col("scaled_error") > 2).alias("far")
+            >>> results.by("dose > 0 AS raised", metric=is_far).columns
+            ['raised', 'n', 'n_episodes', 'n_units', 'far', 'far_ci_low', 'far_ci_high']
         """
-        if not keys:
+        if not keys and metric is None:
             raise UsageError("by() needs a column or an expression; `pooled` has the totals")
-        cells, sums = self._tables.sums(self._tables.metrics.values(), keys)
+        asked = list(self._metrics) if metric is None else asked_metrics(metric)
+        cells, sums = self._sums(map(self._metric, asked), keys)
+        sums.check_custom_losses()
         with_rows = np.unique(sums.cells).tolist()
         # With no cell, the summary of an empty one still gives the columns.
         summaries = [sums.summary(cell, self.run) for cell in with_rows or [0]]
@@ -243,8 +270,7 @@ class Results:
             'Mean'
         """
         require_polars("saving results")
-        tables = self._queries, self._episodes, self._stage_errors
-        write_results(Path(path).expanduser(), self.run, *tables)
+        write_results(Path(path).expanduser(), self.run, self._queries, self._episodes)
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -264,118 +290,87 @@ class Results:
         return cls(*read_results(Path(path).expanduser()))
 
     def __repr__(self) -> str:
-        run, pooled = self.run, self.pooled
-        size = "{n:,} queries, {n_episodes:,} episodes, {n_units:,} units".format(**pooled)
-        lines = [f"{run.model} on {run.suite} ({', '.join(_conditions(run))}): {size}"]
-        lines += map(self._metric_line, self.headline)
-        if run.variables:
-            lines.append(f"variables scored: {first_few(run.variables, 12)}")
-        lines += [*_how_to_read(run), *self._too_few_events()]
-        lines += [*self._dominant_units(), *self._without_history(), *self._what_was_set_apart()]
-        return "\n  ".join(lines)
+        return summary(self)
 
-    @property
-    def _tables(self) -> Tables:
+    def _sums(
+        self,
+        metrics: Iterable[Metric],
+        keys: Sequence[Key] = (),
+        totals: Mapping[str, pl.Expr] | None = None,
+    ) -> tuple[pl.DataFrame, UnitSums]:
+        """The values of the keys, a row a cell, and the metrics' sums. No keys give one cell."""
         require_polars("reading results")
-        return self._made_tables
+        cells, cell_of_row = cells_of(self._table, keys) if keys else (pl.DataFrame(), None)
+        apart = [SET_APART[name] for name in cells.columns if name in SET_APART]
+        rows = self._rows(pl.any_horizontal("scored", *apart), cell_of_row)
+        return cells, UnitSums(rows, metrics, totals)
+
+    def _rows(self, is_scored: pl.Expr, cells: Array | None = None) -> Rows:
+        units = self._episodes["unit"].rank("dense").gather(episode_positions(self._queries))
+        return Rows(
+            self._table,
+            self._hidden_columns,
+            cells=np.zeros(len(units), np.int64) if cells is None else cells,
+            units=units.to_numpy().astype(np.int64) - 1,
+            is_scored=self._queries.select(is_scored).to_series().to_numpy(),
+        )
+
+    def _metric(self, asked: str | Metric) -> Metric:
+        if isinstance(asked, Metric):
+            return asked
+        if asked in self._metrics:
+            return self._metrics[asked]
+        if known_metric(asked):
+            raise NotFoundError(self._lacks(asked))
+        raise unknown("metric", asked, self._metrics)
+
+    def _lacks(self, name: str) -> str:
+        """Say that these results do not have one of our metrics, and what it would take."""
+        metric, has_both_arms = known_metric(name), "obs_prediction" in self._queries
+        of_arms = name.startswith(("obs_", "effect_"))
+        if metric and metric.is_scaled and self.run.scale is None:
+            cause = f"an earlier release saved its results; {SCORE_AGAIN}"
+        elif metric and metric.is_of_effects and self.run.factual:
+            cause = "it was scored as a factual forecast"
+        elif of_arms and not has_both_arms:
+            cause = "it was scored without both_arms=True"
+        elif name.endswith(("pinball", "coverage")):
+            cause = "it did not give the quantiles that this needs"
+        elif metric and metric.stage:
+            cause = "only a method, or whole trajectories, go through Interfere's stages"
+        else:
+            cause = "this metric does not apply to the suite"
+        return f"{self.model} has no {name}: {cause}"
 
     @cached_property
-    def _made_tables(self) -> Tables:
-        return Tables(self.run, self._queries, self._episodes, self._stage_errors)
+    def _metrics(self) -> dict[str, Metric]:
+        require_polars("reading results")
+        return {own.name: own for own in metrics_for(self._queries, self._episodes, self.run)}
 
     @cached_property
     def _pooled_sums(self) -> UnitSums:
-        return self._tables.sums(self._tables.metrics.values())[1]
+        return self._sums(self._metrics.values())[1]
 
-    def _metric_line(self, name: str) -> str:
-        line = f"{name:<24}{self.pooled[name]:>9.4g}"
-        low, high = (self.pooled.get(f"{name}_ci_{end}", np.nan) for end in ("low", "high"))
-        if np.isnan(low) or self._tables.metrics[name].is_raw:
-            return line
-        return f"{line}  [{low:.4g}, {high:.4g}]"
+    @cached_property
+    def _table(self) -> pl.LazyFrame:
+        """The rows of `queries`, and one more for each episode that has no query."""
+        rows, run = joined(self._queries, self._shown_episodes), self.run
+        return with_run_columns(rows, run.suite, run.model, run.seed)
 
-    def _too_few_events(self) -> list[str]:
-        sums = self._pooled_sums
-        lacks_events = sums.lacks_events(sums.metrics[self.default_metric], 0)
-        if not lacks_events or self.run.is_published_protocol or len(sums.units) < MIN_UNITS:
-            return []
-        return [
-            f"no intervals: fewer than {MIN_EVENTS} units have an event (an answer other than the "
-            "most common one), or the model misses fewer than that"
-        ]
+    @cached_property
+    def _shown_episodes(self) -> pl.DataFrame:
+        return with_attributes(self._episodes, self._queries.columns)
 
-    def _dominant_units(self) -> list[str]:
-        sums = self._pooled_sums
-        if len(sums.units) <= MANY_UNITS:
-            return []
-        lines = []
-        for name in self.headline:
-            total, errors = sums.metrics[name].total, sums.sums[name][0]
-            worst = errors.argmax()
-            with np.errstate(all="ignore"):
-                share = 1 if np.isinf(errors[worst]) else errors[worst] / errors.sum()
-            if total and share > LARGE_SHARE:
-                unit = self._tables.unit_names[int(sums.units[worst])]
-                lines.append(f"{name}: unit {unit!r} alone is {share:.0%} of the {total}")
-        return lines
+    @cached_property
+    def _hidden_columns(self) -> list[pl.Series]:
+        return hidden_columns(self._table, self.run.levels)
 
-    def _without_history(self) -> list[str]:
-        count = self.pooled["n_queries_without_history"]
-        if not count:
-            return []
-        is_apart = apart_without_history(self._queries, self.run.is_published_protocol)
-        if self._queries.select(is_apart.any()).item():
-            return [f"{count:,} queries with no history scored apart: see by('no_history')"]
-        is_all = count == self.pooled["n"]
-        which = "no query has a history" if is_all else f"{count:,} queries have no history"
-        return [f"{which}: nothing tells a model the level, and Mean and AR1 predict 0"]
+    @cached_property
+    def _unit_names(self) -> pl.Series:
+        return self._episodes["unit"].unique().sort()
 
-    def _what_was_set_apart(self) -> list[str]:
-        run, pooled = self.run, self.pooled
-        lines = [f"{pooled[key]:,} {text}" for key, text in PRINTED_COUNTS.items() if pooled[key]]
-        if run.n_unscored_cells:
-            count = run.n_unscored_cells
-            lines.append(f"{count:,} predicted cells not scored: no query asks for them")
-        if pooled["n_self_queries"] and not run.is_published_protocol:
-            n_apart, rmse = pooled["n_self_queries"], self.self_queries["rmse"]
-            lines.append(f"{n_apart:,} self-queries scored apart: rmse {rmse:.4g}")
-        if "dir_acc_effect" in pooled and run.known_pairs_only:
-            n_shared, n_episodes = self._episodes["shared_noise"].sum(), len(self._episodes)
-            if n_shared < n_episodes:
-                lines.append(
-                    f"effects are scored only where the arms are known to share their noise: "
-                    f"{n_shared:,} of {n_episodes:,} episodes"
-                )
-        return lines
-
-
-def _how_to_read(run: Record) -> list[str]:
-    lines = []
-    if run.factual:
-        lines.append(FACTUAL_NOTE)
-    if run.default_metric == "scaled_rmse":
-        lines += [
-            "scaled_rmse is the default metric, because these variables are sparse (they have two "
-            f"values, or are mostly 0): {first_few(run.sparse_variables, 12)}",
-            'an absolute error would rank "no event" above the true risk',
-        ]
-        if run.levels:
-            lines.append("this model gave quantiles, so its median is scored in place of its mean")
-    return lines
-
-
-def _conditions(run: Record) -> list[str]:
-    """What a reader must know before comparing these scores with others."""
-    holds = {
-        f"{run.settings['protocol']} protocol": True,
-        "observed_future": run.observed_future,
-        f"history of {run.history} row{'s' * (run.history != 1)}": run.history is not None,
-        "no graph": not run.graph,
-        "repaired": run.settings["repaired"],
-        "self-reported": run.self_reported,
-        "in sample": run.in_sample,
-        "factual forecast": run.factual,
-        "own queries": run.queries,
-        "an earlier release's scale": run.scale not in (None, SCALE_VERSION),
-    }
-    return [condition for condition in holds if holds[condition]]
+    @cached_property
+    def _asked_cells(self) -> str:
+        """A digest of the cells that were asked for, however they were selected or ordered."""
+        cells = self._queries.select("episode", "step", "var").drop_nulls()
+        return hashlib.sha256(cells.sort(cells.columns).to_numpy().tobytes()).hexdigest()

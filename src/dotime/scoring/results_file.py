@@ -1,7 +1,6 @@
 """What results hold, and their file: Parquet, with the record and a checksum in its metadata.
 
-In memory they are three tables, since an episode's columns repeated for each query would take most
-of the space. The file is those tables joined, a row a query, so that any tool can read it.
+The file is the table of results, a row a query, so that any tool can read it.
 """
 
 import hashlib
@@ -20,8 +19,10 @@ from pydantic import TypeAdapter
 
 from dotime.errors import DataError, NotFoundError
 from dotime.files import atomic_file
-from dotime.interfere.stages import STAGE_COLUMNS, STAGE_ERRORS, STAGES, stage_column
-from dotime.scoring.predictions import Levels, quantile_column
+from dotime.interfere.stages import STAGE_ERRORS, STAGES, stage_column
+from dotime.scoring.columns import RUN_COLUMNS, joined, with_run_columns
+from dotime.scoring.migration import LAST_ROW, migrated_record, migrated_tables
+from dotime.scoring.predictions import Levels
 
 FORMAT_VERSION = 4
 METADATA_KEY = "dotime_results"
@@ -31,7 +32,6 @@ UNSIGNED = b"dotime-sha256:" + b"0" * 64
 # Under 2 a unit's later histories counted too, and sparse variables had no rule of their own.
 SCALE_VERSION = 3
 SCORE_AGAIN = "score its predictions again, with dotime.score(results, suite)"
-LAST_ROW = "the last row of the history"
 
 # What results of every format have, beside `episode`.
 REQUIRED_OF_QUERIES = {
@@ -102,17 +102,8 @@ def stage_table(episodes: pl.DataFrame) -> pl.DataFrame:
     return pl.concat(parts)
 
 
-def stage_columns(stages: pl.DataFrame) -> list[pl.Series]:
-    """The reverse of `stage_table`: columns to put beside the episodes."""
-    return [
-        own[name].alias(stage_column(stage, name))
-        for (stage,), own in stages.partition_by("stage", as_dict=True).items()
-        for name in STAGE_ERRORS
-    ]
-
-
 def write_results(
-    path: Path, record: Record, queries: pl.DataFrame, episodes: pl.DataFrame, stages: pl.DataFrame
+    path: Path, record: Record, queries: pl.DataFrame, episodes: pl.DataFrame
 ) -> None:
     document = {
         "format": FORMAT_VERSION,
@@ -120,8 +111,7 @@ def write_results(
         "query_columns": queries.columns,
         "checksum": UNSIGNED.decode(),
     }
-    episodes = episodes.hstack(stage_columns(stages))
-    rows = queries.lazy().join(episodes.lazy(), on="episode", how="left", maintain_order="left")
+    rows = with_run_columns(joined(queries, episodes), record.suite, record.model, record.seed)
     buffer = io.BytesIO()
     rows.sink_parquet(buffer, metadata={METADATA_KEY: json.dumps(document)})
     content = buffer.getvalue()
@@ -138,8 +128,8 @@ def is_results_file(path: Path) -> bool:
         return False
 
 
-def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    """The record, the queries, the episodes and their stages."""
+def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame]:
+    """The record, the queries and the episodes."""
     if not path.is_file():
         raise NotFoundError(f"{path}: no such file")
     content = path.read_bytes()
@@ -160,7 +150,7 @@ def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame, pl.Dat
     if version > 1 and not checksums:
         raise wrong_checksum
     try:
-        document = _migrated(document, version, file.schema_arrow.names)
+        document = migrated_record(document, version, file.schema_arrow.names)
         record = TypeAdapter(Record).validate_python(document)
         if not {"protocol", "observed_future", "repaired"} <= record.settings.keys():
             raise KeyError("settings")
@@ -168,41 +158,18 @@ def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame, pl.Dat
         raise DataError(f"{path}: the record of its run is damaged") from None
     try:
         queries, episodes = _read_tables(file, document["query_columns"])
-        stages = stage_table(episodes)
+        if version < FORMAT_VERSION:
+            about = record.variables, record.is_published_protocol
+            queries, episodes = migrated_tables(queries, episodes, *about)
     except (pa.ArrowException, pl.exceptions.PolarsError, OSError, KeyError, ValueError):
         raise DataError(f"{path}: its rows are damaged") from None
-    return record, queries, episodes.drop(STAGE_COLUMNS, strict=False), stages
-
-
-def _migrated(document: dict[str, Any], version: int, columns: list[str]) -> dict[str, Any]:
-    """The record of an earlier format, as today's."""
-    if version >= 3:  # the defaults of the later fields are right for it
-        return document
-    of_queries = {
-        "episode",
-        *REQUIRED_OF_QUERIES,
-        "failed",
-        "obs_prediction",
-        "obs_failed",
-        "scale",
-    }
-    of_queries.update(map(quantile_column, document.get("levels", ())))
-    document = document | {
-        "query_columns": [name for name in columns if name in of_queries],
-        "scale": 1 if "scale" in columns else None,
-    }
-    if version == 1:
-        # On Interfere, all but methods were measured against an earlier row.
-        is_relative = document.pop("scenarios")
-        is_earlier = is_relative and "response_hold_rmse" not in columns
-        document["default_metric"] = "relative_rmse" if is_relative else "rmse"
-        document["baseline"] = "the row before the last training row" if is_earlier else LAST_ROW
-    return document
+    return record, queries, episodes
 
 
 def _read_tables(file: pq.ParquetFile, of_queries: list[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The queries and the episodes. Raises ValueError if they cannot be those of results."""
-    of_episodes = [name for name in file.schema_arrow.names if name not in of_queries]
+    of_others = {*RUN_COLUMNS, *of_queries}
+    of_episodes = [name for name in file.schema_arrow.names if name not in of_others]
     for kind in file.schema_arrow.types:
         if kind.num_fields and kind.field(0).name not in ("item", "element"):
             raise ValueError("a list is misnamed")  # Polars panics at a name that is no UTF-8

@@ -12,11 +12,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from dotime.core.ragged import Array, Ragged
 from dotime.progress import progress
 from dotime.scoring.histories import Histories, arm_columns, histories, history_ends, spreads
+from dotime.scoring.input_digests import INPUT_DIGESTS, input_digests
 from dotime.scoring.sparse import outcomes, sparse_scales
 from dotime.store.admission import Admitted
 from dotime.store.chunk import Chunk
@@ -32,13 +34,14 @@ LOG_TAIL_FROM = 10  # scales
 FROM_HISTORY = ("n_observed", "history_mean", "mean", "hold")
 FROM_SUITE = ("scale", "floor", "sparse")  # known only once every episode has been read
 PER_VARIABLE = (*FROM_HISTORY, *FROM_SUITE)
+PER_EPISODE = ("run_digest", *INPUT_DIGESTS)
 
 
 class Scales:
     """A suite's file of scales, which is made if need be."""
 
     def __init__(self, suite: Admitted) -> None:
-        path = derive(suite.root, f"scales/{suite.key}-rolling.arrow", partial(_write, suite))
+        path = derive(suite.root, f"scales/{suite.key}-plans.arrow", partial(_write, suite))
         with pa.memory_map(str(path)) as file:
             self._batches = pa.ipc.open_file(file).read_all().to_batches()
         self._starts = np.cumsum([0, *map(len, self._batches)])
@@ -52,12 +55,13 @@ class Scales:
                 values[own] = batch[name].values.to_numpy()[positions]
         return columns | {"sparse": columns["sparse"] > 0}
 
-    def run_digests(self, episodes: Array) -> Array:
-        """For ids in order, 64 bits of the digest by which a run is recognised in any suite."""
-        digests = np.empty(len(episodes), np.uint64)
+    def digests(self, episodes: Array) -> dict[str, Array]:
+        """Each of `PER_EPISODE`, for ids in order. A run has one `run_digest` in any suite."""
+        columns = {name: np.empty(len(episodes), np.uint64) for name in PER_EPISODE}
         for batch, rows, own in self._parts(episodes):
-            digests[own] = batch["run_digest"].to_numpy()[rows]
-        return digests
+            for name, digests in columns.items():
+                digests[own] = batch[name].to_numpy()[rows]
+        return columns
 
     def _parts(self, episodes: Array) -> Iterator[tuple[pa.RecordBatch, Array, slice]]:
         """Each batch that has some of the episodes, their rows in it, and their places."""
@@ -83,6 +87,14 @@ def in_scales(distance: Array, scale: Array, is_sparse: Array) -> Array:
     return scaled
 
 
+def on_scale(queries: pl.DataFrame, name: str) -> Array:
+    """A column of values as places on their queries' scales. A null is NaN."""
+    centres = queries["history_mean"]
+    has_no_tail = queries["sparse"].fill_null(False) | centres.is_null()
+    distances = (queries[name] - centres.fill_null(0)).to_numpy()
+    return in_scales(distances, queries["scale"].to_numpy(), has_no_tail.to_numpy())
+
+
 def floored(spread: Array, floor: Array) -> Array:
     """The scale for a spread of history. It is 1 for a variable that never varies."""
     scales = np.maximum(spread, floor)
@@ -94,6 +106,8 @@ def _write(suite: Admitted, path: Path) -> None:
     reader = open_reader(suite, suite.index)
     n_episodes, numbering = suite.starts[-1], _Numbering()
     in_history, in_arm, after_onset = [], [], []
+    units = label_numbers(reader.index, "unit")
+    is_alone = np.bincount(units)[units] == 1
     with TemporaryFile(dir=path.parent) as waiting:
         with (
             pa.ipc.new_stream(waiting, _schema(FROM_HISTORY)) as writer,
@@ -107,7 +121,7 @@ def _write(suite: Admitted, path: Path) -> None:
                 in_arm.append(np.where(is_live, spreads(arms), 0))
                 after_onset.append(outcomes(chunk, arms))
                 numbering.add(chunk)
-                writer.write_batch(_batch(chunk, found))
+                writer.write_batch(_batch(chunk, found, is_alone[chunk.rows.episode].all()))
                 advance(len(chunk))
         scales, floors = _scales_and_floors(
             reader.index, numbering, np.concatenate(in_history), np.concatenate(in_arm)
@@ -127,11 +141,13 @@ def _write(suite: Admitted, path: Path) -> None:
 
 def _schema(per_variable: tuple[str, ...]) -> pa.Schema:
     lists = dict.fromkeys(per_variable, pa.list_(pa.float64()))
-    return pa.schema({"run_digest": pa.uint64(), **lists})
+    return pa.schema(dict.fromkeys(PER_EPISODE, pa.uint64()) | lists)
 
 
-def _batch(chunk: Chunk, found: Histories) -> pa.RecordBatch:
-    columns = {"run_digest": chunk_digests(chunk)}
+def _batch(chunk: Chunk, found: Histories, are_alone: bool) -> pa.RecordBatch:
+    """Episodes that are alone in their units have no other plan, so their inputs are not hashed."""
+    zeros = dict.fromkeys(INPUT_DIGESTS, np.zeros(len(chunk), np.uint64))
+    columns = {"run_digest": chunk_digests(chunk), **(zeros if are_alone else input_digests(chunk))}
     for name in FROM_HISTORY:
         columns[name] = Ragged(getattr(found, name).astype(float), chunk.rows.n_vars).to_arrow()
     return pa.record_batch(columns)

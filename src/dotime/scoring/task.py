@@ -17,13 +17,17 @@ from dotime.errors import UsageError, unknown
 from dotime.files import digest
 from dotime.forks import require_polars
 from dotime.format.episode_columns import EPISODE_COLUMNS
+from dotime.interfere.stages import STAGE_COLUMNS
+from dotime.scoring.columns import IS_OPEN, horizons, is_scored, with_errors, with_pairs_of_arms
+from dotime.scoring.contrasts import contrasts_of_plans
+from dotime.scoring.doses import doses
 from dotime.scoring.histories import histories
+from dotime.scoring.input_digests import INPUT_DIGESTS, input_digests
 from dotime.scoring.logged_doses import refuse_logged_doses
 from dotime.scoring.predictions import Predictions, median, quantile_column
 from dotime.scoring.results import Results
-from dotime.scoring.results_file import Record, stage_table
+from dotime.scoring.results_file import Record
 from dotime.scoring.scales import FROM_HISTORY, Scales, floored
-from dotime.scoring.sums import IS_OPEN, apart_without_history
 from dotime.store.admission import admit
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of, suite_over
 from dotime.version import VERSION
@@ -43,9 +47,9 @@ def check_arms(both_arms: bool, observed_future: bool) -> None:
         raise UsageError("both_arms asks for the observational arm, which observed_future shows")
 
 
-def _wholly_without_history(queries: pl.DataFrame, is_apart: pl.Expr) -> pl.Series:
+def _wholly_without_history(queries: pl.DataFrame) -> pl.Series:
     """The episodes that have nothing left to score. A model is not asked about them."""
-    if not queries.select(is_apart.any()).item():
+    if not queries.select((col("no_history") & ~col("scored")).any()).item():
         return queries["episode"].clear()
     by_episode = queries.filter(IS_OPEN).group_by("episode").agg(col("no_history").all())
     return by_episode.filter("no_history")["episode"]
@@ -60,7 +64,8 @@ class Task:
             with no history.
         queries: A row for each query of `episodes`, with its true values, its scale, and the
             predictions of Mean (`mean`) and of AR1 (`hold`). `no_history` says that its
-            variable was never observed before, and `sparse` that the variable is sparse.
+            variable was never observed before, `sparse` that the variable is sparse, and `scored`
+            that the query counts in the pooled scores.
     """
 
     def __init__(
@@ -92,14 +97,15 @@ class Task:
         self._n_diverged = len(self.all_episodes) - len(self.episodes)
 
         self._scales = Scales(stored)
+        self._digests = self._scales.digests(self.episodes["episode"].to_numpy())
         queries = self._with_references(self._asked())
         queries = queries.with_columns(no_history=IS_OPEN & (col("n_observed") == 0))
-        self.is_apart = apart_without_history(queries, self._is_published)
-        left_out = _wholly_without_history(queries, self.is_apart)
+        queries = queries.with_columns(scored=is_scored(self._is_published))
+        left_out = _wholly_without_history(queries)
         self._n_without_history = len(left_out)
         has_history = ~col("episode").is_in(left_out.implode())
         self.queries = queries.filter(has_history).drop("n_observed")
-        self.episodes = self.episodes.filter(has_history)
+        self.episodes = self.episodes.with_columns(**self._digests).filter(has_history)
         self.ids = self.episodes["episode"].to_numpy()
         self._is_factual = factual
         if not factual:
@@ -130,24 +136,37 @@ class Task:
 
     def results(self, predictions: Predictions, **about_model: Any) -> Results:
         """`about_model` has the fields of the record that describe the model."""
-        queries = self.queries.with_columns(**self._answers(predictions))
+        queries = self.queries.with_columns(
+            doses(self.queries, scan_index(self.source)),
+            var_name=self._var_names,
+            **self._answers(predictions),
+        )
         unasked = self.episodes.filter(col("n_queries") == 0).select("episode")
         if len(unasked):  # each keeps one empty row, so that a file of results has it
             queries = pl.concat([queries, unasked], how="diagonal").sort("episode", "query")
+            queries = queries.with_columns(col("scored").fill_null(False))
+        queries = queries.with_columns(
+            horizons(queries, self.episodes), contrast=contrasts_of_plans(queries, self.episodes)
+        )
+        queries = with_pairs_of_arms(with_errors(queries), self.episodes)
 
         errors = pl.repeat(None, len(self.ids), dtype=pl.String, eager=True)
         if predictions.errors:
             failed = sorted(predictions.errors)
             errors = errors.scatter(failed, [predictions.errors[position] for position in failed])
-        digests = pl.lit(pl.Series(self._scales.run_digests(self.ids)))
-        episodes = self.episodes.drop("default_metric").with_columns(
-            run_digest=pl.when(~col("diverged")).then(digests),  # one run's zeros equal another's
+        episodes = self.episodes.drop("default_metric", *INPUT_DIGESTS).with_columns(
+            # One diverged run's zeros equal another's.
+            run_digest=pl.when(~col("diverged")).then("run_digest"),
             error=errors,
         )
 
         stage_errors = predictions.stage_errors if self.is_relative else {}
-        stages = stage_table(pl.DataFrame({"episode": self.ids, **stage_errors}, nan_to_null=True))
-        return Results(self._record(predictions, about_model), queries, episodes, stages)
+        episodes = episodes.with_columns(
+            pl.Series(name, stage_errors[name], nan_to_null=True)
+            for name in STAGE_COLUMNS
+            if name in stage_errors
+        )
+        return Results(self._record(predictions, about_model), queries, episodes)
 
     def _record(self, predictions: Predictions, about_model: dict[str, Any]) -> Record:
         source = self.source
@@ -236,11 +255,12 @@ class Task:
             columns["scale"][positions[has_moved]] = scales[has_moved]
             for name in FROM_HISTORY:
                 columns[name][positions] = getattr(found, name)[in_chunk]
+            rows = self.episodes["episode"].to_numpy().searchsorted(chunk.rows.episode)
+            self._digests["history_digest"][rows] = input_digests(chunk)["history_digest"]
 
     def _scored(self) -> pl.LazyFrame:
         """The queries whose errors are pooled."""
-        is_scored = col("y_true").is_not_null() if self._is_published else IS_OPEN
-        return self.queries.lazy().filter(is_scored & ~self.is_apart)
+        return self.queries.lazy().filter("scored")
 
     def _shares_noise(self) -> bool:
         """Whether the direction of the effect stands for `dir_acc`."""
@@ -255,14 +275,23 @@ class Task:
         return bool(is_shared.any() and is_shared.sum() >= NEARLY_ALL * len(is_shared))
 
     @cached_property
+    def _var_names(self) -> pl.Series:
+        """The name of each query's variable, or null."""
+        index = scan_index(self.source).select("episode", "node_names").collect()
+        names, rows = index["node_names"], index["episode"].search_sorted(self.queries["episode"])
+        counts = names.list.len().fill_null(0).cast(pl.Int64)
+        first, var = (counts.cum_sum() - counts).gather(rows), self.queries["var"]
+        places = pl.select(pl.when(var < counts.gather(rows)).then(first + var)).to_series()
+        return names.filter(counts > 0).explode().gather(places)
+
+    @cached_property
     def _variables(self) -> pl.DataFrame:
         """Those that are scored, by position: their `name`, a `label` for it, and `sparse`."""
-        scored = self._scored().select("episode", "var", "sparse")
-        nodes = scan_index(self.source).select("episode", "node_names")
-        name = col("node_names").list.get(col("var"), null_on_oob=True)
-        distinct = scored.join(nodes, on="episode").select("var", "sparse", name=name).unique()
-        label = pl.coalesce("name", pl.format("var {}", "var"))
-        return distinct.sort("var", "name").with_columns(label=label).collect()
+        named = self.queries.lazy().with_columns(name=self._var_names).filter("scored")
+        distinct = named.select("var", "sparse", "name").unique().sort("var", "name")
+        return distinct.with_columns(
+            label=pl.coalesce("name", pl.format("var {}", "var"))
+        ).collect()
 
     def _variable_names(self) -> tuple[str, ...]:
         """Empty if none has a name."""

@@ -1,0 +1,87 @@
+"""Dividing the table of results into cells, by columns, SQL text or Polars expressions."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import duckdb
+import numpy as np
+import polars as pl
+
+from dotime.core.ragged import Array
+from dotime.errors import UsageError, unknown
+from dotime.interrupts import stoppable
+from dotime.views.engine import identifier, new_connection
+from dotime.views.query import for_polars
+
+Key: TypeAlias = str | pl.Expr
+ROW = "position of the row"
+
+
+def cells_of(table: pl.LazyFrame, keys: Sequence[Key]) -> tuple[pl.DataFrame, Array]:
+    """A row for each combination of the keys' values, in order, and the cell of each query."""
+    columns = [column for key in keys for column in _key_columns(table, key)]
+    names = [column.name for column in columns]
+    if len(set(names)) < len(names):
+        raise UsageError(f"the keys {names} repeat a name; give one another with alias() or AS")
+    return distinct_rows(columns)
+
+
+def distinct_rows(columns: list[pl.Series]) -> tuple[pl.DataFrame, Array]:
+    """The distinct rows of some columns, in order, and the place of each row among them."""
+    # Polars would read a name such as "*" as a pattern, so these go by number.
+    numbered = pl.DataFrame({str(number): column for number, column in enumerate(columns)})
+    groups = numbered.with_row_index("row").group_by(numbered.columns).agg("row")
+    groups = groups.sort(numbered.columns, nulls_last=True)
+    members = groups.drop_in_place("row")
+    places = np.empty(len(numbered), np.int64)
+    places[members.explode()] = np.arange(len(groups)).repeat(members.list.len())
+    named = [own.alias(column.name) for own, column in zip(groups, columns, strict=True)]
+    return pl.DataFrame(named), places
+
+
+def collected(rows: pl.LazyFrame) -> pl.DataFrame:
+    """Collect a frame that a user's expression is part of, and report their mistakes."""
+    try:
+        return rows.collect()
+    except pl.exceptions.PolarsError as error:
+        raise UsageError(str(error).partition("\n\n")[0]) from None
+
+
+def _key_columns(table: pl.LazyFrame, key: Key) -> list[pl.Series]:
+    """The key's value for each row. An expression or a text may give several columns."""
+    if isinstance(key, pl.Expr):
+        return collected(table.select(pl.int_range(pl.len()).alias(ROW), key)).get_columns()[1:]
+    if not isinstance(key, str):
+        raise UsageError(f"by takes columns, SQL text or Polars expressions, not {key!r:.60}")
+    names = table.collect_schema().names()
+    if key in names:
+        return table.select(pl.nth(names.index(key))).collect().get_columns()
+    if key.isidentifier() and key.lower() not in map(str.lower, names):
+        raise UsageError(str(unknown("column", key, names)))
+    return _from_sql(table, key)
+
+
+def _from_sql(table: pl.LazyFrame, text: str) -> list[pl.Series]:
+    """Evaluate what would follow SELECT. DuckDB gets only the columns that the text mentions."""
+    names = table.collect_schema().names()
+    mentioned = [
+        pl.nth(number)
+        for number, name in enumerate(names)
+        if identifier(name)[1:-1].lower() in text.lower()
+    ]
+    rows = table.select(pl.int_range(pl.len()).alias(ROW), *mentioned).collect()
+    with new_connection() as connection:
+
+        def answer() -> pl.DataFrame:
+            # A window function may reorder the rows.
+            selected = connection.from_arrow(rows.to_arrow()).project(f"{identifier(ROW)}, {text}")
+            relation, restore = for_polars(selected.order("1"))
+            return restore(pl.DataFrame(relation.to_arrow_table()))
+
+        try:
+            found = stoppable(answer, connection.interrupt)
+        except duckdb.Error as error:
+            raise UsageError(f"by {text!r} is neither a column nor valid SQL: {error}") from None
+    if not found[ROW].equals(rows[ROW]):
+        raise UsageError(f"by {text!r} must give one value for each query")
+    return found.get_columns()[1:]

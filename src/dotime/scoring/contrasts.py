@@ -1,0 +1,107 @@
+"""Contrasts: the predictions for one cell, from one history, under different interventions.
+
+A model's inputs differ within a contrast only in the intervention. So the differences between its
+predictions are the effects that it predicts, whatever it makes of the history.
+"""
+
+import numpy as np
+import polars as pl
+from polars import col
+
+from dotime.core.ragged import Array
+from dotime.scoring.scales import on_scale
+
+# A true difference under this many scales is rounding noise, and counts as no effect.
+NO_EFFECT = 1e-6
+# Of a query that a contrast may hold. The published protocol also scores those that it may not.
+SHOWS_EFFECT = col("scored") & ~col("self_query") & ~col("diverged")
+# Of a query whose arm without the intervention can be set against it.
+HAS_UNTREATED_ARM = (
+    SHOWS_EFFECT
+    & col("y_obs").is_not_null()
+    & col("onset_step").is_not_null()
+    & col("shared_noise").fill_null(True)
+)
+
+
+def contrasts_of_plans(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.Series:
+    """For each query, the first row of the contrast that it makes with other plans, or null.
+
+    `episodes` have their `input_digests`. If a plan was run several times from one history, its
+    first run goes with the first runs of the other plans, and so on.
+    """
+    history = pl.struct("unit", "structure", "history_digest").hash()
+    planned = episodes.filter(col("history_digest") != 0).with_columns(history=history)
+    planned = planned.filter(col("plan_digest").n_unique().over("history") > 1)
+    numbers = pl.repeat(None, len(queries), dtype=pl.Int64, eager=True)
+    if planned.is_empty():
+        return numbers
+    of_episodes = planned.lazy().select("episode", "history", "plan_digest", "diverged")
+    found = (
+        queries.lazy()
+        .with_row_index("row")
+        .join(of_episodes, on="episode", maintain_order="left")
+        .filter(SHOWS_EFFECT)
+        .select("row", "plan_digest", cell=pl.struct("history", "var", "step", "time").hash())
+        .with_columns(repeat=pl.int_range(pl.len()).over(col("cell") ^ col("plan_digest")))
+        .with_columns(key=col("cell") ^ col("repeat").cast(pl.UInt64))
+        .with_columns(first=col("row").min().over("key"), size=pl.len().over("key"))
+        .filter(col("size") > 1)
+        .collect()
+    )
+    return numbers.scatter(found["row"], found["first"].cast(pl.Int64))
+
+
+def _centred(
+    contrasts: Array, values: Array, untreated: Array, is_known: Array, has_untreated: Array
+) -> tuple[Array, Array]:
+    """Subtract each contrast's mean from its values, and from that of its untreated arm.
+
+    There is an entry for each query, and `contrasts` numbers them from 0. The untreated arm is one
+    member of a contrast, with the mean of its queries' values. A member that is not known gets 0.
+    """
+    # Measured from one of its members, the values of a contrast that are all equal are exactly 0.
+    origins = np.zeros(contrasts.max(initial=0) + 1)
+    origins[contrasts[has_untreated]] = untreated[has_untreated]
+    origins[contrasts[is_known]] = values[is_known]
+
+    def total(terms: Array) -> Array:
+        return np.bincount(contrasts, terms, len(origins))
+
+    values = np.where(is_known, values - origins[contrasts], 0)
+    n_untreated = total(has_untreated)
+    untreated = total(np.where(has_untreated, untreated - origins[contrasts], 0))
+    untreated = untreated / n_untreated.clip(min=1)
+    means = (total(values) + untreated) / (total(is_known) + (n_untreated > 0)).clip(min=1)
+    untreated = np.where(n_untreated > 0, untreated - means, 0)
+    return np.where(is_known, values - means[contrasts], 0), untreated[contrasts]
+
+
+def effect_terms(queries: pl.DataFrame) -> tuple[Array, Array]:
+    """Each query's part of sum((p - c)^2) and of sum(c^2), the two sums of `effect_skill`.
+
+    Both are NaN for a query in no contrast. A contrast's queries share the terms of its untreated
+    arm equally, and the column `has_untreated_arm` says which of them have one.
+    """
+    is_member = queries["contrast"].is_not_null()
+    rows = queries.filter(is_member)
+    contrasts, has_arm = rows["contrast"].to_numpy(), rows["has_untreated_arm"].to_numpy()
+    is_answered, is_arm_answered = ~rows["failed"].fill_null(False).to_numpy(), has_arm
+    y_obs = obs_prediction = np.zeros(len(rows))
+    if has_arm.any():
+        is_arm_answered = has_arm & ~rows["obs_failed"].to_numpy()
+        y_obs, obs_prediction = on_scale(rows, "y_obs"), on_scale(rows, "obs_prediction")
+    every = np.ones(len(rows), bool)
+    true = _centred(contrasts, on_scale(rows, "y_true"), y_obs, every, has_arm)
+    predicted = _centred(
+        contrasts, on_scale(rows, "prediction"), obs_prediction, is_answered, is_arm_answered
+    )
+    weights = 1, has_arm / np.bincount(contrasts, has_arm).clip(min=1)[contrasts]
+    terms = np.zeros((2, len(rows)))
+    for weight, c, p in zip(weights, true, predicted, strict=True):
+        c[abs(c) < NO_EFFECT] = 0
+        terms[0] += weight * (p - c) ** 2
+        terms[1] += weight * c**2
+    errors, sizes = np.full((2, len(queries)), np.nan)
+    errors[is_member.to_numpy()], sizes[is_member.to_numpy()] = terms
+    return errors, sizes

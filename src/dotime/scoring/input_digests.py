@@ -1,0 +1,51 @@
+"""Hashes of what a model is shown, by which the plans that start from one history are found."""
+
+import json
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from dotime.core.numbers import scrambled
+from dotime.core.ragged import Array
+from dotime.inputs.visibility import Shown, static_values
+from dotime.store.chunk import Chunk
+
+INPUT_DIGESTS = ("history_digest", "plan_digest")
+
+
+def input_digests(chunk: Chunk) -> dict[str, Array]:
+    """For each episode, a hash of its intervention, and one of all else that a model is shown."""
+    shown = Shown(chunk, uncut=True)
+    doses = shown.treatments.inputs(shown.shape, chunk.dtype)
+    history = _grid_digests(shown.x_obs, shown.obs_mask) + _static_digests(chunk)
+    if chunk.may_have("obs_times"):
+        is_history = np.arange(shown.shape[1]) < shown.onset[:, None]
+        is_stated = is_history & (shown.times != np.arange(shown.shape[1]))
+        history = history + scrambled(_grid_digests(shown.times[..., None], is_stated[..., None]))
+    plan = _grid_digests(doses["driven_value"], doses["driven"])
+    return {
+        "history_digest": scrambled(history + shown.onset.astype(np.uint64)),
+        "plan_digest": plan + doses["soft"].astype(np.uint64),
+    }
+
+
+def _grid_digests(values: Array, is_set: Array) -> Array:
+    """Hash the cells that are set in (episodes, steps, variables). Padding changes nothing."""
+    steps, variables = np.indices(values.shape[1:], np.uint64)
+    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding turns -0.0 into 0.0
+    bits ^= bits >> 32  # whole numbers differ only in their high bits, which a product would lose
+    bits += np.uint64(1)
+    bits *= is_set
+    weights = scrambled(np.asarray(steps << 32 | variables) + np.uint64(1)) | np.uint64(1)
+    return np.asarray(bits.reshape(len(bits), -1) @ weights.ravel())
+
+
+def _static_digests(chunk: Chunk) -> Array:
+    digests = np.zeros(len(chunk), np.uint64)
+    if len(chunk.rows.static.values):
+        texts = chunk.rows.arrow("attributes").fill_null("").dictionary_encode().indices
+        _, firsts, kinds = np.unique(texts, return_index=True, return_inverse=True)
+        distinct = static_values(Chunk(chunk.rows.take(firsts), [], chunk.dtype))
+        found = [xxh3_64_intdigest(json.dumps(own, sort_keys=True).encode()) for own in distinct]
+        digests += np.array(found, np.uint64)[kinds]
+    return digests

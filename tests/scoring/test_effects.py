@@ -1,0 +1,253 @@
+"""`effect_skill` and `effect_sign`, against their definitions written out with loops."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from polars import col
+
+import dotime
+from tests.scoring.models import log_tail
+
+RNG = np.random.default_rng
+ONSET, LENGTH = 5, 8
+
+
+def trial(n_units=12, doses=(1.0,), *, arms=2, effect=1.0, seed=0, episodes=None, **more):
+    """A random walk that each dose shifts, with an episode for each unit and dose."""
+    rng, n_plans = RNG(seed), len(doses)
+    x_obs = np.zeros((n_units * n_plans, LENGTH, 2))
+    x_obs[..., 1] = rng.normal(size=(n_units, LENGTH)).cumsum(axis=1).repeat(n_plans, axis=0)
+    x_int, driven = x_obs.copy(), np.zeros(x_obs.shape, bool)
+    dose = np.tile(doses, n_units)[:, None]
+    x_int[:, ONSET:, 0], driven[:, ONSET:, 0] = dose, True
+    x_int[:, ONSET:, 1] += effect * dose * rng.uniform(0.5, 1.5, n_units).repeat(n_plans)[:, None]
+    labels = {"unit": [f"u{n}" for n in range(n_units) for _ in doses], **(episodes or {})}
+    given = {"x_int": x_int, "x_obs": x_obs} if arms == 2 else {"x_int": x_int}
+    return dotime.from_arrays(
+        **given, driven=driven, episodes=labels, var_names=["dose", "y"], targets=["y"], **more
+    )
+
+
+def linear(slope):
+    def model(problem):
+        dose = problem.intervention.values if problem.intervention.targets else 0
+        return problem.history[-1, problem.query_target] + slope * np.mean(dose)
+
+    model.__name__ = f"slope {slope}"
+    return model
+
+
+def by_definition(queries):
+    errors = sizes = 0
+    for rows in queries.partition_by("unit", "var", "step"):
+        true, predicted = rows["y_true"].to_list(), rows["prediction"].to_list()
+        if "obs_prediction" in rows and rows["y_obs"].count():
+            true.append(rows["y_obs"][0])
+            predicted.append(rows["obs_prediction"][0])
+        c, p = (
+            log_tail((np.array(values) - rows["history_mean"][0]) / rows["scale"][0])
+            for values in (true, predicted)
+        )
+        c, p = c - c.mean(), p - p.mean()
+        errors, sizes = errors + ((p - c) ** 2).sum(), sizes + (c**2).sum()
+    return 1 - errors / sizes
+
+
+@pytest.mark.parametrize(
+    ("doses", "arms", "both_arms"),
+    [((1.0,), 2, True), ((0.0, 1, 30), 1, False), ((1.0, 2), 2, False), ((1.0, 2, 30), 2, True)],
+)
+def test_effect_skill_is_as_defined(doses, arms, both_arms, monkeypatch):
+    monkeypatch.setattr("dotime.store.reader.CHUNK_EPISODES", 5)
+    sql = "SELECT episode, 1 AS var, unnest([6, 7]) AS step FROM episodes"
+    suite = trial(doses=doses, arms=arms).with_queries(sql)
+    results = dotime.evaluate(linear(0.7), suite, both_arms=both_arms)
+    pooled = results.pooled
+    assert pooled["effect_skill"] == pytest.approx(by_definition(results.queries))
+    assert pooled["effect_skill_ci_low"] < pooled["effect_skill"] < pooled["effect_skill_ci_high"]
+    assert results.queries["contrast"].n_unique() == 24
+    assert ("effect_sign" in pooled) == both_arms
+    for cell in results.by("horizon").iter_rows(named=True):
+        own = results.queries.filter(horizon=cell["horizon"])
+        assert cell["effect_skill"] == pytest.approx(by_definition(own))
+
+
+@pytest.mark.parametrize("model", ["Zero", "Mean", "AR1"])
+@pytest.mark.parametrize("doses", [(1.0,), (0.1, 0.2, 0.7)])
+def test_a_model_that_ignores_the_intervention_gets_exactly_0(model, doses):
+    pooled = dotime.evaluate(model, trial(doses=doses), both_arms=True).pooled
+    ends = ("", "_ci_low", "_ci_high")
+    assert [pooled[f"effect_skill{end}"] for end in ends] == [0, 0, 0]
+    assert [pooled[f"effect_sign{end}"] for end in ends] == [0.5, 0.5, 0.5]
+
+
+def test_the_right_effect_wins_however_bad_the_forecast():
+    suite = trial(60)
+    queries = suite.query("SELECT episode, y_true, y_obs, effect FROM queries")
+    exact = queries.select("episode", prediction=col("effect") + 1, obs_prediction=1.0)
+    backwards = queries.select("episode", prediction="y_true", obs_prediction=col("y_true") + 0.3)
+    runs = {
+        name: dotime.score(table, suite, both_arms=True)
+        for name, table in (("exact", exact), ("backwards", backwards))
+    }
+    assert dotime.compare(runs)["model"][0] == "backwards"
+    board = dotime.compare(runs, metric=["effect_skill", "effect_sign"])
+    assert board.select("model", "effect_sign").rows() == [("exact", 1), ("backwards", 0)]
+    assert board["effect_skill"][0] > 0.95 > 0 > board["effect_skill"][1]
+
+
+def test_effect_sign_counts_effects_of_a_tenth_of_the_scale():
+    results = dotime.evaluate(linear(1), trial(40, (0.01, 1, -0.3), effect=1), both_arms=True)
+    wrong = results.queries.select(
+        "episode", obs_prediction=0.0, prediction=col("dose").replace({0.01: -1, -0.3: 0})
+    )
+    large = results.queries.filter(col("effect").abs() >= col("scale") / 10)
+    assert set(large["dose"]) == {1, -0.3}
+    scored = dotime.score(wrong, trial(40, (0.01, 1, -0.3)), both_arms=True)
+    assert scored.pooled["effect_sign"] == pytest.approx(1 - (large["dose"] < 0).mean() / 2)
+
+
+def test_a_failure_predicts_no_effect():
+    def fragile(problem):
+        return linear(1)(problem) + 0 / (problem.id % 3 or not problem.intervention.targets)
+
+    results = dotime.evaluate(fragile, trial(), both_arms=True, on_error="record")
+    failed, _ = results.by("failed").sort("failed", descending=True).rows(named=True)
+    assert (failed["n"], failed["effect_skill"], failed["effect_sign"]) == (4, 0, 0.5)
+    assert results.queries.filter("failed")["predicted_effect"].to_list() == [0] * 4
+    plans = dotime.evaluate(fragile, trial(doses=(1.0, 2, 3), arms=1), on_error="record")
+    assert plans.by("failed")["effect_skill"].to_list()[1] == 0
+
+
+def test_there_is_no_value_without_a_contrast_or_an_effect():
+    one_arm = dotime.evaluate(linear(1), trial(arms=1), both_arms=True)
+    own_noise = trial(episodes={"shared_noise": False})
+    for results in (one_arm, dotime.evaluate(linear(1), own_noise, both_arms=True)):
+        assert "effect_skill" not in results.pooled
+        assert "effect_skill" not in repr(results)
+    runs = [dotime.evaluate(linear(s), trial(effect=1e-9), both_arms=True) for s in (0, 1)]
+    assert np.isnan(runs[1].pooled["effect_skill"])
+    assert "no effect_skill: the interventions have no effect" in repr(runs[1])
+    assert "effect_skill" not in dotime.compare(runs)
+
+
+def test_the_summary_says_how_to_get_it_and_then_leads_with_it(demo):
+    assert "(effect_skill), pass both_arms=True" in repr(dotime.evaluate("Mean", demo[:9]))
+    results = dotime.evaluate("Mean", demo[:9], both_arms=True)
+    assert results.headline[:3] == ["scaled_mae", "effect_skill", "effect_sign"]
+    assert "dir_acc_effect" in results.pooled
+    assert "dir_acc_effect" not in repr(results)
+    assert "both_arms" not in repr(results)
+
+
+def contrasts(x, dose, **more):
+    """Of episodes of one unit. Variable 0 is the dose, 1 the outcome, and any other is given."""
+    x, driven = x.copy(), np.zeros(x.shape, bool)
+    x[:, ONSET:, 0], driven[:, ONSET:, 0] = np.reshape(dose, (-1, 1)), True
+    more["episodes"] = {"unit": "a", **more.get("episodes", {})}
+    suite = dotime.from_arrays(x_int=x, driven=driven, targets=[1], **more)
+    return dotime.evaluate("Zero", suite).queries["contrast"].to_list()
+
+
+def test_a_contrast_differs_in_nothing_but_the_intervention():
+    x = RNG(0).integers(3, size=(1, LENGTH, 3)).repeat(3, axis=0).astype(float)
+    doses, apart = [1, 2, 3], [0, 0, None]
+    assert contrasts(x, doses) == [0, 0, 0]
+    assert contrasts(x, [1, 1, 1]) == [None] * 3
+    for step, var, options in ((0, 2, {}), (4, 1, {}), (6, 2, {"drivers": [2]})):
+        other = x.copy()
+        other[2, step, var] += 1
+        assert contrasts(other, doses, **options) == apart
+    assert contrasts(x, doses, episodes={"unit": list("aab")}) == apart
+    assert contrasts(x, doses, episodes={"age": [30, 30, 31]}, static=["age"]) == apart
+    assert contrasts(x, doses, episodes={"age": [30, 30, 31]}) == [0, 0, 0]
+    times = np.tile(np.arange(LENGTH, dtype=float), (3, 1))
+    times[2, 0] = -1
+    assert contrasts(x, doses, times=times) == apart
+    assert contrasts(x[[0] * 5], [1, 1, 2, 2, 1]) == [0, 1, 0, 1, None]
+
+
+def test_an_episode_with_no_intervention_is_a_plan():
+    x = RNG(0).normal(size=(1, LENGTH, 2)).repeat(2, axis=0)
+    driven = np.zeros(x.shape, bool)
+    x[1, ONSET:], driven[1, ONSET:, 0] = 2, True
+    suite = dotime.from_arrays(x_int=x, driven=driven, targets=[1], episodes={"unit": "a"})
+    asked = suite.with_queries("SELECT episode, 1 AS var, unnest([5, 7]) AS step FROM episodes")
+    assert dotime.evaluate("Mean", asked).queries["contrast"].to_list() == [0, 1, 0, 1]
+
+
+def test_self_queries_are_in_no_contrast_under_either_protocol():
+    sql = "SELECT episode, unnest([0, 1]) AS var, 7 AS step FROM episodes"
+    suite = trial(doses=(1.0, 2)).with_queries(sql)
+    default, published = (
+        dotime.evaluate(linear(0.5), suite, both_arms=True, protocol=protocol).pooled
+        for protocol in ("default", "published")
+    )
+    for name in ("effect_skill", "effect_sign"):
+        assert default[name] == pytest.approx(published[name])
+
+
+def test_a_factual_forecast_has_no_score_of_effects():
+    results = dotime.evaluate(linear(1), trial(doses=(1.0, 2)))
+    assert "effect_skill" in results.pooled
+    assert "effect_skill" not in replace(results, run=replace(results.run, factual=True)).pooled
+
+
+def test_compare_shows_it_only_if_all_have_the_same_contrasts():
+    suite = trial(doses=(1.0, 2))
+    plain, other = (dotime.evaluate(linear(slope), suite) for slope in (1, 0))
+    board = dotime.compare(plain, other)
+    assert board.columns[2:8] == [
+        *("scaled_mae", "ci_low", "ci_high"),
+        *("effect_skill", "effect_skill_ci_low", "effect_skill_ci_high"),
+    ]
+    own = board.filter(model=plain.model).row(0, named=True)
+    for name in board.columns[5:8]:
+        assert own[name] == pytest.approx(plain.pooled[name])
+    pair = dotime.compare(plain, other, pairwise=True).row(0, named=True)
+    assert abs(pair["effect_skill_difference"]) == pytest.approx(plain.pooled["effect_skill"])
+    both = dotime.evaluate(linear(2), suite, both_arms=True)
+    assert "effect_skill" not in dotime.compare(plain, both)
+    with pytest.raises(dotime.UsageError, match="different contrasts; score both with both_arms"):
+        dotime.compare(plain, both, metric="effect_skill")
+    with pytest.raises(dotime.NotFoundError, match=r"slope 1 has no effect_sign: .* both_arms"):
+        dotime.compare(both, plain, metric="effect_sign")
+
+
+@pytest.mark.slow
+def test_over_suites_it_is_the_mean_of_those_that_have_a_value():
+    suites = [
+        trial(20, name="weak", effect=0.5),
+        trial(30, name="strong", effect=2, seed=1),
+        trial(name="inert", effect=0, seed=2),
+        trial(name="logs", arms=1, seed=3),
+    ]
+    runs = [dotime.evaluate(linear(s), own, both_arms=True) for s in (0.8, 0) for own in suites]
+    values = [run.pooled["effect_skill"] for run in runs[:2]]
+    beside, ranked = (dotime.compare(runs, metric=name) for name in (None, "effect_skill"))
+    for board, prefix in ((beside, "effect_skill_"), (ranked, "")):
+        row = board.filter(model="slope 0.8").row(0, named=True)
+        assert row["effect_skill"] == pytest.approx(np.mean(values))
+        assert row[f"{prefix}ci_low"] < row["effect_skill"] < row[f"{prefix}ci_high"]
+        assert "effect_skill is the mean over weak, strong." in dotime.format_table(board)
+    assert ranked.select("weak", "strong", "inert", "logs").row(0) == (*values, None, None)
+    assert ranked.select("mean_rank", "n_units").rows() == [(1, 20), (2, 20)]
+    assert dotime.format_table(ranked, "latex").count(r"\textbf") == 3
+    by_suite = dotime.compare(runs, by="suite").filter(model="slope 0.8")
+    assert by_suite["effect_skill"].to_list() == pytest.approx([None, None, *values[::-1]])
+    assert by_suite["effect_skill_suites"].to_list() == [None, None, "strong", "weak"]
+
+
+def test_tables_and_plots_show_it():
+    pytest.importorskip("matplotlib")
+    runs = [dotime.evaluate(linear(s), trial(doses=(1.0, 2)), both_arms=True) for s in (1, 0)]
+    board = dotime.compare(runs)
+    lines = dotime.format_table(board).splitlines()
+    assert lines[0].replace(" ", "").startswith("|rank|model|scaled_mae|effect_skill|difference|")
+    assert "The rank and the difference are by scaled_mae." in lines[-1]
+    labels = ["scaled_mae (lower is better)", "effect_skill (higher is better)"]
+    assert [axes.get_xlabel() for axes in dotime.plot(board).axes] == labels
+    curves = dotime.plot(dotime.compare(runs, by=pl.col("dose")))
+    assert [axes.get_ylabel() for axes in curves.axes] == labels
