@@ -6,6 +6,7 @@ also takes a pandas frame or a LazyFrame, of which pandera itself checks only th
 """
 
 from dotime.format.contracts import (
+    Attributes,
     Edges,
     Effects,
     Episodes,
@@ -17,6 +18,7 @@ from dotime.format.contracts import (
 )
 
 __all__ = [
+    "Attributes",
     "Edges",
     "Effects",
     "Episodes",

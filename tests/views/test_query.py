@@ -171,3 +171,17 @@ def test_spills_are_private_and_no_extension_is_fetched(demo, tmp_path, monkeypa
         assert not list(tmp_path.iterdir())
         for setting in ("autoinstall_known_extensions", "autoload_known_extensions"):
             assert connection.sql(f"SELECT current_setting('{setting}')").fetchall() == [(False,)]
+
+
+def test_pooling_the_whole_cache_unawares_gives_a_warning(cache):
+    count = "SELECT count(*) FROM episodes"
+    write_release(cache / "a-1.0.0", [row(0)], name="a")
+    assert dotime.query(count).item() == 1
+    write_release(cache / "b-1.0.0", [row(1)], name="b")
+    for call in (lambda: dotime.query(count), lambda: dotime.scan("episodes")):
+        with pytest.warns(UserWarning, match=r"pools all 2 suites in the cache \(a, b\)") as caught:
+            call()
+        assert caught[0].filename == __file__
+    assert dotime.query(count, suites=["a", "b"]).item() == 2
+    assert dotime.query(f"{count} WHERE Suite = 'a'").item() == 1
+    assert len(dotime.query("FROM suites")) == 2

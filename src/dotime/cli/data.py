@@ -32,8 +32,8 @@ def query(
 ) -> None:
     """Run SQL over the views. Give - to read it from stdin.
 
-    The views are observations, episodes, queries, effects, interventions, variables, edges
-    and suites.
+    The views are observations, episodes, queries, effects, interventions, variables, edges,
+    attributes and suites.
 
     \b
     Examples:

@@ -222,11 +222,18 @@ class Edges(_columns_of("edges")):  # type: ignore[misc]
     no_instant_self_edge = Rule((col("src") != col("dst")) | (col("lag") > 0))
 
 
+class Attributes(_columns_of("attributes")):  # type: ignore[misc]
+    """The contract of the `attributes` view. Subclass it to declare your own columns."""
+
+
 class Suites(_columns_of("suites")):  # type: ignore[misc]
     """The contract of the `suites` view."""
 
 
 VIEW_CONTRACTS: dict[str, type[pa.DataFrameModel]] = {
     model.__name__.lower(): model
-    for model in (Observations, Episodes, Queries, Effects, Interventions, Variables, Edges, Suites)
+    for model in (
+        *(Observations, Episodes, Queries, Effects, Interventions),
+        *(Variables, Edges, Attributes, Suites),
+    )
 }

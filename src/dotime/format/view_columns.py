@@ -157,6 +157,11 @@ VIEW_COLUMNS = {
         "One row for each edge of an episode's causal graph, where the graph is known.",
         KEYS | _EDGES,
     ),
+    "attributes": View(
+        "One row for each episode, with a column for each of your own attributes, such as a "
+        "patient's age, and for each descriptive key of an Interfere file.",
+        KEYS,
+    ),
     "suites": View("One row for each suite.", _SUITES),
 }
 

@@ -146,7 +146,7 @@ class BenchmarkSuite:
         return html_table(repr(self), table, notes=stored.caveats)
 
     def where(self, condition: "pl.Expr | str", params: "Params" = None) -> Self:
-        """Select episodes by a condition on the `episodes` view.
+        """Select episodes by a condition on the `episodes` view and on your own attributes.
 
         Args:
             condition: A Polars expression, or what would follow WHERE in SQL.
@@ -162,18 +162,9 @@ class BenchmarkSuite:
             >>> len(dotime.load_benchmark("demo").where("structure = ? AND tier > 1", ["mediator"]))
             33
         """
-        if isinstance(condition, str):
-            matches = self.query(f"SELECT episode FROM episodes WHERE {condition}", params)
-        else:
-            from polars.exceptions import PolarsError
+        from dotime.suite.conditions import episodes_where  # Polars and DuckDB
 
-            try:
-                matches = self.scan("episodes").filter(condition).select("episode").collect()
-            except PolarsError as error:
-                raise UsageError(str(error).partition("\n\n")[0]) from None
-            except TypeError:
-                raise wrong_kind("the condition", "SQL or a Polars expression", condition) from None
-        kept = set(matches["episode"].to_list())
+        kept = episodes_where(self.source, condition, params)
         return self._subset([episode for episode in self.ids if episode in kept])
 
     def take(self, episodes: "Iterable[int | str] | pl.DataFrame | pl.LazyFrame") -> Self:
@@ -463,8 +454,8 @@ class BenchmarkSuite:
         """A view in Polars, with the rows that SQL gives.
 
         Args:
-            view: One of observations, episodes, queries, effects, interventions, variables, edges
-                and suites.
+            view: One of observations, episodes, queries, effects, interventions, variables, edges,
+                attributes and suites.
 
         Returns:
             A LazyFrame.

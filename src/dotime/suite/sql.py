@@ -1,8 +1,12 @@
 """SQL over any number of suites."""
 
+import re
+import warnings
+
 import duckdb
 import polars as pl
 
+from dotime.errors import first_few
 from dotime.files import StrPath
 from dotime.forks import require_polars
 from dotime.store.cache import cache_root
@@ -10,6 +14,7 @@ from dotime.suite.locate import Suites, sources_of
 from dotime.views import scans
 from dotime.views.connection import add_to_connection, open_connection
 from dotime.views.query import Params, Tables, run_query
+from dotime.views.source import Source
 
 
 def query(
@@ -22,14 +27,15 @@ def query(
 ) -> pl.DataFrame:
     """Run SQL over the views of any number of suites. Nothing is downloaded.
 
-    The views are observations, episodes, queries, effects, interventions, variables, edges and
-    suites. A SELECT that lacks only its GROUP BY gets GROUP BY ALL.
+    The views are observations, episodes, queries, effects, interventions, variables, edges,
+    attributes and suites. A SELECT that lacks only its GROUP BY gets GROUP BY ALL.
 
     Args:
         sql: The query, in DuckDB's SQL.
         params: The values of its `?` (a list) or `$name` (a dict).
         suites: Names, paths or suites, or a dict that labels them. By default the newest cached
-            version of each suite.
+            version of each suite, with a warning if there are several and the SQL does not
+            mention `suite`.
         tables: Frames of your own to join with, by the names that the SQL uses.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
 
@@ -44,7 +50,10 @@ def query(
         >>> dotime.query("SELECT structure, avg(effect) FROM episodes", suites="demo").shape
         (4, 2)
     """
-    return run_query(sources_of(suites, cache_root(cache_dir)), sql, params, tables)
+    sources = sources_of(suites, cache_root(cache_dir))
+    if suites is None and not re.search(r"\bsuites?\b", sql, re.IGNORECASE):
+        _warn_if_pooled(sources)
+    return run_query(sources, sql, params, tables)
 
 
 def scan(
@@ -68,7 +77,20 @@ def scan(
         (360, 8)
     """
     require_polars("a scan")
-    return pl.concat(scans.scan(one, view) for one in sources_of(suites, cache_root(cache_dir)))
+    sources = [source.current() for source in sources_of(suites, cache_root(cache_dir))]
+    if suites is None and view != "suites":
+        _warn_if_pooled(sources)
+    return pl.concat(scans.scan(one, view, sources) for one in sources)
+
+
+def _warn_if_pooled(sources: list[Source]) -> None:
+    if len(sources) > 1:
+        labels = first_few([source.label for source in sources])
+        warnings.warn(
+            f"this pools all {len(sources)} suites in the cache ({labels}), so its answer will "
+            "change when you add one. Name the suites that you mean with suites=",
+            stacklevel=3,
+        )
 
 
 def connect(

@@ -1,15 +1,18 @@
 """The SQL of each view over some suites, and the derived files and helper tables that it reads."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import duckdb
+from xxhash import xxh3_64_hexdigest
 
 from dotime.errors import StorageError
 from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.format.view_columns import VIEW_COLUMNS, descriptions, sql_type
 from dotime.interrupts import plain_interrupts
 from dotime.store.derived import Stamps, derive, stamps_of
+from dotime.views.attributes import attributes_of, attributes_sql
 from dotime.views.cell_files import CellFiles
 from dotime.views.cell_tables import CELL_VIEWS, cell_sql, selects
 from dotime.views.engine import (
@@ -95,9 +98,9 @@ class Definitions:
 
     def _kept(self, source: Source, view: str) -> str:
         try:
-            return f"FROM {self._read(kept_view(source, view))}"
+            return f"FROM {self._read(kept_view(source, view, self.sources))}"
         except StorageError:
-            return sql_file(view).format(index=self._read(source.index))
+            return _from_index(view, self._read(source.index), self.sources)
 
     def _read(self, path: Path) -> str:
         self._stamps[path] = stamps_of(path)
@@ -136,14 +139,26 @@ def add_comments(
 
 
 @plain_interrupts()
-def kept_view(source: Source, view: str) -> Path:
-    """A file of the view's rows for the whole suite, by episode and without the column `suite`."""
+def kept_view(source: Source, view: str, together: Sequence[Source]) -> Path:
+    """A file of the view's rows for the whole suite, by episode and without the column `suite`.
+
+    The columns of `attributes` depend on all the suites that are queried `together`.
+    """
+    name = f"views/{source.key}-{view}"
+    if view == "attributes":
+        name += "-" + xxh3_64_hexdigest(json.dumps(attributes_of(together)).encode())
 
     def write(draft: Path) -> None:
         with new_connection() as connection:
             # To keep the order, several threads would hold most of the rows in memory.
             connection.execute("SET threads = 1")
-            select = sql_file(view).format(index=read_parquet(source.index))
+            select = _from_index(view, read_parquet(source.index), together)
             copy_to_parquet(connection, select, draft)
 
-    return derive(source.stored.root, f"views/{source.key}-{view}.parquet", write)
+    return derive(source.stored.root, f"{name}.parquet", write)
+
+
+def _from_index(view: str, index: str, together: Sequence[Source]) -> str:
+    if view == "attributes":
+        return attributes_sql(index, attributes_of(together))
+    return sql_file(view).format(index=index)

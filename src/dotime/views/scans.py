@@ -27,7 +27,8 @@ _expression = cache(pl.sql_expr)
 _collections = count()
 
 
-def scan(source: Source, view: str) -> pl.LazyFrame:
+def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyFrame:
+    """The rows of one suite, with the columns that it has when scanned `together` with others."""
     if view not in VIEWS:
         raise unknown("view", view, VIEWS)
     source = source.current()
@@ -39,10 +40,11 @@ def scan(source: Source, view: str) -> pl.LazyFrame:
         return scan_index(source).select(*KEYS, *EPISODE_COLUMNS)
     if view in CELL_VIEWS:
         return _CellScan(source, view).lazy()
+    together = together or [source]
     try:
-        return _scan_file(source, kept_view(source, view))
+        return _scan_file(source, kept_view(source, view, together))
     except StorageError:
-        return run_query([source], f"FROM {view}", None, None).lazy()
+        return run_query(together, f"FROM {view} WHERE suite = ?", [source.label], None).lazy()
 
 
 def scan_index(source: Source) -> pl.LazyFrame:

@@ -24,6 +24,7 @@ VIEWS = (
     "interventions",
     "variables",
     "edges",
+    "attributes",
     "suites",
 )
 # Those whose rows come from the index alone. They are kept as files, which both engines read.
