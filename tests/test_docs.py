@@ -68,8 +68,11 @@ def reader(tmp_path, cache, monkeypatch):
             SHARED / "interfere" / "InterfereBenchmark-sample.zip", "InterfereBenchmark.zip"
         )
     else:
+        # Interfere's VAR needs two variables that are not driven.
+        driven = {"train_exog_idxs": [3], "forecast_exog_idxs": [3]}
+        driven["causal_resp_exog_idxs"] = [3, 1]
         for seed, name in enumerate(["Deterministic/Lorenz1", "Deterministic/LotkaVoltera3"]):
-            write_json(tmp_path / "in" / f"{name}.json", interfere_document(seed))
+            write_json(tmp_path / "in" / f"{name}.json", interfere_document(seed, **driven))
         shutil.make_archive("InterfereBenchmark", "zip", "in")
     rows = [row(seed, structure="back_door") for seed in range(4)]
     suite = (

@@ -32,11 +32,11 @@ def test_every_way_in_says_how_to_mend_pyarrow(numpy_1_and_new_pyarrow):
             try:
                 getattr(dotime, name)
             except ImportError as error:
-                assert "pyarrow>=25,<26" in str(error), name
+                assert "pyarrow<26" in str(error), name
                 print(name)
         for words in (["list"], ["query", "SELECT 1", "-s", "demo"], ["info", "demo"]):
             said = CliRunner().invoke(main, words, catch_exceptions=False).stderr
-            assert said.startswith("error: ") and "pyarrow>=25,<26" in said, words
+            assert said.startswith("error: ") and "pyarrow<26" in said, words
     """
     refused = run_python(code, env=numpy_1_and_new_pyarrow).split()
     assert {"load_benchmark", "from_arrays", "evaluate", "benchmarks"} <= set(refused)

@@ -10,7 +10,10 @@ def _require_working_pyarrow() -> None:
     try:
         numpy_version = metadata.version("numpy")
         # Otherwise it is not imported here, since a query does without it.
-        if not numpy_version.startswith("1.") or metadata.version("pyarrow").startswith("25."):
+        if (
+            not numpy_version.startswith("1.")
+            or int(metadata.version("pyarrow").split(".")[0]) < 26
+        ):
             return
     except metadata.PackageNotFoundError:
         return
@@ -19,7 +22,7 @@ def _require_working_pyarrow() -> None:
     except ImportError as error:
         raise InstallError(
             f"pyarrow cannot be imported beside NumPy {numpy_version} ({error}). To keep NumPy 1, "
-            'run: pip install "pyarrow>=25,<26". Otherwise: pip install "numpy>=2"'
+            'run: pip install "pyarrow<26". Otherwise: pip install "numpy>=2"'
         ) from None
 
 
