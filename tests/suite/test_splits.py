@@ -99,7 +99,8 @@ def test_the_published_overlaps_are_found():
     latest = sample("Identifiability-v1-1.2.0")
     noisy = dropped(sample("Observed-v1-1.0.0"), latest)
     assert noisy.query("SELECT count(*), count(DISTINCT unit) FROM episodes").row(0) == (12, 1)
-    assert len(dropped(sample("Identifiability-v1-1.1.0"), latest)) == 18
+    # 18 runs are the same whole, and the others have a variable with the same values.
+    assert len(dropped(sample("Identifiability-v1-1.1.0"), latest)) == 41
     regular = dropped(sample("ContinuousIrregular-v1-1.0.0"), sample("Continuous-v1-1.0.0"))
     assert regular.query("SELECT variant, count(*) FROM episodes").rows() == [("regular", 19)]
     assert not dropped(sample("SeasonalTrend-v1-1.0.0"), latest)

@@ -15,9 +15,9 @@ from dotime.errors import UsageError
 from dotime.files import StrPath
 from dotime.inputs.batches import answers
 from dotime.inputs.features import checked_lags
-from dotime.inputs.overlap import Footprint, packed
 from dotime.inputs.problem import Problem, problems_in, without_intervention
 from dotime.inputs.visibility import Shown
+from dotime.store.same_data import Footprint
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
@@ -70,7 +70,7 @@ class Regressor:
             raise UsageError(f"expected an object with fit(X, y) and predict(X), not {estimator!r}")
         self.estimator, self.lags = estimator, checked_lags(lags)
         self.name = type(estimator).__name__
-        self.trained_runs: frozenset[bytes] = frozenset()
+        self.trained_runs = b""
         self._original = estimator
         self._encoding: Encoding | None = None
 
@@ -99,7 +99,7 @@ class Regressor:
         units = reader.index.arrow("unit").take(features.queries["episode"]).dictionary_encode()
         self.estimator = _fitted(self._original, matrix, target, units.indices.to_numpy())
         self._encoding = encoding
-        self.trained_runs = packed(Footprint(reader, opened.ids).marks())
+        self.trained_runs = Footprint(reader, opened.ids).marks().tobytes()
         return self
 
     def predict(self, problem: Problem) -> Array:

@@ -11,7 +11,6 @@ from dotime.baselines.paper import AR1, Mean
 from dotime.core.numbers import flag, whole_number
 from dotime.errors import UsageError, unknown
 from dotime.files import StrPath
-from dotime.inputs.overlap import Footprint, unpacked
 from dotime.places import StorageOptions
 from dotime.progress import progress
 from dotime.scoring.adapters import adapter_for, as_model
@@ -21,6 +20,7 @@ from dotime.scoring.results import Results
 from dotime.scoring.runner import Runner
 from dotime.scoring.schedule import Predict, predicting
 from dotime.scoring.task import Protocol, Task, check_arms
+from dotime.store.same_data import Footprint
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
@@ -207,14 +207,14 @@ def _refuse_training_data(
     marks = [Footprint(reader_of(train), train.ids).marks() for train in trained_on]
     owner = getattr(model, "__self__", model)  # of a method, such as `regressor.predict`
     if getattr(owner, "trained_runs", None):
-        marks.append(unpacked(owner.trained_runs))
+        marks.append(np.frombuffer(owner.trained_runs, np.uint64))
     if not marks:
         return
     # Nothing is trained on a diverged run, and its zeros may equal another's.
     ids = task.ids[~task.episodes["diverged"].to_numpy()]
     # The suite as given, since the published protocol may undo a repair that training saw.
     tested = Footprint(reader_of(suite), ids)
-    count = np.any([tested.met_in(own) for own in marks], axis=0).sum()
+    count = np.any([tested.overlaps(own) for own in marks], axis=0).sum()
     if count:
         raise UsageError(
             f"{name} was trained on the runs or the units of {count:,} of these "

@@ -20,7 +20,6 @@ from dotime.files import StrPath
 from dotime.forks import require_polars
 from dotime.inputs.batches import training_batch
 from dotime.inputs.features import feature_table
-from dotime.inputs.overlap import Footprint
 from dotime.inputs.problem import Problem, problems_in
 from dotime.inputs.visibility import Shown
 from dotime.places import StorageOptions, place_of
@@ -28,6 +27,7 @@ from dotime.published.registry import SuiteMetadata
 from dotime.store.cache import cache_root
 from dotime.store.index import episode_column
 from dotime.store.reader import EpisodeReader, open_reader
+from dotime.store.same_data import Footprint
 from dotime.suite.epochs import plan_epoch
 from dotime.suite.locate import SuiteLike, source_of
 from dotime.suite.splits import assign_parts, checked_shares
@@ -332,7 +332,8 @@ class BenchmarkSuite:
         """Drop the episodes whose run or unit also occurs in another suite, such as training data.
 
         Runs are recognised by their values, whatever their ids and their measurement noise. Units
-        are one if they share a run or a history, or have one name in one suite or its saved copies.
+        are the same if they share a run or the series of any one variable that is their own, or if
+        they have one name in one suite or its saved copies.
 
         Args:
             other: A suite, its name or its path.
@@ -352,7 +353,7 @@ class BenchmarkSuite:
         """
         seen = suite_over(source_of(other, cache_root(cache_dir), storage_options))
         marks = Footprint(seen._reader, seen.ids).marks()
-        return self._where(~Footprint(self._reader, self.ids).met_in(marks))
+        return self._where(~Footprint(self._reader, self.ids).overlaps(marks))
 
     def with_queries(self, cells: Any) -> Self:
         """Ask about other cells than the stored queries.

@@ -19,7 +19,7 @@ def noise(seed, n=12):
 def plans(x, onset=30, units=None):
     driven = np.broadcast_to((np.arange(40) >= onset)[:, None] & [True, False], x.shape)
     units = np.arange(len(x)) if units is None else units
-    return dotime.from_arrays(x_int=x, driven=driven, episodes={"unit": units})
+    return dotime.from_arrays(x_int=x, driven=driven, episodes={"unit": units, "planned": True})
 
 
 @pytest.fixture(scope="module")
