@@ -75,12 +75,26 @@ def test_columns_may_be_separated_by_spaces_whatever_the_extension(name):
         SPACED.replace("1 1 NA", "1\t1 \tNA") + SPACED.splitlines()[0],
         '"episode" "time" "amt" "conc in blood"\n"A b" 0 100 0.2\n"A b" 1 NA 5\n"A b" 2 NA 3\n',
         "time amt conc\n0 100 0,2\n1 NA 5\n2 NA 3",
+        SPACED.replace(" ", "\u00a0").replace("conc", "conc,mg;l"),
         "episode time data\n" + SPACED.replace(" ", ","),
     ],
-    ids=["aligned", "tabs and a second header", "quoted", "decimal commas", "only in a title"],
+    ids=[
+        "aligned",
+        "tabs and a second header",
+        "quoted",
+        "decimal commas",
+        "no-break",
+        "only in a title",
+    ],
 )
 def test_spaced_text_may_be_aligned_or_quoted(text):
     np.testing.assert_array_equal(dotime.from_frame(saved(text))[0].x_obs, MERGED)
+
+
+def test_a_name_with_a_space_does_not_split_a_csv():
+    sites = saved("age,site name\n41,New York\n", "sites.csv")
+    suite = dotime.from_arrays(np.ones((1, 3, 1)), episodes=sites)
+    assert suite[0].metadata["site name"] == "New York"
 
 
 @pytest.mark.parametrize("row", ["1 1    5", "7 1 1 0 5"])

@@ -38,7 +38,7 @@ BLOCK_CELLS = 1 << 20
 BLOCK_ROWS = 256  # at least, since each column of a block has a fixed cost
 
 SEPARATORS = ",;\t|"
-SPACED_CELL = r'"(?:[^"]|"")*"|[^ \t\n]+'
+SPACED_CELL = r'"(?:[^"]|"")*"|\S+'
 LINE = "line in the file"
 ID_COLUMNS = ("episode", "var", "name")
 QUOTED_NA = "NA\0"  # stands for "NA" while the file is read, since parsers drop the quotes
@@ -175,7 +175,8 @@ def _find_header(
     if set(known).isdisjoint(map(key_of, best.names)):
         # Spaces are tried last, because titles and names have spaces too.
         spaced = _best_header(_spaced_headers(top), required, known, key_of)
-        if spaced and not set(known).isdisjoint(map(key_of, spaced.names)):
+        is_usable = not required and len(best.names) > 1
+        if spaced and not is_usable and not set(known).isdisjoint(map(key_of, spaced.names)):
             best = spaced
     missing = [name for name in required if name not in map(key_of, best.names)]
     if missing:
@@ -216,7 +217,7 @@ def _spaced_headers(top: list[str]) -> Iterator[Header]:
     for number, line in enumerate(top, 1):
         cells = re.findall(SPACED_CELL, line)
         below = next((other for other in top[number:] if other.strip()), line)
-        if len(cells) > 1 and len(below.split()) > 1 and not re.search("[,;|]", line):
+        if len(cells) > 1 and len(below.split()) > 1:
             names = [cell.strip('"').replace('""', '"').strip() for cell in cells]
             yield Header(names, "\t", number, "\t".join(cells), is_spaced=True)
 
