@@ -1,5 +1,6 @@
 """Making shard rows of users' files, tables and arrays.
 
 Arrays (`arrays`) and tables (`table_set`, then `chunks`, then `grids`) become slabs (`experiment`).
-The `builder` makes rows of those, and asks `patterns` and `shared_noise` what was not declared.
+The `survey` infers what was not declared, and the `builder` makes rows of each slab. An export
+takes the same way, without the inference (`episodes_view`).
 """

@@ -14,9 +14,10 @@ from dotime.core.numbers import is_tensor, real_array, to_numpy
 from dotime.core.ragged import Array, Ragged
 from dotime.errors import DataError, UsageError, unknown
 from dotime.format.writer import RowBatches
-from dotime.importers.builder import build_rows, slab_episodes, survey
+from dotime.importers.builder import build_rows, slab_episodes
 from dotime.importers.experiment import DECLARATIONS, Slab, declare
 from dotime.importers.labels import LABELS, Labels, read_labels
+from dotime.importers.survey import survey
 from dotime.tables.arrow_columns import arrow_column, as_text, distinct
 from dotime.tables.keys import column_key
 from dotime.tables.spill import Lazy

@@ -5,7 +5,6 @@ Every query imports this module, so each importer is imported only once it is ch
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +22,6 @@ from dotime.tables.file_kinds import (
 from dotime.views.source import VIEWS
 
 if TYPE_CHECKING:
-    from dotime.format.writer import RowBatches
-    from dotime.interfere.discovery import JsonFile
     from dotime.writing.parts import Parts
 
 INTERFERE_SUFFIXES = (".json", ".zip")
@@ -54,7 +51,9 @@ def import_paths(
     faults = [_unreadable(path) for path in sorted(set(paths) - set(sources))]
     if faults and not (skip_bad and sources):
         raise DataError(first_few(faults))
-    return _from_interfere(sources, faults, skip_bad)
+    from dotime.importers.interfere_files import read_interfere
+
+    return read_interfere(sources, faults, skip_bad=skip_bad)
 
 
 def direct_files(path: Path) -> list[Path]:
@@ -86,26 +85,6 @@ def _unreadable(path: Path) -> str:
     if path.is_dir():
         return f"found no JSON file and no table in {path}"
     return f"{path}: its name is not that of {READABLE}"
-
-
-def _from_interfere(paths: list[Path], faults: list[str], skip_bad: bool) -> "Parts":
-    from dotime.importers.parts import FileParts
-    from dotime.interfere.discovery import find_files, in_groups
-    from dotime.interfere.episodes import CAVEAT
-
-    files = find_files(paths, faults)
-    if not files and not faults:
-        raise DataError(f"found no JSON file in {first_few(paths)}")
-    parts = [partial(_interfere_rows, group, first) for first, group in in_groups(files)]
-    return FileParts(parts, {"caveats": [CAVEAT], "skipped": faults}, skip_bad=skip_bad)
-
-
-def _interfere_rows(files: dict[str, "JsonFile"], first: int) -> "RowBatches":
-    from dotime.importers.parts import rows_of_episodes
-    from dotime.interfere.episodes import read_episodes
-
-    faults: list[str] = []
-    return rows_of_episodes(read_episodes(files, first, faults), "float64", skipped=faults)
 
 
 def _tables_at(path: Path, *, expected: bool) -> list[Path]:

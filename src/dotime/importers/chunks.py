@@ -12,18 +12,25 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 from polars import col
 
 from dotime.core.input_limits import NO_LIMITS
 from dotime.core.ragged import Array, Ragged, spans
 from dotime.errors import DataError, UsageError, first_few
 from dotime.format import writer
-from dotime.importers import exports
-from dotime.importers.builder import build_rows, survey
+from dotime.importers.builder import build_rows
+from dotime.importers.episodes_view import (
+    common_names,
+    is_episodes_view,
+    recorded_labels,
+    without_computed,
+)
 from dotime.importers.experiment import Slab, declare
 from dotime.importers.exported_limits import recorded_limits
 from dotime.importers.grids import VAR_NUMBER, Grid, Reading, TableRows, Values, place
-from dotime.importers.labels import LABELS, read_labels, typed_label
+from dotime.importers.labels import LABELS, Labels, read_labels, typed_label
+from dotime.importers.survey import as_recorded, survey
 from dotime.importers.table_set import TableSet, columns_of, open_tables
 from dotime.progress import progress
 from dotime.tables.keys import are_names, in_order
@@ -55,34 +62,60 @@ def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Parts:
     limits = recorded_limits([*sources, *options.values()])
     if limits != NO_LIMITS:
         notes["inputs"] = limits._asdict()
-    spill = Spill()
     names: Sequence[str] | None = roster.variables if are_names(roster.variables) else None
-    is_export = exports.is_export(described)
-    if is_export and "queries" in tables.timed and not roster.plans:
-        for grid in _grids(tables, roster, described["intervention_type"], is_export=True):
-            spill.add(len(spill), grid)
-        make_part = exports.part_maker(described, names, options, fault)
-        parts = Lazy(lambda number: make_part(*spill.read(number)), len(spill))
-        return Parts(parts, notes)
-    if is_export:
-        described = exports.without_computed(described)
-        names = names or exports.common_names(described, fault)
+    is_view = is_episodes_view(described)
+    if is_view:
+        names = names or common_names(described, fault)
+    declared = declare(names, len(roster.variables), options, as_text=True)
+    if is_view and "queries" in tables.timed and not roster.plans:
+        if declared.targets is not None:
+            raise UsageError("targets chooses the default queries; leave out the exported queries")
+        labels = recorded_labels(described, declared.facts, fault)
+        slabs, has_arms = _slabs(tables, roster, labels)
+        known = as_recorded(labels, declared, has_arms, f"{roster.origin}: ")
+    else:
+        _refuse_empty_tables(tables)
+        given = without_computed(described) if is_view else described
+        labels = read_labels(given, plans, declared.facts, fault)
+        slabs, has_arms = _slabs(tables, roster, labels)
+        _check_interventions(tables, roster, slabs, has_arms)
+        known = survey(slabs, labels, declared, f"{roster.origin}: ")
+    parts = Lazy(lambda n: partial(build_rows, slabs[n], known.of(slabs[n])), len(slabs))
+    return Parts(parts, notes | known.notes)
+
+
+def _refuse_empty_tables(tables: TableSet) -> None:
     for table in (*tables.described, tables.timed.get("queries")):
         if table and table.first(pl.lit(True)).is_empty():
             raise table.fault("has no rows; if that is meant, leave this table out")
 
-    declared = declare(names, len(roster.variables), options, as_text=True)
-    labels = read_labels(described, plans, declared.facts, fault)
-    for grid in _grids(tables, roster, labels.columns["intervention_type"], is_export=False):
-        spill.add(len(spill), grid.slab)
-    slabs: Lazy[Slab] = Lazy(lambda number: spill.read(number)[0], len(spill))
-    doses = tables.timed.get("interventions")
-    if doses and len(doses.first(pl.lit(True))) and not any(s.is_treated.any() for s in slabs):
-        raise doses.fault("no intervention starts within its episode's times; is its clock theirs?")
 
-    known = survey(slabs, labels, declared, f"{roster.origin}: ")
-    parts = Lazy(lambda n: partial(build_rows, slabs[n], known.of(slabs[n])), len(slabs))
-    return Parts(parts, notes | known.notes)
+def _check_interventions(
+    tables: TableSet, roster: "Roster", slabs: Sequence[Slab], has_arms: Array
+) -> None:
+    """Refuse what a stored suite may have, but what in a user's own tables is likely a mistake."""
+    doses = tables.timed.get("interventions")
+    if not doses:
+        return
+    is_treated, lacks_shift = [], []
+    for slab in slabs:
+        is_soft = pc.equal(slab.types, "soft").fill_null(False).to_numpy(zero_copy_only=False)
+        is_treated.append(slab.is_treated)
+        lacks_shift.append(is_soft & slab.driven.any(np.isnan(slab.doses)))
+    for episode in np.flatnonzero(np.concatenate(lacks_shift)).tolist():
+        is_own = EPISODE.eq(roster.ids[roster.id[episode]])
+        if "value" in doses.columns:
+            is_own &= col("value").cast(pl.Float64).fill_nan(None).is_null()
+        cause = "a soft intervention needs its value, which is what it adds"
+        raise doses.fault(f"{roster.call(episode)}: {cause}", doses.first(is_own))
+    treated = np.concatenate(is_treated)
+    for episode in np.flatnonzero(treated & ~has_arms[:, 0] & roster.has_two_arms).tolist():
+        raise DataError(
+            f"{roster.origin}: {roster.call(episode)}: has only the 'int' arm, while other "
+            "episodes have both; if that is meant, make a suite of each kind"
+        )
+    if len(doses.first(pl.lit(True))) and not treated.any():
+        raise doses.fault("no intervention starts within its episode's times; is its clock theirs?")
 
 
 class Roster:
@@ -236,7 +269,16 @@ def _described(tables: TableSet, roster: Roster) -> dict[str, pa.Array]:
     return described | {"episode": pa.array(roster.ids, pa.string()).take(roster.id)}
 
 
-def _grids(tables: TableSet, roster: Roster, types: pa.Array, is_export: bool) -> Iterator[Grid]:
+def _slabs(tables: TableSet, roster: Roster, labels: Labels) -> tuple[Sequence[Slab], Array]:
+    """Return the slabs, which wait on the disk, and which arms each episode has rows of."""
+    spill, has_arms = Spill(), []
+    for grid in _grids(tables, roster, labels.columns["intervention_type"]):
+        spill.add(len(spill), grid.slab)
+        has_arms.append(grid.has_arms)
+    return Lazy(lambda number: spill.read(number)[0], len(spill)), np.concatenate(has_arms)
+
+
+def _grids(tables: TableSet, roster: Roster, types: pa.Array) -> Iterator[Grid]:
     files = tables.observations
     sources = [*(file.table for file in files), *tables.timed.values()]
     dealt, no_rows = _dealt(sources, roster)
@@ -253,8 +295,7 @@ def _grids(tables: TableSet, roster: Roster, types: pa.Array, is_export: bool) -
                 call=roster.call,
                 width=len(position),
                 has_names=are_names(roster.variables),
-                has_two_arms=roster.has_two_arms or is_export,
-                is_export=is_export,
+                has_two_arms=roster.has_two_arms,
                 advice=advice,
                 dtype=roster.dtype,
             )

@@ -36,7 +36,6 @@ class Reading:
     width: int
     has_names: bool  # otherwise an episode's last variable is the last that it has rows for
     has_two_arms: bool  # otherwise each episode's one run is stored as x_int
-    is_export: bool
     advice: str  # for a duplicate cell
     dtype: type
 
@@ -96,12 +95,8 @@ class Values(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A slab, with what only an export needs besides."""
-
     slab: Slab
-    has_obs: Array  # for each episode, whether it has rows of that arm
-    has_int: Array
-    y_true: Array  # for each query, NaN where it is not given
+    has_arms: Array  # (episodes, 2): whether there are rows of the "obs" arm, and of the "int" arm
 
 
 class Timelines:
@@ -190,17 +185,9 @@ def place(
     )
     if interventions:
         slab = _with_interventions(slab, interventions, timelines, has_int)
-    if reading.has_two_arms and not reading.is_export:
-        for rows, *_ in files:
-            rows.refuse(
-                (slab.is_treated & ~has_obs)[rows.episode],
-                "has only the 'int' arm, while other episodes have both; "
-                "if that is meant, make a suite of each kind",
-            )
-    y_true = np.empty(0)
     if queries:
-        slab, y_true = _with_queries(slab, queries, timelines, has_obs, has_int)
-    return Grid(slab, has_obs, has_int, y_true)
+        slab = _with_queries(slab, queries, timelines, has_obs, has_int)
+    return Grid(slab, has_arm.T)
 
 
 def _moments(episodes: Array, times: Array) -> Array:
@@ -329,9 +316,6 @@ def _with_interventions(slab: Slab, rows: TableRows, timelines: Timelines, has_i
     types, given = _types(rows, slab.types), rows["value"]
     rows.refuse(np.isinf(given), "its value is infinite")
     is_soft = pc.equal(types, "soft").fill_null(False).to_numpy(zero_copy_only=False)
-    if not rows.reading.is_export:
-        cause = "a soft intervention needs its value, which is what it adds"
-        rows.refuse(is_soft[rows.episode] & np.isnan(given), cause)
     is_given = ~np.isnan(given) | is_soft[rows.episode]
     doses = np.where(is_given, given, slab.arms[-1].ravel()[cells])
     driven = Ragged(cells, np.bincount(rows.episode, minlength=len(slab)))
@@ -384,16 +368,14 @@ def _types(rows: TableRows, stated: pa.Array) -> pa.Array:
         lambda row: f"needs one type of {', '.join(TYPES)}, not {rows.cell('type', row)!r}",
     )
     types = pa.array(TYPES).take(pa.array(own, mask=own < 0))
-    if not rows.reading.is_export:
-        differs = pc.not_equal(types, stated).fill_null(False).to_numpy(zero_copy_only=False)
-        rows.refuse(differs[rows.episode], "its type is not its intervention_type in episodes")
+    differs = pc.not_equal(types, stated).fill_null(False).to_numpy(zero_copy_only=False)
+    rows.refuse(differs[rows.episode], "its type is not its intervention_type in episodes")
     return pc.coalesce(types, stated)
 
 
 def _with_queries(
     slab: Slab, rows: TableRows, timelines: Timelines, has_obs: Array, has_int: Array
-) -> tuple[Slab, Array]:
-    """The slab, and each query's given answer."""
+) -> Slab:
     cells = _cells(rows, timelines.positions(rows), slab)
     numbers = rows["query"]
     is_numbered = np.isin(rows.episode, rows.episode[~np.isnan(numbers)])
@@ -403,9 +385,8 @@ def _with_queries(
     rows.refuse(np.diff(keys, prepend=-1) == 0, "has the same query twice")
     y_true, y_obs = rows["y_true"], rows["y_obs"]
     rows.refuse(np.isinf(y_obs), "its y_obs is infinite")
-    if not rows.reading.is_export:
-        has_both = (has_obs & slab.is_treated)[rows.episode]
-        rows.refuse(~np.isnan(y_obs) & ~has_both, "y_obs needs an episode with both arms")
+    has_both = (has_obs & has_int)[rows.episode]
+    rows.refuse(~np.isnan(y_obs) & ~has_both, "y_obs needs an episode with both arms")
     # An answer is always its arm's value. One that the observations lack is put among them.
     in_int = has_int[rows.episode]
     for arm, is_own in ((slab.history, ~in_int), (slab.arms[-1], in_int)):
@@ -416,4 +397,4 @@ def _with_queries(
         cause = "y_true is not the observations' value there; mend one, or drop y_true"
         rows.refuse(is_other, cause)
     queries = Ragged(cells, np.bincount(rows.episode, minlength=len(slab)))
-    return replace(slab, queries=queries, y_obs=y_obs if "y_obs" in rows.frame else None), y_true
+    return replace(slab, queries=queries, y_obs=y_obs if "y_obs" in rows.frame else None)

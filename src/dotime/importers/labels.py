@@ -5,6 +5,7 @@ It is an Arrow table with a row an episode, since Polars does not survive a fork
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from dotime.core.metadata import (
 )
 from dotime.core.ragged import Array, least_in_group
 from dotime.errors import DataError, UsageError
+from dotime.importers.experiment import Declared
 from dotime.tables.arrow_columns import as_text, distinct
 from dotime.tables.keys import are_names
 
@@ -38,12 +40,16 @@ LABELS = {
 }
 # The labels that are fields of Facts, and so may also be stated in the `metadata` column.
 FACT_LABELS = ("name", "variant", "unit", "tier", "diverged", "shared_noise", "planned")
+# Labels that only the `episodes` view of a stored suite gives. In other tables they are null.
+VIEW_LABELS = {"source_episode": pa.int64(), "treated": pa.list_(pa.int64())}
+# The facts that follow from the data alone, so that a value in the given metadata is out of date.
+DATA_FACTS = ("query_steps", "clean_y_obs", "own_schedules", "absent_arm")
 FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 Fault = Callable[[str, int], DataError]  # of a cause and the position of an episode
 
 
 class Labels:
-    """`columns` has all the LABELS. `plans` tells apart the rows that have one `episode`."""
+    """`columns` has all LABELS and VIEW_LABELS. `plans` tells apart the rows of one `episode`."""
 
     def __init__(
         self, columns: dict[str, pa.Array], attributes: dict[str, pa.Array], plans: pa.Array
@@ -67,6 +73,41 @@ class Labels:
         flags: Array = self.columns[name].fill_null(False).to_numpy(zero_copy_only=False)
         return flags
 
+    def stated(self, read: Callable[[Facts], Any]) -> Array:
+        """For each episode, apply `read` to the facts that the column `metadata` states."""
+        facts, numbers = self._stated_facts
+        values: Array = np.array([read(own) for own in facts])[numbers]
+        return values
+
+    @cached_property
+    def _stated_facts(self) -> tuple[list[Facts], Array]:
+        if not self.has("metadata"):
+            return [Facts()], np.zeros(len(self), np.int64)
+        texts, numbers = distinct(self.columns["metadata"])
+        return [read_facts(parse_metadata(text)) for text in texts], numbers
+
+    def with_role(self, role: str, declared: Declared) -> Array:
+        """Flag each episode's variables that are "hidden", or that are "drivers"."""
+        everywhere, flags = getattr(declared.facts, role), cache(declared.flags)
+        return self.stated(lambda stated: flags(everywhere + getattr(stated, role)))
+
+    def without_implied(self, shown_noise: pa.Array) -> "Labels":
+        """Drop the labels that a reader would work out anyway, so the metadata stays as given.
+
+        `shown_noise` is the `shared_noise` that the arms show.
+        """
+        is_noise_unstated = self.stated(lambda stated: stated.shared_noise is None)
+        implied = {
+            "tier": self.stated(lambda stated: stated.tier or 0),
+            "diverged": self.stated(lambda stated: bool(stated.diverged)),
+            "shared_noise": pc.if_else(is_noise_unstated, shown_noise, None),
+        }
+        columns = dict(self.columns)
+        for name, values in implied.items():
+            is_implied = pc.equal(columns[name], values).fill_null(False)
+            columns[name] = pc.if_else(is_implied, None, columns[name])
+        return Labels(columns, self.attributes, self.plans)
+
     def with_units(self, histories: pa.Array) -> "Labels":
         """`histories` names each episode's shared history. It counts where no unit was given.
 
@@ -81,9 +122,10 @@ class Labels:
         columns = self.columns | {"unit": pc.coalesce(units, histories)}
         return Labels(columns, self.attributes, self.plans)
 
-    def metadata(self, shared: Facts, own: Mapping[str, pa.Array]) -> pa.Array:
-        """Each episode's `metadata_json`. `own` has the JSON of other facts, by their fields."""
-        facts: dict[str, Any] = {name: json_values(self.columns[name]) for name in FACT_LABELS}
+    def metadata(self, shared: Facts, own: Mapping[str, pa.Array], onsets: pa.Array) -> pa.Array:
+        """Return each episode's `metadata_json`. `own` has the JSON of more facts, by field."""
+        labels = (*FACT_LABELS, "source_episode")
+        facts: dict[str, Any] = {name: json_values(self.columns[name]) for name in labels}
         facts |= {name: pc.coalesce(facts.get(name, texts), texts) for name, texts in own.items()}
         for name, value in shared._asdict().items():
             if value != Facts._field_defaults[name]:
@@ -94,9 +136,9 @@ class Labels:
         if not self.has("metadata") and AMBIGUOUS_KEYS.isdisjoint(attributes):
             return json_objects(attributes | under_their_keys(facts), len(self))
         ours = [json_objects(keys, len(self)) for keys in (attributes, under_their_keys(facts))]
-        sources = [texts.to_pylist() for texts in (self.columns["metadata"], *ours)]
+        sources = [column.to_pylist() for column in (self.columns["metadata"], *ours, onsets)]
         rows = list(zip(*sources, strict=True))
-        merged = {row: _merged(*map(parse_metadata, row)) for row in set(rows)}
+        merged = {row: _merged(*row) for row in set(rows)}
         return pa.array([merged[row] for row in rows], pa.string())
 
 
@@ -104,14 +146,10 @@ def read_labels(
     given: Mapping[str, pa.Array], plans: pa.Array, shared: Facts, fault: Fault
 ) -> Labels:
     """`given` has any of the user's columns, and `plans` each episode's plan or null."""
-    attributes = attributes_of(given, fault)
-    for name in shared.static:
-        if name not in attributes:
-            raise UsageError(f"static: no table has the column {name!r}; there are {[*attributes]}")
-        if pa.types.is_nested(attributes[name].type) or attributes[name].type == pa.binary():
-            raise fault(f"the static column {name!r} must hold numbers, flags or text", 0)
+    attributes = _attributes(given, fault)
     nothing = pa.nulls(len(plans))
     columns = {name: typed_label(name, given.get(name, nothing), fault) for name in LABELS}
+    columns |= {name: pa.nulls(len(plans), kind) for name, kind in VIEW_LABELS.items()}
     plans, ids = as_text(plans), columns["episode"]
     has_plans = plans.null_count < len(plans)
 
@@ -125,6 +163,7 @@ def read_labels(
             if name == "shared_noise":
                 values = [None if value == "unknown" else value for value in values]
             columns[name] = pc.coalesce(columns[name], pa.array(values, LABELS[name]).take(numbers))
+    _check_static(labels, shared.static, fault)
     if has_plans:
         episodes, units = distinct(ids)[1], distinct(columns["unit"])[1]
         has_other_unit = pc.and_(ids.is_valid(), units != least_in_group(units, episodes))
@@ -140,7 +179,21 @@ def read_labels(
     return labels
 
 
-def attributes_of(given: Mapping[str, pa.Array], fault: Fault) -> dict[str, pa.Array]:
+def _check_static(labels: Labels, static: Sequence[str], fault: Fault) -> None:
+    attributes = labels.attributes
+    for name in static:
+        if name in attributes:
+            if pa.types.is_nested(attributes[name].type) or attributes[name].type == pa.binary():
+                raise fault(f"the static column {name!r} must hold numbers, flags or text", 0)
+        elif not labels.stated(partial(_has_attribute, name)).any():
+            raise UsageError(f"static: no table has the column {name!r}; there are {[*attributes]}")
+
+
+def _has_attribute(name: str, stated: Facts) -> bool:
+    return name in stated.attributes
+
+
+def _attributes(given: Mapping[str, pa.Array], fault: Fault) -> dict[str, pa.Array]:
     attributes = {name: column for name, column in given.items() if name not in (*LABELS, "suite")}
     for name in sorted(attributes.keys() & RESERVED_KEYS):
         raise fault(f"the column {name!r} means something else in metadata; rename it", 0)
@@ -202,18 +255,22 @@ def _parsed(name: str, text: str) -> Any:
     return int(word)
 
 
-def _merged(given: dict[str, Any], attributes: dict[str, Any], ours: dict[str, Any]) -> str:
-    """A user's own metadata with the attributes, and with our facts over what either says."""
-    stated, facts = read_facts(given), read_facts(ours)
-    kept = ("var_names", "latent_names", "static", "source_episode", "initial_steps")
-    facts = facts._replace(
-        hidden=tuple(sorted({*facts.hidden, *stated.hidden})),
-        drivers=tuple(sorted({*facts.drivers, *stated.drivers})),
-        edges=stated.edges if facts.edges is None else facts.edges,
-        measurement_noise=facts.measurement_noise or stated.measurement_noise,
-        **{name: getattr(facts, name) or getattr(stated, name) for name in kept},
-    )
-    return metadata_json(with_facts(with_onset(given, None) | attributes, facts))
+def _merged(given_text: str | None, attributes: str, ours: str, onset: int | None) -> str:
+    """Add the attributes to the given metadata, and let our facts overrule what either says."""
+    given = parse_metadata(given_text)
+    stated, found = read_facts(given), read_facts(parse_metadata(ours))
+    changes = {
+        name: value
+        for name, value in found._asdict().items()
+        if name in DATA_FACTS or value != Facts._field_defaults[name]
+    }
+    for role in ("hidden", "drivers"):
+        if role in changes:
+            changes[role] = tuple(sorted({*changes[role], *getattr(stated, role)}))
+    if stated.clean_y_obs is not None:  # then it already says whether the cause is noise
+        changes.pop("measurement_noise", None)
+    metadata = with_onset(given, onset) | parse_metadata(attributes)
+    return metadata_json(with_facts(metadata, stated._replace(**changes)))
 
 
 def _linking(ids: pa.Array, histories: pa.Array) -> pa.Array:

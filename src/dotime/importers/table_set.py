@@ -14,7 +14,7 @@ import pyarrow as pa
 from polars import col
 
 from dotime.errors import UsageError, first_few
-from dotime.importers.exports import HALLMARKS
+from dotime.importers.episodes_view import is_episodes_view
 from dotime.importers.labels import LABELS
 from dotime.tables.arrow_columns import plain_column
 from dotime.tables.clock import on_one_clock
@@ -90,7 +90,7 @@ def open_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> TableSet:
     if repeated:
         described.append(_one_row_each(_with_types(_distinct_rows(repeated), static)))
     is_one_shape = len({bool(file.wide) for file in observations}) == 1
-    if is_one_shape and not HALLMARKS.issubset(in_episodes):
+    if is_one_shape and not is_episodes_view(in_episodes):
         observations, constants = _without_constants(observations, timed, options)
         described += constants
 
