@@ -34,6 +34,7 @@ def test_each_cell_shows_something_useful():
     shown = json.loads(run_python(code, *CELLS))
     for forms, expected in zip(shown, CELLS.values(), strict=True):
         assert expected in forms["text/plain"]
+        assert "<table" in forms["text/html"]
 
 
 class Page(HTMLParser):
@@ -65,7 +66,8 @@ def test_users_text_is_shown_as_text(tmp_path):
     ).save(tmp_path / "suite", description=text)
     file = tmp_path / f"{text}.parquet"
     suite.scan("queries").drop("step").sink_parquet(file)
-    for thing in (suite, suite[0], dotime.validate(file, view="queries")):
+    results = dotime.evaluate("Mean", suite, name=text)
+    for thing in (suite, suite[0], results, dotime.validate(file, view="queries")):
         page = Page(thing)
         assert page.tags <= {"div", "p", "strong", "small", "table", "tr", "th", "td"}
         assert any(text in shown for shown in page.texts)

@@ -21,14 +21,25 @@ from dotime.cli.suites import announce
     "suites",
     multiple=True,
     metavar="SUITE",
-    help="Repeatable. Default: the newest of each cached suite.",
+    help="Repeatable. Default: the suites of --results, or else the newest of each cached suite.",
 )
 @click.option(
     "-p", "--param", "params", multiple=True, help="The value of the next ?: JSON, or else text."
 )
+@click.option(
+    "--results",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Saved results, or a folder of them, for the view `results`. Repeatable.",
+)
 @output_options
 def query(
-    sql: str, suites: tuple[str, ...], params: tuple[str, ...], format: str, output: Path | None
+    sql: str,
+    suites: tuple[str, ...],
+    params: tuple[str, ...],
+    results: tuple[Path, ...],
+    format: str,
+    output: Path | None,
 ) -> None:
     """Run SQL over the views. Give - to read it from stdin.
 
@@ -39,22 +50,28 @@ def query(
     Examples:
       dotime query "SELECT structure, avg(effect) FROM episodes" --suite demo
       dotime query "FROM observations WHERE episode = ?" -p 7 -s demo -o seven.csv
+      dotime query "SELECT model, avg(scaled_error) FROM results WHERE scored" --results runs
     """
     if sql == "-":  # before Polars is imported, after which Ctrl-C would not end this read
         sql = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
 
+    from dotime.format.results_table import results_files
     from dotime.store.cache import cache_root
-    from dotime.suite.locate import sources_of
     from dotime.suite.protection import refuse_overwrite
+    from dotime.suite.query_scope import query_scope
     from dotime.views.query import run_query, stream_query
 
     values = [_parameter(text) for text in params]
-    check_outputs({"output": output, "sql": sql, "params": tuple(values)})  # as they now read
-    sources = sources_of(suites or None, cache_root())
+    files = tuple(dict.fromkeys(f for path in results for f in results_files(path.expanduser())))
+    # Again, now that the SQL is read and the folders are listed.
+    check_outputs({"output": output, "sql": sql, "params": tuple(values), "results": files})
+    runs = [dotime.Results.load(file) for file in files]  # which reads earlier formats too
+    scope = query_scope(suites or None, runs or None, cache_root())
+    sources, tables = scope.sources, scope.tables_for(sql, None)
     for source in sources:
         announce(source)
     if format == "table" and not output:
-        emit(run_query(sources, sql, values, None, limit=TABLE_ROWS + 1), format, output)
+        emit(run_query(sources, sql, values, tables, limit=TABLE_ROWS + 1), format, output)
     else:
         # A name that the query computes is known only once it has run.
         check = (
@@ -62,7 +79,7 @@ def query(
             if output and output.exists()
             else None
         )
-        emit(stream_query(sources, sql, values, check), format, output)
+        emit(stream_query(sources, sql, values, check, tables), format, output)
 
 
 def _parameter(text: str) -> Any:

@@ -41,7 +41,7 @@ def compare(results: tuple[Path, ...], format: str, output: Path | None, **optio
       dotime compare runs --by structure --output table.tex
       dotime compare runs --metric effect_skill --metric scaled_mae --by "dose > 0 AS raised"
     """
-    from dotime.leaderboard.entries import results_files
+    from dotime.format.results_table import results_files
 
     files = tuple(dict.fromkeys(file for path in results for file in results_files(path)))
     check_outputs({"output": output, "results": files})

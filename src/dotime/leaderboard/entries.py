@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from dotime.errors import NotFoundError, UsageError
+from dotime.errors import UsageError
 from dotime.files import StrPath
+from dotime.format.results_table import results_files
 from dotime.leaderboard.same_data import difference_in_data
 from dotime.scoring.results import Results
 
 Given: TypeAlias = "Results | StrPath | Iterable[Given] | Mapping[str, Given]"
-RESULTS_SUFFIXES = (".parquet", ".pq")
 # What `evaluate` calls a model that has no name. Any number of models may have these.
 UNNAMED = ("<lambda>", "partial")
 
@@ -47,16 +47,6 @@ def loaded(given: Given) -> list[Results]:
     if not isinstance(given, Iterable):
         raise UsageError(f"compare takes results, their files or folders, not {given!r:.60}")
     return [run for item in given for run in loaded(item)]
-
-
-def results_files(path: Path) -> list[Path]:
-    """The Parquet files of a folder, or else the path itself."""
-    if not path.is_dir():
-        return [path]
-    files = [file for file in path.glob("[!.]*") if file.suffix.lower() in RESULTS_SUFFIXES]
-    if not files:
-        raise NotFoundError(f"{path}: this folder has no .parquet file of results")
-    return sorted(files)
 
 
 def renamed(results: Results, name: str) -> Results:

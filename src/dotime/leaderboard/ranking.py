@@ -11,6 +11,7 @@ import polars as pl
 from dotime.core.numbers import whole_number
 from dotime.errors import UsageError
 from dotime.forks import require_polars
+from dotime.format.results_table import gathered
 from dotime.leaderboard.clusters import common_clusters
 from dotime.leaderboard.entries import Given, SuiteEntries, by_suite, loaded
 from dotime.leaderboard.metric_choice import BoardMetric, board_metrics
@@ -28,7 +29,6 @@ from dotime.leaderboard.standings import (
 )
 from dotime.scoring.bootstrap import NO_INTERVAL, Interval
 from dotime.scoring.breakdown import Key
-from dotime.scoring.columns import gathered
 from dotime.scoring.custom_metrics import MetricLike, asked_metrics
 
 # What a reader must know of a model before comparing it. Tables and plots show these as marks.

@@ -4,12 +4,9 @@ In memory the episodes' columns are kept apart, since repeating them for each qu
 of the space. They are put beside the queries lazily, so only those that are read get repeated.
 """
 
-from typing import Any
-
 import numpy as np
 import polars as pl
 from polars import col
-from pydantic_core import from_json
 
 from dotime.scoring.contrasts import HAS_UNTREATED_ARM
 from dotime.scoring.scales import on_scale
@@ -85,25 +82,3 @@ def with_run_columns(rows: pl.LazyFrame, suite: str, model: str, seed: int) -> p
         pl.lit(seed, pl.Int64).alias("seed"),
         pl.all(),
     )
-
-
-def with_attributes(episodes: pl.DataFrame, of_queries: list[str]) -> pl.DataFrame:
-    """Replace the JSON of the user's attributes with a column for each of its keys."""
-    taken = {*RUN_COLUMNS, *of_queries, *episodes.columns, "quantile", "regime"}
-    texts = episodes["attributes"].fill_null("{}")
-    distinct: list[dict[str, Any]] = [from_json(text) for text in texts.unique().sort()]
-    positions = texts.rank("dense") - 1
-    names = dict.fromkeys(name for own in distinct for name in own)
-    columns = []
-    for name in names:
-        label = name
-        while label in taken or (label != name and label in names):
-            label = f"attribute_{label}"
-        values = pl.Series(label, [own.get(name) for own in distinct], strict=False)
-        columns.append(gathered(values, positions))
-    return episodes.drop("attributes").hstack(columns)
-
-
-def gathered(column: pl.Series, positions: Any) -> pl.Series:
-    """`column.gather`, which by itself would read a name such as "^a.*$" as a pattern."""
-    return column.alias("values").gather(positions).alias(column.name)

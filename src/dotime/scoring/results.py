@@ -15,12 +15,12 @@ from dotime.core.ragged import Array
 from dotime.errors import NotFoundError, UsageError, unknown
 from dotime.files import StrPath
 from dotime.forks import require_polars
+from dotime.format.results_table import gathered, with_attributes
 from dotime.scoring.breakdown import Key, cells_of
 from dotime.scoring.columns import (
+    RUN_COLUMNS,
     episode_positions,
-    gathered,
     joined,
-    with_attributes,
     with_run_columns,
 )
 from dotime.scoring.custom_metrics import MetricLike, asked_metrics
@@ -33,7 +33,7 @@ from dotime.scoring.results_file import (
     write_results,
 )
 from dotime.scoring.submission import submission
-from dotime.scoring.summary import summary
+from dotime.scoring.summary import html_summary, summary
 from dotime.scoring.sums import Rows, UnitSums
 
 IS_ANSWERED_SELF_QUERY = col("self_query").fill_null(False) & col("y_true").is_not_null()
@@ -292,6 +292,9 @@ class Results:
     def __repr__(self) -> str:
         return summary(self)
 
+    def _repr_html_(self) -> str:
+        return html_summary(self)
+
     def _sums(
         self,
         metrics: Iterable[Metric],
@@ -359,7 +362,7 @@ class Results:
 
     @cached_property
     def _shown_episodes(self) -> pl.DataFrame:
-        return with_attributes(self._episodes, self._queries.columns)
+        return with_attributes(self._episodes, [*RUN_COLUMNS, *self._queries.columns])
 
     @cached_property
     def _hidden_columns(self) -> list[pl.Series]:

@@ -3,10 +3,8 @@
 The file is the table of results, a row a query, so that any tool can read it.
 """
 
-import hashlib
 import io
 import json
-import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,17 +15,20 @@ import pyarrow.parquet as pq
 from polars import col
 from pydantic import TypeAdapter
 
-from dotime.errors import DataError, NotFoundError
+from dotime.errors import DataError
 from dotime.files import atomic_file
+from dotime.format.results_table import (
+    FORMAT_VERSION,
+    METADATA_KEY,
+    UNSIGNED,
+    checksum,
+    open_results,
+)
 from dotime.interfere.stages import STAGE_ERRORS, STAGES, stage_column
 from dotime.scoring.columns import RUN_COLUMNS, joined, with_run_columns
 from dotime.scoring.migration import LAST_ROW, migrated_record, migrated_tables
 from dotime.scoring.predictions import Levels
 
-FORMAT_VERSION = 4
-METADATA_KEY = "dotime_results"
-# The checksum covers every byte of the file, with this in its own place.
-UNSIGNED = b"dotime-sha256:" + b"0" * 64
 # The definition of the scale. Under 1 it depended on the selection, and had no log tail.
 # Under 2 a unit's later histories counted too, and sparse variables had no rule of their own.
 SCALE_VERSION = 3
@@ -117,7 +118,7 @@ def write_results(
     content = buffer.getvalue()
     before, _, after = content.rpartition(UNSIGNED)
     with atomic_file(path) as draft:
-        draft.write_bytes(before + _checksum(content) + after)
+        draft.write_bytes(before + checksum(content) + after)
 
 
 def is_results_file(path: Path) -> bool:
@@ -130,25 +131,7 @@ def is_results_file(path: Path) -> bool:
 
 def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame]:
     """The record, the queries and the episodes."""
-    if not path.is_file():
-        raise NotFoundError(f"{path}: no such file")
-    content = path.read_bytes()
-    wrong_checksum = DataError(f"{path}: its checksum is wrong; the file was changed or damaged")
-    checksums = re.findall(rb'"checksum": "(dotime-sha256:[0-9a-f]{64})"', content)
-    if checksums and checksums[-1] != _checksum(content.replace(checksums[-1], UNSIGNED)):
-        raise wrong_checksum
-    # Format 1 has no checksum, so these bytes may be damaged. Polars can abort the process on such
-    # a file, where pyarrow raises.
-    try:
-        file = pq.ParquetFile(pa.BufferReader(content))
-        document = json.loads((file.metadata.metadata or {})[METADATA_KEY.encode()])
-        version = document.pop("format")
-    except (pa.ArrowException, OSError, KeyError, ValueError, TypeError, AttributeError):
-        raise DataError(f"{path}: not a file of results that dotime saved") from None
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise DataError(f"{path}: saved in a newer format; upgrade dotime to read it")
-    if version > 1 and not checksums:
-        raise wrong_checksum
+    file, document, version = open_results(path)
     try:
         document = migrated_record(document, version, file.schema_arrow.names)
         record = TypeAdapter(Record).validate_python(document)
@@ -196,7 +179,3 @@ def _read_tables(file: pq.ParquetFile, of_queries: list[str]) -> tuple[pl.DataFr
     ):
         raise ValueError("the queries are not those of the episodes")
     return queries, episodes
-
-
-def _checksum(content: bytes) -> bytes:
-    return b"dotime-sha256:" + hashlib.sha256(content).hexdigest().encode()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from polars import col
 
+from dotime.core.notebook import html_table
 from dotime.errors import first_few
 from dotime.scoring.bootstrap import MIN_UNITS
 from dotime.scoring.contrasts import HAS_UNTREATED_ARM
@@ -30,16 +31,30 @@ PRINTED_COUNTS = {
 
 
 def summary(results: "Results") -> str:
+    lines = [
+        f"{name:<24}{value:>9}  {interval}".rstrip() for name, value, interval in _scores(results)
+    ]
+    return "\n  ".join([_title(results), *lines, *_remarks(results)])
+
+
+def html_summary(results: "Results") -> str:
+    headers = ["metric", "value", "95% interval"]
+    return html_table(_title(results), _scores(results), headers, _remarks(results))
+
+
+def _title(results: "Results") -> str:
     run = results.run
     size = "{n:,} queries, {n_episodes:,} episodes, {n_units:,} units".format(**results.pooled)
-    lines = [f"{run.model} on {run.suite} ({', '.join(_conditions(run))}): {size}"]
-    lines += [_metric_line(results, name) for name in results.headline]
-    if run.variables:
-        lines.append(f"variables scored: {first_few(run.variables, 12)}")
+    return f"{run.model} on {run.suite} ({', '.join(_conditions(run))}): {size}"
+
+
+def _remarks(results: "Results") -> list[str]:
+    run = results.run
+    lines = [f"variables scored: {first_few(run.variables, 12)}"] if run.variables else []
     lines += _how_to_read(run)
     for remarks in (_effects, _too_few_events, _dominant_units, _without_history, _set_apart):
         lines += remarks(results)
-    return "\n  ".join(lines)
+    return lines
 
 
 def _conditions(run: Record) -> list[str]:
@@ -59,12 +74,15 @@ def _conditions(run: Record) -> list[str]:
     return [condition for condition in holds if holds[condition]]
 
 
-def _metric_line(results: "Results", name: str) -> str:
-    line = f"{name:<24}{results.pooled[name]:>9.4g}"
-    low, high = (results.pooled.get(f"{name}_ci_{end}", np.nan) for end in ("low", "high"))
-    if np.isnan(low) or results._metrics[name].is_raw:
-        return line
-    return f"{line}  [{low:.4g}, {high:.4g}]"
+def _scores(results: "Results") -> list[tuple[str, str, str]]:
+    """The name, value and interval of each of the main metrics."""
+    rows = []
+    for name in results.headline:
+        low, high = (results.pooled.get(f"{name}_ci_{end}", np.nan) for end in ("low", "high"))
+        has_interval = not (np.isnan(low) or results._metrics[name].is_raw)
+        interval = f"[{low:.4g}, {high:.4g}]" if has_interval else ""
+        rows.append((name, f"{results.pooled[name]:.4g}", interval))
+    return rows
 
 
 def _how_to_read(run: Record) -> list[str]:

@@ -1,20 +1,21 @@
 """SQL over any number of suites."""
 
 import re
-import warnings
 
 import duckdb
 import polars as pl
 
-from dotime.errors import first_few
+from dotime.errors import UsageError
 from dotime.files import StrPath
 from dotime.forks import require_polars
+from dotime.format.view_columns import view_named
 from dotime.store.cache import cache_root
-from dotime.suite.locate import Suites, sources_of
+from dotime.suite.locate import Suites
+from dotime.suite.query_scope import query_scope
 from dotime.views import scans
 from dotime.views.connection import add_to_connection, open_connection
-from dotime.views.query import Params, Tables, run_query
-from dotime.views.source import Source
+from dotime.views.query import NO_RESULTS, Params, Tables, run_query
+from dotime.views.results import GivenResults
 
 
 def query(
@@ -23,6 +24,7 @@ def query(
     *,
     suites: Suites = None,
     tables: Tables = None,
+    results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
 ) -> pl.DataFrame:
     """Run SQL over the views of any number of suites. Nothing is downloaded.
@@ -37,6 +39,9 @@ def query(
             version of each suite, with a warning if there are several and the SQL does not
             mention `suite`.
         tables: Frames of your own to join with, by the names that the SQL uses.
+        results: What `evaluate` or `score` returned, a saved file, a folder of those, a list, or a
+            dict that names the models. Their `queries` become the view `results`, and `suites`
+            then defaults to the suites that were scored.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
 
     Returns:
@@ -49,21 +54,29 @@ def query(
     Example:
         >>> dotime.query("SELECT structure, avg(effect) FROM episodes", suites="demo").shape
         (4, 2)
+        >>> runs = [dotime.evaluate(model, "demo") for model in ("Mean", "AR1")]
+        >>> dotime.query("SELECT model, avg(scaled_error) FROM results", results=runs).shape
+        (2, 2)
     """
-    sources = sources_of(suites, cache_root(cache_dir))
-    if suites is None and not re.search(r"\bsuites?\b", sql, re.IGNORECASE):
-        _warn_if_pooled(sources)
-    return run_query(sources, sql, params, tables)
+    scope = query_scope(suites, results, cache_root(cache_dir))
+    if not re.search(r"\bsuites?\b", str(sql), re.IGNORECASE):
+        scope.warn_if_pooled()
+    return run_query(scope.sources, sql, params, scope.tables_for(sql, tables))
 
 
 def scan(
-    view: str = "observations", *, suites: Suites = None, cache_dir: StrPath | None = None
+    view: str = "observations",
+    *,
+    suites: Suites = None,
+    results: "GivenResults | None" = None,
+    cache_dir: StrPath | None = None,
 ) -> pl.LazyFrame:
     """Get a view of any number of suites as a Polars LazyFrame. Nothing is downloaded.
 
     Args:
         view: The view's name, such as "observations", "episodes" or "effects".
         suites: As in `dotime.query`.
+        results: As in `dotime.query`.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
 
     Returns:
@@ -77,26 +90,24 @@ def scan(
         (360, 8)
     """
     require_polars("a scan")
-    sources = [source.current() for source in sources_of(suites, cache_root(cache_dir))]
-    if suites is None and view != "suites":
-        _warn_if_pooled(sources)
+    if view == "results" and results is None:
+        raise UsageError(NO_RESULTS)
+    scope = query_scope(suites, results, cache_root(cache_dir))
+    if view == "results" and scope.results is not None:
+        return scope.results.lazy()
+    view_named(view)
+    scope.require_suites([view])
+    if view != "suites":
+        scope.warn_if_pooled()
+    sources = [source.current() for source in scope.sources]
     return pl.concat(scans.scan(one, view, sources) for one in sources)
-
-
-def _warn_if_pooled(sources: list[Source]) -> None:
-    if len(sources) > 1:
-        labels = first_few([source.label for source in sources])
-        warnings.warn(
-            f"this pools all {len(sources)} suites in the cache ({labels}), so its answer will "
-            "change when you add one. Name the suites that you mean with suites=",
-            stacklevel=3,
-        )
 
 
 def connect(
     suites: Suites = None,
     *,
     connection: duckdb.DuckDBPyConnection | None = None,
+    results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
 ) -> duckdb.DuckDBPyConnection:
     """Get a plain DuckDB connection that has the views. It takes standard SQL only.
@@ -107,6 +118,8 @@ def connect(
         suites: As in `dotime.query`.
         connection: Your own connection, to add the views to. Its settings stay as they are. If its
             database is a file, the views are temporary, so that the file does not change.
+        results: As in `dotime.query`. If their suites are neither given nor in the cache, `results`
+            is the only view.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
 
     Returns:
@@ -120,8 +133,8 @@ def connect(
         >>> dotime.connect("demo").sql("SELECT count(*) FROM episodes").fetchall()
         [(200,)]
     """
-    sources = sources_of(suites, cache_root(cache_dir))
+    scope = query_scope(suites, results, cache_root(cache_dir))
     if connection is None:
-        return open_connection(sources)
-    add_to_connection(connection, sources)
+        return open_connection(scope.sources, scope.results)
+    add_to_connection(connection, scope.sources, scope.results)
     return connection

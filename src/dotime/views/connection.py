@@ -3,40 +3,53 @@
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TypeAlias
 
 import duckdb
+import polars as pl
 
 from dotime.errors import UsageError, first_few
 from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.interrupts import plain_interrupts
 from dotime.views.definitions import Definitions, add_comments
-from dotime.views.engine import new_connection
+from dotime.views.engine import copy_frame, literal, new_connection
 from dotime.views.source import VIEWS, Source, current
+
+Results: TypeAlias = pl.DataFrame | None
+
+RESULTS_COMMENT = "One row for each query of each run, with its prediction and its error."
 
 
 @plain_interrupts()
-def open_connection(sources: Sequence[Source]) -> duckdb.DuckDBPyConnection:
+def open_connection(
+    sources: Sequence[Source], results: Results = None
+) -> duckdb.DuckDBPyConnection:
     connection = new_connection()
-    _add_views(connection, sources, "stored.", is_temporary=False)
+    _add_views(connection, sources, results, "stored.", is_temporary=False)
     return connection
 
 
 @plain_interrupts()
-def add_to_connection(connection: duckdb.DuckDBPyConnection, sources: Sequence[Source]) -> None:
+def add_to_connection(
+    connection: duckdb.DuckDBPyConnection, sources: Sequence[Source], results: Results = None
+) -> None:
     """Add the views to a user's connection, or replace those that an earlier call added."""
     if not isinstance(connection, duckdb.DuckDBPyConnection):
         raise UsageError(f"connection must be a DuckDB connection, not {type(connection).__name__}")
     try:
-        _refuse_taken_names(connection)
+        comments = {view: VIEW_COLUMNS[view].description for view in VIEWS if sources}
+        if results is not None:
+            comments["results"] = RESULTS_COMMENT
+        _refuse_taken_names(connection, comments)
         # The views read disposable files, so they must not be saved in a database file.
         in_memory = "SELECT path IS NULL AND NOT readonly FROM duckdb_databases()"
         row = connection.execute(f"{in_memory} WHERE database_name = current_database()").fetchall()
-        _add_views(connection, sources, "dotime_", is_temporary=not row[0][0])
+        _add_views(connection, sources, results, "dotime_", is_temporary=not row[0][0])
     except duckdb.Error as error:
         raise UsageError(f"cannot add the views to this connection: {error}") from None
 
 
-def _refuse_taken_names(connection: duckdb.DuckDBPyConnection) -> None:
+def _refuse_taken_names(connection: duckdb.DuckDBPyConnection, comments: dict[str, str]) -> None:
     """Our own views are known by their comments. A temporary view would hide a user's table."""
     found = connection.execute("""
         SELECT name, comment, is_view FROM (
@@ -50,8 +63,7 @@ def _refuse_taken_names(connection: duckdb.DuckDBPyConnection) -> None:
     taken = sorted(
         name
         for name, comment, is_view in found
-        if name.lower() in VIEWS
-        and not (is_view and comment == VIEW_COLUMNS[name.lower()].description)
+        if name.lower() in comments and not (is_view and comment == comments[name.lower()])
     )
     if taken:
         raise UsageError(
@@ -63,6 +75,7 @@ def _refuse_taken_names(connection: duckdb.DuckDBPyConnection) -> None:
 def _add_views(
     connection: duckdb.DuckDBPyConnection,
     sources: Sequence[Source],
+    results: Results,
     prefix: str,
     *,
     is_temporary: bool,
@@ -70,11 +83,15 @@ def _add_views(
     with current(sources) as sources:
         definitions = Definitions(connection, sources, prefix, is_temporary=is_temporary)
         definitions.prepare_all_cells()  # we will not see the queries, so any may be needed
-        selects = {view: definitions.select(view) for view in VIEWS}
+        selects = {view: definitions.select(view) for view in VIEWS if sources}
+    create = "CREATE OR REPLACE TEMP" if is_temporary else "CREATE OR REPLACE"
     for view, select in selects.items():
-        kind = "TEMP VIEW" if is_temporary else "VIEW"
-        connection.execute(f"CREATE OR REPLACE {kind} {view} AS {select}")
+        connection.execute(f"{create} VIEW {view} AS {select}")
         add_comments(connection, view)
+    if results is not None:
+        copy_frame(connection, f"{create} TABLE {prefix}results", results)
+        connection.execute(f"{create} VIEW results AS FROM {prefix}results")
+        connection.execute(f"COMMENT ON VIEW results IS {literal(RESULTS_COMMENT)}")
     for source in sources:
         source.stored.keep()  # a relation or a cursor can outlive its connection
     reference = weakref.ref(connection)

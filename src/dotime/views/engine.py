@@ -33,6 +33,14 @@ def new_connection() -> duckdb.DuckDBPyConnection:
     return connection
 
 
+def copy_frame(connection: duckdb.DuckDBPyConnection, create: str, frame: object) -> None:
+    """Fill a new table from a frame. `create` is the statement, up to its AS."""
+    # Copied, because a filter pushed down into Arrow or Polars would compare NaN their way.
+    connection.register("incoming frame", frame)
+    connection.execute(f'{create} AS FROM "incoming frame"')
+    connection.unregister("incoming frame")
+
+
 def copy_to_parquet(
     connection: duckdb.DuckDBPyConnection,
     select: str,

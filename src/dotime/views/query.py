@@ -13,7 +13,7 @@ import polars as pl
 from dotime.errors import UsageError, wrong_kind
 from dotime.interrupts import stoppable
 from dotime.views.catalog import Catalog, borrowed
-from dotime.views.engine import identifier
+from dotime.views.engine import copy_frame, identifier
 from dotime.views.planning import prepare_cells_for
 from dotime.views.source import VIEWS, Source
 from dotime.views.syntax import only_reads, with_group_by_all
@@ -22,6 +22,7 @@ Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
 Tables: TypeAlias = Mapping[str, Any] | None
 CheckFiles: TypeAlias = Callable[[list[str]], None] | None
 
+NO_RESULTS = "the view results exists only if you pass results= (--results)"
 STREAM_ROWS = 1 << 17
 # A connection keeps the memory that its largest query used, and a long query gains little by reuse.
 SMALL_QUERY_CPU_SECONDS = 0.1
@@ -51,7 +52,11 @@ def run_query(
 
 
 def stream_query(
-    sources: Sequence[Source], sql: str, params: Params, check_files: CheckFiles = None
+    sources: Sequence[Source],
+    sql: str,
+    params: Params,
+    check_files: CheckFiles = None,
+    tables: Tables = None,
 ) -> Iterator[pl.DataFrame]:
     """The result in one or more pieces, for when it may not fit in memory.
 
@@ -59,6 +64,8 @@ def stream_query(
     """
     with _catalog_for(sources, sql, params, reuse=False) as catalog:
         connection = catalog.connection
+        for name, frame in (tables or {}).items():
+            _add_table(connection, name, frame)
         if check_files:
             connection.execute("CALL enable_logging('FileSystem', storage = 'memory')")
         pieces = _pieces(catalog, sql, params)
@@ -150,7 +157,9 @@ def _run(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation 
         try:
             prepare_cells_for(catalog, sql, params)
             return catalog.connection.sql(sql, params=params)
-        except duckdb.CatalogException:
+        except duckdb.CatalogException as error:
+            if "with name results does not exist" in str(error).lower():
+                raise UsageError(NO_RESULTS) from None
             if has_all_views:
                 raise
             # The name may have been computed. If it is misspelt, DuckDB can now suggest the view.
@@ -170,10 +179,8 @@ def _add_table(connection: duckdb.DuckDBPyConnection, name: str, frame: Any) -> 
         raise wrong_kind(f"tables[{name!r}]", "a frame", frame)
     if name.lower() in VIEWS:
         raise UsageError(f"tables= cannot use the name {name!r}, which is a view's")
-    # Copied, because a filter pushed down into Arrow or Polars would compare NaN their way.
-    connection.register("incoming frame", frame.collect() if hasattr(frame, "collect") else frame)
-    connection.execute(f'CREATE TABLE {identifier(name)} AS FROM "incoming frame"')
-    connection.unregister("incoming frame")
+    rows = frame.collect() if hasattr(frame, "collect") else frame
+    copy_frame(connection, f"CREATE TABLE {identifier(name)}", rows)
 
 
 # Types that Polars has no counterpart for, or would get as raw bytes.

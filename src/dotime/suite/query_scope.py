@@ -1,0 +1,79 @@
+"""Deciding which suites and results a query covers, from its `suites` and `results` arguments."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from dotime.errors import NotFoundError, UsageError, first_few
+from dotime.suite.locate import Suites, find_cached, source_of, sources_of
+from dotime.views.engine import new_connection
+from dotime.views.query import Tables
+from dotime.views.results import GivenResults, Run, results_view, runs_of
+from dotime.views.source import VIEWS, Source
+from dotime.views.syntax import tables_named
+
+
+@dataclass(frozen=True)
+class QueryScope:
+    sources: list[Source]
+    results: pl.DataFrame | None = None
+    is_whole_cache: bool = False
+    # The suites of the results that are not in the cache. If there is one, there are no sources,
+    # since a join would silently drop its rows.
+    missing: list[str] = field(default_factory=list)
+
+    def tables_for(self, sql: str, tables: Tables) -> Tables:
+        """The user's tables and the results, once it is clear that the SQL can be answered."""
+        if self.results is None or not isinstance(tables, Mapping | None):
+            return tables
+        if self.missing:
+            with new_connection() as connection:
+                named = tables_named(connection, str(sql))
+            self.require_suites(named or re.findall(r"\w+", str(sql).lower()))
+        if any(str(name).lower() == "results" for name in tables or ()):
+            raise UsageError("tables= cannot use the name 'results', which is a view's")
+        return {**(tables or {}), "results": self.results}
+
+    def require_suites(self, views: Iterable[str]) -> None:
+        needed = sorted(set(views) & set(VIEWS))
+        if self.missing and needed:
+            raise NotFoundError(
+                f"{needed[0]} needs the suites that were scored, and the cache does not have this "
+                f"data: {first_few(self.missing)}. Pass them with suites= (--suite)"
+            )
+
+    def warn_if_pooled(self) -> None:
+        if self.is_whole_cache and len(self.sources) > 1:
+            labels = first_few([source.label for source in self.sources])
+            warnings.warn(
+                f"this pools all {len(self.sources)} suites in the cache ({labels}), so its answer "
+                "will change when you add one. Name the suites that you mean with suites=",
+                stacklevel=3,
+            )
+
+
+def query_scope(suites: Suites, results: "GivenResults | None", root: Path) -> QueryScope:
+    """Without `suites`, a query covers the suites of its results or, with none, the whole cache."""
+    if results is None:
+        return QueryScope(sources_of(suites, root), is_whole_cache=suites is None)
+    runs = runs_of(results)
+    if suites is not None:
+        sources = sources_of(suites, root)
+        return QueryScope(sources, results_view(runs, sources))
+    one_of_each = {(run.suite, run.fingerprint): run for run in runs}
+    folders = {key: _cached_folder(run, root) for key, run in one_of_each.items()}
+    missing = [suite for (suite, _), folder in folders.items() if folder is None]
+    sources = [] if missing else sources_of(list(filter(None, folders.values())), root)
+    return QueryScope(sources, results_view(runs, sources), missing=missing)
+
+
+def _cached_folder(run: Run, root: Path) -> Path | None:
+    """The suite of that name and version, if it holds the data that was scored."""
+    name, _, version = run.suite.rpartition("@")
+    folder = find_cached(name, version, root)
+    is_same = folder and source_of(folder, root).stored.fingerprint == run.fingerprint
+    return folder if is_same else None
