@@ -55,9 +55,13 @@ def test_a_data_loaders_workers_do_not_stall_their_parent(local, site, port, cac
     code = """
         import gc, sys, time, dotime, torch
 
-        def start_worker(_):
-            gc.collect()  # as any worker does, sooner or later
-            time.sleep(0.5)
+        def collate(episodes):
+            batch = dotime.collate(episodes)
+            if batch["id"][0] % 40 == 0:
+                for _ in range(2):
+                    gc.collect()  # as any worker does, sooner or later
+                    time.sleep(0.5)
+            return batch
 
         suite = dotime.open_suite(sys.argv[1])
         suite[0].x_obs
@@ -68,17 +72,18 @@ def test_a_data_loaders_workers_do_not_stall_their_parent(local, site, port, cac
                 suite[first : first + 40],
                 batch_size=8,
                 num_workers=2,
-                collate_fn=dotime.collate,
+                collate_fn=collate,
                 multiprocessing_context="fork",
-                worker_init_fn=start_worker,
             )
             print([int(number) for batch in loader for number in batch["id"]])
             print(suite[first + 40].x_obs[0, 0].item())
     """
     # With this timeout, a stalled request outlasts the two minutes that the program is given.
     env = os.environ | client_environment(port) | {"DOTIME_TIMEOUT": "600"}
-    printed = run_python(code, URL if protocol == "s3" else f"{site.url}/prior", env=env)
-    assert list(map(json.loads, printed.splitlines())) == [
+    command = python_command(code, URL if protocol == "s3" else f"{site.url}/prior")
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert "Traceback" not in done.stderr  # as from a worker that closes its parent's connections
+    assert list(map(json.loads, done.stdout.splitlines())) == [
         answer
         for first in (120, 200)
         for answer in (list(range(first, first + 40)), local[first + 40].x_obs[0, 0].item())

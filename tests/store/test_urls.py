@@ -6,8 +6,10 @@ from itertools import combinations
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from sklearn.linear_model import Ridge
 
 import dotime
+from dotime.baselines import Regressor
 from dotime.places import place_of
 from tests.simulators import make
 from tests.store.far import Far, _quiet_start  # noqa: F401
@@ -128,6 +130,8 @@ CALLS = {
         dotime.evaluate("Mean", url, **given).queries, url, **given
     ),
     "evaluate": lambda url, **given: dotime.evaluate("Mean", url, **given),
+    "plot": dotime.plot,
+    "fit": lambda url, **given: Regressor(Ridge()).fit(url, **given),
     "build": lambda url, **given: dotime.build(make, 1, f"{url}-built", **given),
     "convert": lambda url, **given: dotime.convert("bench", out=f"{url}-converted", **given),
 }

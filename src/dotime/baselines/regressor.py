@@ -17,6 +17,7 @@ from dotime.inputs.batches import answers
 from dotime.inputs.features import checked_lags
 from dotime.inputs.problem import Problem, problems_in, without_intervention
 from dotime.inputs.visibility import Shown
+from dotime.places import StorageOptions
 from dotime.store.same_data import Footprint
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.suite.locate import SuiteLike
@@ -74,7 +75,13 @@ class Regressor:
         self._original = estimator
         self._encoding: Encoding | None = None
 
-    def fit(self, suite: SuiteLike, *, cache_dir: StrPath | None = None) -> Self:
+    def fit(
+        self,
+        suite: SuiteLike,
+        *,
+        cache_dir: StrPath | None = None,
+        storage_options: StorageOptions = None,
+    ) -> Self:
         """Fit the estimator on the queries that scoring counts.
 
         Those leave out self-queries, queries with no true value, diverged episodes, and queries
@@ -84,6 +91,7 @@ class Regressor:
         Args:
             suite: The training suite, its name or its path.
             cache_dir: The cache in which a name is looked up.
+            storage_options: Settings for a suite at a URL, such as credentials.
 
         Returns:
             This model.
@@ -91,7 +99,7 @@ class Regressor:
         Raises:
             UsageError: The suite has no query to train on.
         """
-        opened = as_suite(suite, cache_dir)
+        opened = as_suite(suite, cache_dir, storage_options)
         features, truths = _examples(opened, self.lags)
         encoding = Encoding(features, truths)
         matrix, target = encoding.matrix(features), encoding.scaled(features, truths)

@@ -10,6 +10,7 @@ from dotime.core.episode import Episode
 from dotime.errors import UsageError
 from dotime.files import StrPath
 from dotime.forks import require_polars
+from dotime.places import StorageOptions
 from dotime.plotting.board import draw_board
 from dotime.plotting.episode import draw_episode
 from dotime.plotting.suite import draw_suite
@@ -27,6 +28,7 @@ def plot(
     variables: Sequence[int | str] | None = None,
     history: int | None = None,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> "Figure":
     """Draw an episode, a suite or a leaderboard. It needs matplotlib, from the `plot` extra.
 
@@ -46,6 +48,7 @@ def plot(
         history: For an episode: how many rows to show before the onset. By default 400, or as many
             as follow the onset if that is more.
         cache_dir: The cache in which a suite's name is looked up.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         A matplotlib Figure, to change or to save with its `savefig`.
@@ -77,4 +80,4 @@ def plot(
         raise UsageError("predictions, variables and history are for one episode, such as suite[0]")
     if isinstance(episode, pl.DataFrame):
         return draw_board(episode)
-    return draw_suite(as_suite(episode, cache_dir))
+    return draw_suite(as_suite(episode, cache_dir, storage_options))
