@@ -191,7 +191,9 @@ def test_the_variables_that_were_scored_and_the_inputs_are_printed(tmp_path):
     driven[:, 5:, 0] = queries[:, 7, [0, 1, 3]] = True
     names = ["dose", "weight", "age", "pulse"]
     named, unnamed = (
-        dotime.from_arrays(x_int=x, driven=driven, queries=queries, var_names=own)
+        dotime.from_arrays(
+            x_int=x, driven=driven, queries=queries, var_names=own, episodes={"planned": True}
+        )
         for own in (names, None)
     )
     dotime.evaluate("Mean", named.with_inputs(history=2, graph=False)).save(tmp_path / "r.parquet")

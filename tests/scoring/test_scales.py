@@ -20,7 +20,8 @@ def treated(x, onsets, **more):
     driven, queries = np.zeros((2, *x.shape), bool)
     driven[:, :, 0] = np.arange(x.shape[1]) >= np.reshape(onsets, (-1, 1))
     queries[:, -1, 1] = True
-    return dotime.from_arrays(x_int=x, driven=driven, queries=queries, **more)
+    episodes = {"planned": True} | more.pop("episodes", {})
+    return dotime.from_arrays(x_int=x, driven=driven, queries=queries, episodes=episodes, **more)
 
 
 def scaled_mae(model, suite):
@@ -224,7 +225,9 @@ def test_a_query_with_no_history_is_scored_apart_from_the_rest_of_its_episode(tm
     x = np.random.default_rng(0).normal(size=(8, 9, 3)) + np.array([0, 0, 500])
     x[:3, :6, 2] = np.nan
     driven = np.broadcast_to((np.arange(9) >= 6)[:, None] & [True, False, False], x.shape)
-    suite = dotime.from_arrays(x_int=x, driven=driven, episodes={"odd": np.arange(8) % 2})
+    suite = dotime.from_arrays(
+        x_int=x, driven=driven, episodes={"odd": np.arange(8) % 2, "planned": True}
+    )
     results = dotime.evaluate("AR1", suite)
     errors = abs(x[:, -1, 1:] - x[:, 5, 1:])
     assert results.pooled["mae"] == pytest.approx(np.nanmean(errors))
