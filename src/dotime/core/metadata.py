@@ -48,6 +48,7 @@ class MetadataSection(TypedDict, total=False):
     repaired: bool
     initial_steps: Index
     static: tuple[str, ...]
+    last_state: tuple[float | None, ...]
 
 
 class MetadataCell(TypedDict, total=False):
@@ -132,6 +133,8 @@ def read_facts(metadata: Metadata, *, stored: bool = False) -> Facts:
         settings = (observation["measurement"] or {}).values()
         facts["measurement_noise"] = any(setting is not None for setting in settings)
     facts |= section
+    if "last_state" in facts:
+        facts["state_at_onset"] = facts.pop("last_state")
     if section.get("shared_noise", False) is None:
         facts["shared_noise"] = "unknown"
     hidden = set(graph.get("hidden") or ())
@@ -221,6 +224,11 @@ def under_their_keys(values: Mapping[str, Any]) -> dict[str, Any]:
         elif name in MetadataSection.__annotations__:
             section[name] = values[name]
     return top | {key: inner for key, inner in (("graph", graph), ("dotime", section)) if inner}
+
+
+def with_state_at_onset(metadata: Metadata, state: list[float]) -> dict[str, Any]:
+    """Add the state just before the intervention, which otherwise only an Interfere layout has."""
+    return {**metadata, "dotime": metadata.get("dotime", {}) | {"last_state": state}}
 
 
 def with_source_episodes(texts: list[str], episodes: list[int]) -> list[str]:

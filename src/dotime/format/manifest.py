@@ -53,7 +53,7 @@ MANIFEST_SCHEMA = _object(
                 "format": core_schema.literal_schema([FORMAT_VERSION]),
                 "dtype": core_schema.literal_schema(["float32", "float64"]),
                 **dict.fromkeys(("repairs", "caveats", "skipped"), _TEXTS),
-                **dict.fromkeys(("description", "doi", "origin"), _TEXT),
+                **dict.fromkeys(("description", "doi", "origin", "answers_in"), _TEXT),
                 "index": _object(dict.fromkeys(("file", "key", "checksum"), _TEXT), {}),
                 "inputs": _object({}, {"history": _COUNT, "graph": core_schema.bool_schema()}),
             },
@@ -81,6 +81,11 @@ class Manifest:
     def dotime(self) -> dict[str, Any]:
         """What dotime recorded; empty in a suite written by another program."""
         return dict(self.document.get("dotime") or {})
+
+    @property
+    def answers_in(self) -> str | None:
+        """For a copy without answers, the name of the suite that has them."""
+        return self.dotime.get("answers_in")
 
     @property
     def index_file(self) -> str | None:

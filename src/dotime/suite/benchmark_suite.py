@@ -611,6 +611,7 @@ class BenchmarkSuite:
         version: str | None = None,
         license: str | None = None,
         description: str | None = None,
+        answers: bool = True,
         overwrite: bool = False,
         storage_options: StorageOptions = None,
     ) -> Self:
@@ -624,6 +625,8 @@ class BenchmarkSuite:
             version: Its version. By default this one's.
             license: Its licence, such as "CC-BY-4.0". By default this one's, if it has one.
             description: What it holds. By default this one's.
+            answers: False writes only what a model may see, as the test set of a challenge.
+                Participants run `predict` on it, and you `score` their tables against this suite.
             overwrite: Replace a suite that is there. Other files in the folder stay.
             storage_options: Settings for the URL, such as credentials.
 
@@ -631,7 +634,8 @@ class BenchmarkSuite:
             The saved suite.
 
         Raises:
-            UsageError: The folder holds something else, or a suite and `overwrite` is False.
+            UsageError: The folder holds something else, or a suite and `overwrite` is False. With
+                `answers=False`, also if one episode's history holds another's answer.
 
         Example:
             >>> dotime.load_benchmark("demo")[:9].save("nine", name="nine")
@@ -641,7 +645,8 @@ class BenchmarkSuite:
 
         labels = SuiteLabels(name=name, version=version, license=license, description=description)
         place = place_of(path, storage_options)
-        saved = save_copy(self.source.current(), self._reader, place, labels, overwrite=overwrite)
+        source, answers = self.source.current(), flag("answers", answers)
+        saved = save_copy(source, self._reader, place, labels, answers=answers, overwrite=overwrite)
         return self._over(Source.whole(saved))
 
     @cached_property

@@ -13,7 +13,14 @@ from dotime.core.text import markdown_paragraph, one_line, plain_markdown
 from dotime.errors import first_few
 from dotime.format.manifest import Manifest, read_manifest
 from dotime.published.registry import AUTHORS
-from dotime.suite.dataset_info import COLUMNS, LICENCES, SHARDS, published_original, spdx_name_of
+from dotime.suite.dataset_info import (
+    COLUMNS,
+    LICENCES,
+    SHARDS,
+    WITHOUT_ANSWERS,
+    published_original,
+    spdx_name_of,
+)
 from dotime.version import VERSION
 from dotime.views.query import run_query
 from dotime.views.source import Source
@@ -60,6 +67,23 @@ import dotime
 suite = dotime.open_suite(".")
 print(suite.query("SELECT count(*) FROM episodes"))
 ```"""
+
+
+SUBMITTING = """\
+## Predictions
+
+This writes the table to send to the organisers. Put your own model in the place of `"Mean"`:
+
+```python
+import dotime
+
+dotime.predict("Mean", ".").write_csv("predictions.csv")
+```
+
+Without dotime, read an episode's history from `x_obs`, or from `x_int` if `x_obs` is all NaN. Then
+write a row for each query, with the columns `episode`, `query` and `prediction`.
+`episode` is `source_episode` in the episode's `metadata_json`, and not its position in these files.
+`query` counts the episode's queries from 0. Add a column `suite` that holds {suite}."""
 
 
 class Contents(NamedTuple):
@@ -137,6 +161,8 @@ def _front_matter(manifest: Manifest) -> str:
 
 def _card_blocks(manifest: Manifest, contents: Contents, to_fill: dict[str, str]) -> Iterator[str]:
     yield f"# {plain_markdown(manifest.name)}"
+    if manifest.answers_in:
+        yield WITHOUT_ANSWERS
     description = manifest.dotime.get("description") or ""
     for paragraph in re.split(r"\n\s*\n", description):
         if paragraph.strip():
@@ -154,6 +180,8 @@ def _card_blocks(manifest: Manifest, contents: Contents, to_fill: dict[str, str]
     yield _table(("property", "value"), _properties(manifest, contents))
 
     yield USAGE
+    if manifest.answers_in:
+        yield SUBMITTING.format(suite=plain_markdown(manifest.answers_in))
     yield "## Columns"
     yield _table(("column", "holds"), {f"`{name}`": text for name, text in COLUMNS.items()})
 

@@ -14,7 +14,13 @@ import pyarrow as pa
 from dotime.errors import UsageError
 from dotime.format.manifest import MANIFEST, Manifest, read_manifest
 from dotime.format.shards import SCHEMA, md5_of
-from dotime.suite.dataset_info import COLUMNS, SHARDS, published_original, spdx_name_of
+from dotime.suite.dataset_info import (
+    COLUMNS,
+    SHARDS,
+    WITHOUT_ANSWERS,
+    published_original,
+    spdx_name_of,
+)
 from dotime.writing.card_files import CROISSANT
 
 _PARQUET = "application/x-parquet"
@@ -102,6 +108,7 @@ def write_croissant(folder: Path, url: str | None) -> dict[str, str]:
 
 def _document(folder: Path, manifest: Manifest, url: str | None) -> dict[str, Any]:
     licence = manifest.document["license"]
+    about = [manifest.dotime.get("description"), manifest.answers_in and WITHOUT_ANSWERS]
     spdx_name = spdx_name_of(licence)
     original = published_original(manifest)
     prefix = _files_address(url) if url else ""
@@ -129,7 +136,7 @@ def _document(folder: Path, manifest: Manifest, url: str | None) -> dict[str, An
         "conformsTo": "http://mlcommons.org/croissant/1.0",
         "name": manifest.name,
         "version": manifest.version,
-        "description": manifest.dotime.get("description"),
+        "description": " ".join(filter(None, about)),
         "license": f"https://spdx.org/licenses/{spdx_name}.html" if spdx_name else licence,
         "url": url,
         "prov:wasDerivedFrom": {"@id": f"https://doi.org/{original.doi}"} if original else None,

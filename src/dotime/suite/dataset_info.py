@@ -22,6 +22,12 @@ COLUMNS = {
     "obs_mask": "Which cells of x_obs were observed, or null if that is not recorded.",
 }
 
+WITHOUT_ANSWERS = (
+    "This is a test set without its answers. It holds only what a model may see: the histories, "
+    "the interventions, the queries, and any inputs whose future is known. Every other value is "
+    "NaN. Its organisers keep the answers, and score the predictions that you send them."
+)
+
 # The SPDX names of the licences usual for data, with their identifiers on the Hugging Face Hub.
 _SAME_ON_THE_HUB = (
     *("Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "GPL-3.0", "MIT", "MPL-2.0", "Unlicense"),

@@ -13,7 +13,7 @@ from dotime.core.metadata import metadata_json, plain_metadata, with_facts
 from dotime.core.query_rows import ENCODINGS, query_rows, settle_encoding
 from dotime.core.ragged import Ragged
 from dotime.core.text import require_text
-from dotime.errors import DataError, first_few, wrong_kind
+from dotime.errors import DataError, UsageError, first_few, wrong_kind
 from dotime.files import scratch
 from dotime.format.manifest import folder_name
 from dotime.format.shards import BATCH_BYTES, SCHEMA
@@ -25,6 +25,8 @@ from dotime.store.admission import Admitted
 from dotime.store.cache import cache_root
 from dotime.store.chunk import Chunk
 from dotime.store.reader import EpisodeReader
+from dotime.suite.exposed_answers import refuse_exposed_answers
+from dotime.suite.withholding import public_episodes, public_manifest
 from dotime.views.source import Source
 from dotime.writing.checking import SOURCE_EPISODE
 from dotime.writing.destination import Destination, temporary_destination
@@ -52,7 +54,13 @@ class SuiteLabels(NamedTuple):
 
 
 def save_copy(
-    source: Source, reader: EpisodeReader, place: Place, labels: SuiteLabels, *, overwrite: bool
+    source: Source,
+    reader: EpisodeReader,
+    place: Place,
+    labels: SuiteLabels,
+    *,
+    answers: bool,
+    overwrite: bool,
 ) -> Admitted:
     original = source.stored
     meta, manifest = original.meta, original.manifest
@@ -71,9 +79,33 @@ def save_copy(
         section["inputs"] = {"history": source.history, "graph": source.graph}
     root = cache_root() if original.root.is_relative_to(scratch()) else original.root
     destination = Destination(place, root, overwrite, repair=original.repair)
+    # A further copy of a test set without answers must keep the ids under which it is scored.
+    if not answers or manifest.answers_in:
+        return _save_without_answers(source, reader, destination, header, section)
     chunks = reader.chunks(source.episodes, make_copies=False)
     rows = RowBatches(_joined(map(_shard_rows, chunks)), original.dtype)
     return write_suite(Parts.single(rows, section), destination, header)
+
+
+def _save_without_answers(
+    source: Source,
+    reader: EpisodeReader,
+    destination: Destination,
+    header: dict[str, Any],
+    section: dict[str, Any],
+) -> Admitted:
+    original = source.stored
+    ids = sorted(source.episodes)  # a selection may be in the order of its answers
+    if not original.manifest.answers_in:
+        if destination.place.key == original.folder.key:
+            raise UsageError(
+                f"{destination.place} holds this suite's answers, which a copy without them would "
+                "replace; choose another folder"
+            )
+        refuse_exposed_answers(reader, ids, source.limits)
+    header, section = public_manifest(original, header, section)
+    episodes = public_episodes(reader, ids, source.limits)
+    return write_suite(Parts.single(episodes, section), destination, header)
 
 
 def _shard_rows(chunk: Chunk) -> pa.RecordBatch:
