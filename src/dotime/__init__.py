@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from dotime.scoring.evaluation import evaluate
     from dotime.scoring.results import Results
     from dotime.scoring.self_reported import score
+    from dotime.scoring.unscored_run import predict
     from dotime.suite.benchmark_suite import BenchmarkSuite
     from dotime.suite.building import build
     from dotime.suite.collation import collate
@@ -66,6 +67,7 @@ _HOMES = {
     "load_benchmark": "suite.opening",
     "open_suite": "suite.opening",
     "plot": "plotting.picture",
+    "predict": "scoring.unscored_run",
     "query": "suite.sql",
     "scan": "suite.sql",
     "score": "scoring.self_reported",
@@ -107,6 +109,7 @@ __all__ = [
     "load_benchmark",
     "open_suite",
     "plot",
+    "predict",
     "query",
     "scan",
     "schemas",

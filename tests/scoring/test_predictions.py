@@ -30,7 +30,8 @@ def test_rows_match_by_key(seed, keys):
     shuffled = expected.queries.select("episode", *keys, "prediction").sample(
         fraction=1, shuffle=True, seed=0
     )
-    assert_frame_equal(dotime.score(shuffled, suite).queries, expected.queries)
+    scored = dotime.score(shuffled, suite, name=expected.model)
+    assert_frame_equal(scored.queries, expected.queries)
 
 
 def test_files_score_like_frames(demo, results, table, tmp_path):
@@ -49,9 +50,14 @@ def test_files_score_like_frames(demo, results, table, tmp_path):
         (lambda t: pl.concat([t, t[3]]), r"duplicate predictions for .* = \(3, 0\)"),
         (
             lambda t: t.with_columns(pl.col("episode") + 1),
-            r"the selected episodes have no .* = \(8, 0\)",
+            r"no prediction for .* = \(0, 0\)$",
         ),
-        (lambda t: t.with_columns(query=1), r"the selected episodes have no .* = \(0, 1\)"),
+        (lambda t: t.with_columns(pl.col("episode") + 8), "no prediction for any of the selected"),
+        (
+            lambda t: pl.concat([t, t[0].with_columns(pl.col("episode") + 200)]),
+            r"the suite has no .* = \(200, 0\)",
+        ),
+        (lambda t: t.with_columns(query=1), r"the suite has no .* = \(0, 1\)"),
         (lambda t: t.with_columns(pl.col("episode") / 2), "unknown episode name '0.5'"),
         (lambda t: t.with_columns(prediction=np.inf), "not finite"),
         (lambda t: t.with_columns(prediction=None), "empty or not finite"),

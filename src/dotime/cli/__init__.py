@@ -68,6 +68,7 @@ for command in (  # in the order of --help
     data.export,
     suites.validate,
     scoring.evaluate,
+    scoring.predict,
     scoring.score,
     leaderboard.compare,
     leaderboard.submission,

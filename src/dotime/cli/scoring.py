@@ -1,4 +1,4 @@
-"""Commands about models: evaluate and score."""
+"""Commands about models: evaluate, predict and score."""
 
 import pkgutil
 import re
@@ -35,6 +35,29 @@ if TYPE_CHECKING:
 FILE = click.Path(dir_okay=False, path_type=Path)
 FILE_OR_FOLDER = click.Path(path_type=Path)
 MAX_PART = 60  # characters of a name, so that a file's name fits any file system
+
+
+def running_options(command: Command) -> Command:
+    for option in (
+        click.option(
+            "--on-error",
+            type=click.Choice(["raise", "record"]),
+            default="raise",
+            help="record: go on. That episode scores as the baseline does.",
+        ),
+        click.option(
+            "--batch-size",
+            type=click.IntRange(1),
+            default=64,
+            help="Problems for each predict_batch.",
+        ),
+        click.option(
+            "--workers", type=click.IntRange(1), default=1, help="The number of processes."
+        ),
+        click.option("--torch", is_flag=True, help="Give the model Tensors."),
+    ):
+        command = option(command)
+    return command
 
 
 def scoring_options(command: Command) -> Command:
@@ -89,11 +112,7 @@ def scoring_options(command: Command) -> Command:
     show_default=True,
     help="For the bootstrap, and a method's generators. Repeatable.",
 )
-@click.option("--torch", is_flag=True, help="Give the model Tensors.")
-@click.option("--workers", type=click.IntRange(1), default=1, help="The number of processes.")
-@click.option(
-    "--batch-size", type=click.IntRange(1), default=64, help="Problems for each predict_batch."
-)
+@running_options
 @click.option("--history", type=click.IntRange(0), help="Show only this many rows of history.")
 @click.option("--no-graph", is_flag=True, help="Show neither the graph nor the structure.")
 @click.option(
@@ -107,12 +126,6 @@ def scoring_options(command: Command) -> Command:
     "--checkpoint",
     type=FILE_OR_FOLDER,
     help="Keep progress in this file, and resume from it. A folder for several runs.",
-)
-@click.option(
-    "--on-error",
-    type=click.Choice(["raise", "record"]),
-    default="raise",
-    help="record: score the baseline there, and go on.",
 )
 @scoring_options
 def evaluate(
@@ -181,6 +194,34 @@ def evaluate(
 
 
 @click.command()
+@click.argument("suite")
+@click.option("-m", "--model", required=True, help="A baseline's name, or package.module:Name.")
+@click.option("-o", "--output", type=FILE, required=True, help="A .parquet or .csv file to write.")
+@click.option("--where", metavar="SQL", help="A condition on the episodes view.")
+@click.option("--both-arms", is_flag=True, help="Predict the arm with no intervention too.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="For a method's generators.")
+@click.option("--checkpoint", type=FILE, help="Keep progress in this file, and resume from it.")
+@running_options
+def predict(
+    suite: str, model: str, output: Path, where: str | None, torch: bool, **options: Any
+) -> None:
+    """Run a model, and write its predictions for `dotime score`.
+
+    The suite needs no answers, so it can be the test set of a challenge.
+
+    \b
+    Example:
+      dotime predict demo --model VARX --output varx.parquet
+    """
+    if output.suffix.lower() not in (".parquet", ".csv"):
+        raise UsageError("--output takes a .parquet or .csv file, which `dotime score` can read")
+    opened = _open(suite, where).with_format("torch" if torch else "numpy")
+    with redirect_stdout(sys.stderr):
+        table = dotime.predict(_find_model(model), opened, **options)
+    emit(table, "csv", output)
+
+
+@click.command()
 @click.argument("predictions", type=FILE)
 @click.argument("suite")
 @click.option("--name", help="The model's name in the results.")
@@ -205,7 +246,7 @@ def score(
     """Score a CSV or Parquet file of predictions.
 
     Its columns are (episode, query, prediction), or (episode, regime, step, var, prediction).
-    A quantile column gives each row's level.
+    Quantiles are columns such as quantile_0.1. `dotime predict` writes such a file.
 
     \b
     Example:

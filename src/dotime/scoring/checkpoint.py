@@ -14,20 +14,19 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from dotime.core.ragged import Array
+from dotime.core.ragged import Array, Floats
 from dotime.errors import DataError, ModelError, UsageError
 from dotime.files import atomic_file
 from dotime.scoring.predictions import EpisodePrediction, Predictions
 from dotime.scoring.schedule import Predict, Schedule
-from dotime.scoring.task import Task
-from dotime.suite.benchmark_suite import reader_of
+from dotime.store.index import Columns
 
 FORMAT = "dotime checkpoint 3"
 MAX_HEADER_BYTES = 1 << 20
 # What is asked again on resuming: a sample of the episodes, and those with the largest errors.
 MIN_SAMPLE = 16
 SAMPLE_SHARE = 0.02
-N_WORST = 8  # by the raw error, and as many by the scaled one
+N_WORST = 8  # on each measure, such as the raw and the scaled error
 ROUNDING = 1e-5  # the share by which a float32 network's answers may differ
 
 
@@ -99,17 +98,18 @@ class Checkpoint:
 
 
 def confirm_answers(
-    path: Path, task: Task, kept: Predictions, predict: Predict
+    path: Path, index: Columns, kept: Predictions, predict: Predict, doubts: list[Floats]
 ) -> list[EpisodePrediction]:
     """Raise unless the model gives some of the kept answers again. Nothing else shows an edit.
 
+    Each of the `doubts` has a number for each query, such as its error, or NaN.
     Returns the answers to unfinished episodes that had to be asked before those.
     """
-    ids = _to_confirm(task, kept)
+    ids = _to_confirm(kept, doubts)
     if not len(ids):
         return []
-    earlier = Schedule(reader_of(task.suite).index, task.ids, batch_size=1).before(ids)
-    unfinished = np.intersect1d(earlier, task.ids[~kept.is_done])
+    earlier = Schedule(index, kept.episodes, batch_size=1).before(ids)
+    unfinished = np.intersect1d(earlier, kept.episodes[~kept.is_done])
     typical = float(np.nanmedian(abs(kept.values)))
     new, failed = [], []
 
@@ -136,26 +136,14 @@ def confirm_answers(
     return new
 
 
-def _to_confirm(task: Task, kept: Predictions) -> Array:
-    """A sample of the answered episodes, and the worst, since that is where a model gets mended."""
-    answered = task.ids[kept.is_done & (task.episodes["n_queries"].to_numpy() > 0)]
+def _to_confirm(kept: Predictions, doubts: list[Floats]) -> Array:
+    """Choose a sample of the answered episodes, and the most doubtful ones on each measure."""
+    answered = kept.episodes[kept.is_done & (kept.n_queries > 0)]
     size = min(max(MIN_SAMPLE, int(SAMPLE_SHARE * len(answered))), len(answered))
     chosen = [np.random.default_rng(0).choice(answered, size, replace=False)]
-
-    queries = task.queries
-    with np.errstate(all="ignore"):
-        # The farthest quantile, or the answer without the intervention, may be what was wrong.
-        errors = abs(kept.values - queries["y_true"].to_numpy()).max(axis=0)
-        if kept.obs_values is not None:
-            errors = np.fmax(errors, abs(kept.obs_values - queries["y_obs"].to_numpy()))
-        scaled_errors = errors / queries["scale"].to_numpy()
-    if task.settings["protocol"] == "default":
-        errors[~queries["scored"].to_numpy()] = np.nan
-    is_scored = ~np.isnan(errors)
-    episodes = queries["episode"].to_numpy()[is_scored]
-    for sizes in (errors[is_scored], scaled_errors[is_scored]):
-        largest = np.zeros(task.ids[-1] + 1)  # by id
-        np.maximum.at(largest, episodes, sizes)
+    for sizes in doubts:
+        largest = np.zeros(kept.episodes[-1] + 1)  # by id
+        np.fmax.at(largest, kept.episodes.repeat(kept.n_queries), sizes)
         chosen.append(answered[np.argsort(-largest[answered], kind="stable")[:N_WORST]])
     return np.unique(np.concatenate(chosen))
 

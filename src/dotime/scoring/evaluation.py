@@ -1,24 +1,22 @@
 """Running a model over a suite and scoring it."""
 
-from contextlib import ExitStack, closing
-from pathlib import Path
+from functools import partial
 from time import perf_counter
 from typing import Any, Literal
 
 import numpy as np
 
 from dotime.baselines.paper import AR1, Mean
-from dotime.core.numbers import flag, whole_number
-from dotime.errors import UsageError, unknown
+from dotime.core.numbers import flag
+from dotime.core.ragged import Floats
+from dotime.errors import UsageError
 from dotime.files import StrPath
 from dotime.places import StorageOptions
-from dotime.progress import progress
 from dotime.scoring.adapters import adapter_for, as_model
-from dotime.scoring.checkpoint import Checkpoint, confirm_answers
+from dotime.scoring.answering import RunOptions, collect_answers, describe_model
 from dotime.scoring.predictions import Predictions
 from dotime.scoring.results import Results
 from dotime.scoring.runner import Runner
-from dotime.scoring.schedule import Predict, predicting
 from dotime.scoring.task import Protocol, Task, check_arms
 from dotime.store.same_data import Footprint
 from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
@@ -87,8 +85,9 @@ def evaluate(
 
     Raises:
         ModelError: The model raised, or gave an answer that cannot be scored.
-        UsageError: The suite has no queries, its doses may have reacted to the outcome, the model
-            was trained on some of its units, or the checkpoint is of another run.
+        UsageError: The suite has no queries or no answers, its doses may have reacted to the
+            outcome, the model was trained on some of its units, or the checkpoint is of another
+            run.
 
     Example:
         >>> def last_value(problem):
@@ -97,18 +96,14 @@ def evaluate(
         >>> results.pooled["mae"] == dotime.evaluate("AR1", "demo").pooled["mae"]
         True
     """
-    if on_error not in ("raise", "record"):
-        raise unknown("on_error", on_error, ["raise", "record"])
+    options = RunOptions(on_error, batch_size, workers, executor, checkpoint)
     observed_future = flag("observed_future", observed_future)
     both_arms, factual = flag("both_arms", both_arms), flag("factual", factual)
     in_sample = flag("in_sample", in_sample)
     check_arms(both_arms, observed_future)
-    seed, batch_size = whole_number("seed", seed), whole_number("batch_size", batch_size, 1)
-    workers = whole_number("workers", workers, 1)
     model, opened = as_model(model), as_suite(suite, cache_dir, storage_options)
-    name = str(
-        name or getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
-    )
+    about_model = describe_model(model, name, seed)
+    name = about_model["model"]
     task = Task(opened, protocol, observed_future, factual)
     adapter = adapter_for(model, in_stages=task.is_relative and not observed_future)
     if not in_sample:
@@ -122,22 +117,22 @@ def evaluate(
         observed_future=observed_future,
         both_arms=both_arms,
         record_errors=on_error == "record",
-        seed=seed,
+        seed=about_model["seed"],
     )
-    revision = getattr(model, "revision", None)
-    about_model = {
-        "model": name,
-        "seed": seed,
-        "revision": revision if isinstance(revision, str) else None,
-    }
 
     is_plain = workers == 1 and executor is None and checkpoint is None and not observed_future
     if is_plain and opened.source.history is None and type(model) in REFERENCE_COLUMNS:
         predictions = _reference_predictions(runner, task)
     else:
-        call_size = batch_size if adapter.takes_batches else 1
-        with predicting(runner, call_size, workers, executor) as predict:
-            predictions = _predict(predict, runner, task, about_model, checkpoint)
+        predictions = task.no_predictions(both_arms)
+        collect_answers(
+            runner,
+            predictions,
+            options,
+            label=f"Scoring {name}",
+            identity=lambda: task.identity | task.settings | about_model,
+            doubts=partial(_errors, task),
+        )
     return task.results(
         predictions, **about_model, in_sample=bool(in_sample), seconds=predictions.seconds
     )
@@ -151,45 +146,17 @@ def _reference_predictions(runner: Runner, task: Task) -> Predictions:
     return predictions
 
 
-def _predict(
-    predict: Predict,
-    runner: Runner,
-    task: Task,
-    about_model: dict[str, Any],
-    checkpoint_path: StrPath | None,
-) -> Predictions:
-    predictions, checkpoint = task.no_predictions(runner.both_arms), None
-    with ExitStack() as stack:
-        if checkpoint_path is not None:
-            path = Path(checkpoint_path).expanduser()
-            checkpoint = Checkpoint(path, _identity(runner, task) | about_model)
-            checkpoint.restore(predictions)
-            answered_meanwhile = confirm_answers(path, task, predictions, predict)
-            stack.enter_context(checkpoint.appending())
-            for found in answered_meanwhile:
-                predictions.add(found)
-                checkpoint.keep(found)
-
-        label = f"Scoring {about_model['model']}"
-        advance = stack.enter_context(progress(label, len(task.ids), "episodes"))
-        advance(int(predictions.is_done.sum()))
-        for found in stack.enter_context(closing(predict(task.ids[~predictions.is_done]))):
-            predictions.add(found)
-            if checkpoint:
-                checkpoint.keep(found)
-            advance(1)
-    return predictions
-
-
-def _identity(runner: Runner, task: Task) -> dict[str, Any]:
-    """What was asked and what was shown, which a run must share with its checkpoint."""
-    return {
-        **task.identity,
-        **task.settings,
-        **task.source.limits._asdict(),
-        "both_arms": runner.both_arms,
-        "mask_aware": bool(getattr(runner.model, "mask_aware", False)),
-    }
+def _errors(task: Task, kept: Predictions) -> list[Floats]:
+    """Return each query's raw and scaled error. The worst are where a model gets mended."""
+    queries = task.queries
+    with np.errstate(all="ignore"):
+        # The farthest quantile, or the answer without the intervention, may be what was wrong.
+        errors = abs(kept.values - queries["y_true"].to_numpy()).max(axis=0)
+        if kept.obs_values is not None:
+            errors = np.fmax(errors, abs(kept.obs_values - queries["y_obs"].to_numpy()))
+        if task.settings["protocol"] == "default":
+            errors[~queries["scored"].to_numpy()] = np.nan
+        return [errors, errors / queries["scale"].to_numpy()]
 
 
 def _as_suites(

@@ -7,21 +7,21 @@ effect backwards can then beat the true one.
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_64_intdigest
 
 from dotime.core.numbers import scrambled
 from dotime.core.ragged import Array
 from dotime.errors import UsageError, first_few
 from dotime.inputs.treatments import Treatments
+from dotime.scoring.scales import Scales
 from dotime.store.index import Columns
 from dotime.store.reader import EpisodeReader
 
 EPISODES_AT_ONCE = 10_000  # limits the memory that their doses take
 
 
-def refuse_logged_doses(reader: EpisodeReader, ids: Array) -> None:
+def refuse_logged_doses(reader: EpisodeReader, scales: Scales, ids: Array) -> None:
     """Raise if the doses of any of these episodes may have reacted to the outcome."""
-    found = _with_logged_doses(reader, ids)
+    found = _with_logged_doses(reader.index, scales, ids)
     if len(found):
         raise UsageError(
             f"the doses of {len(found):,} of these {len(ids):,} episodes of {reader.suite} may "
@@ -35,8 +35,7 @@ def refuse_logged_doses(reader: EpisodeReader, ids: Array) -> None:
         )
 
 
-def _with_logged_doses(reader: EpisodeReader, ids: Array) -> Array:
-    index = reader.index
+def _with_logged_doses(index: Columns, scales: Scales, ids: Array) -> Array:
     planned = index.arrow("planned")
     is_unstated = planned.is_null().to_numpy(False)
     is_unplanned = ~planned.fill_null(True).to_numpy(False)
@@ -49,7 +48,7 @@ def _with_logged_doses(reader: EpisodeReader, ids: Array) -> Array:
     ids = ids[_dose_changes(index.take(ids))]
     is_excused = is_unstated[ids]
     if is_excused.any():
-        is_excused[is_excused] = _has_another_plan(reader, ids[is_excused])
+        is_excused[is_excused] = _has_another_plan(index, scales, ids[is_excused])
     logged: Array = ids[~is_excused]
     return logged
 
@@ -77,20 +76,19 @@ def _dose_changes(rows: Columns) -> Array:
     return changes
 
 
-def _has_another_plan(reader: EpisodeReader, ids: Array) -> Array:
+def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
     """For each episode, whether its unit was also run from the same history with other doses.
 
     The whole stored suite counts, so that one plan can be selected. A later origin or a longer
     horizon of one log is no other plan, and neither is another patient of the same hospital.
     """
-    index = reader.index
     units = index.arrow("unit").dictionary_encode().indices.to_numpy()
     starts = _numbered(units, index.onset_step)
     has_company = (np.bincount(starts)[starts] > 1) & (index.onset_step > 0)
     members = np.flatnonzero(has_company & np.isin(starts, starts[ids]))
     if not len(members):
         return np.zeros(len(ids), bool)
-    groups = _numbered(starts[members], _history_digests(reader, members))
+    groups = _numbered(starts[members], scales.digests(members)["history_digest"])
 
     # A group has several plans unless each member's doses are the start of the longest member's.
     lengths = index.length[members]
@@ -108,15 +106,6 @@ def _numbered(first: Array, second: Array) -> Array:
     keys = scrambled(scrambled(first.astype(np.uint64)) + second.astype(np.uint64))
     numbers: Array = pa.array(keys).dictionary_encode().indices.to_numpy()
     return numbers
-
-
-def _history_digests(reader: EpisodeReader, ids: Array) -> Array:
-    digests = (
-        xxh3_64_intdigest(run[:onset].data)
-        for chunk in reader.chunks(ids.tolist())
-        for run, onset in zip(chunk.grids("x_int"), chunk.rows.onset_step.tolist(), strict=True)
-    )
-    return np.fromiter(digests, np.uint64, len(ids))
 
 
 def _dose_digests(index: Columns, ids: Array, ends: Array) -> Array:

@@ -16,12 +16,13 @@ from dotime.tables.table import Table, open_table, typed, with_regimes
 CELL_KEYS = ("episode", "regime", "step", "var")
 QUERY_KEYS = ("episode", "regime", "query")
 NUMBERS = ("prediction", "obs_prediction", "query", "step", "time", "quantile")
+OTHERS = ("regime", "var", "name", "failure")
 QUANTILE_HEADER = re.compile(r"quantile_(\d*\.?\d+(?:e-\d+)?)")
 
 
 def open_predictions(predictions: Any) -> Table:
     """The table, with any quantiles as rows that have their level in the column `quantile`."""
-    table = open_table(predictions, "predictions", ["episode"], [*NUMBERS, "regime", "var", "name"])
+    table = open_table(predictions, "predictions", ["episode"], [*NUMBERS, *OTHERS])
     matches = {header: QUANTILE_HEADER.fullmatch(column_key(header)) for header in table.columns}
     levels = {header: float(match[1]) for header, match in matches.items() if match}
     table = _with_quantile_rows(typed(table, numbers=[*NUMBERS, *levels]), levels)
@@ -63,9 +64,11 @@ def keyed_predictions(table: Table, episodes: Names, variables: pl.LazyFrame) ->
     keys = key_columns(table)
     checks = [name for name in ("var", "step", "time") if name in set(table.columns) - set(keys)]
     values = [name for name in ("prediction", "obs_prediction") if name in table.columns]
-    rows = table.collect(table.rows.select(*keys, *checks, col(values).cast(pl.Float64)))
+    cause = col("failure") if "failure" in table.columns else pl.lit(None)
+    given = table.rows.with_columns(col(values).cast(pl.Float64), failure=cause.cast(pl.String))
+    rows = table.collect(given.select(*keys, *checks, *values, "failure"))
     rows = rows.drop(name for name in checks if not rows[name].count())
-    for name in rows.drop(*values, "time", strict=False).columns:
+    for name in rows.drop(*values, "time", "failure", strict=False).columns:
         if rows[name].has_nulls():
             raise table.fault(f"a row has no {name}", table.first(col(name).is_null()))
     for name in {"step", "query"} & set(rows.columns):

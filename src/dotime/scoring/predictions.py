@@ -32,7 +32,8 @@ class Predictions:
     """The answers to all queries of some episodes, in order. NaN is "no answer"."""
 
     def __init__(self, episodes: NDArray[Any], n_queries: NDArray[Any], both_arms: bool) -> None:
-        self.episodes, self._offsets = episodes, np.concatenate([[0], np.cumsum(n_queries)])
+        self.episodes, self.n_queries = episodes, n_queries
+        self._offsets = np.concatenate([[0], np.cumsum(n_queries)])
         self._positions = np.zeros(episodes.max(initial=0) + 1, np.int64)  # by id
         self._positions[episodes] = np.arange(len(episodes))
         self.is_done = np.zeros(len(episodes), bool)

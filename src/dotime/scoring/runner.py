@@ -12,6 +12,7 @@ from dotime.errors import ModelError, first_few
 from dotime.inputs.problem import Problem, problems_in, without_intervention
 from dotime.inputs.visibility import Shown
 from dotime.scoring.adapters import Adapter
+from dotime.scoring.histories import histories
 from dotime.scoring.predictions import (
     NOT_FINITE,
     EpisodePrediction,
@@ -42,6 +43,7 @@ class Runner:
     both_arms: bool
     record_errors: bool
     seed: int
+    excuses_unscored: bool = False  # record a failure on an episode that scoring leaves out
 
     @property
     def index(self) -> Columns:
@@ -125,7 +127,7 @@ class Runner:
                 self._ask_batch(adapter, [episode], [problem], arm)[0]
                 for episode, problem in zip(ids, self._problems(ids, arm), strict=True)
             ]
-            if not self.record_errors:
+            if not self.record_errors and not any(isinstance(own, str) for own in alone):
                 self._failure(adapter, ids, error, arm)
             return alone
 
@@ -144,7 +146,7 @@ class Runner:
         cause = f"{type(error).__name__}{adapter.occasion(arm)}: {error}"
         if cause.endswith(NOT_FINITE) and not self.observed_future:
             cause += "; x_obs is NaN from the onset on, unless observed_future=True"
-        if self.record_errors:
+        if self.record_errors or (len(ids) == 1 and self._is_excused(ids[0])):
             return cause.encode(errors="replace").decode()
         if len(ids) > 1:
             where = f"the batch of episodes {first_few(ids)}, though on none of them alone"
@@ -152,6 +154,15 @@ class Runner:
             name = reader_of(self.suite)[ids[0]].name
             where = f"episode {ids[0]}" + (f" ({name})" if name else "")
         raise ModelError(f"the model failed on {where}: {cause}") from error
+
+    def _is_excused(self, episode: int) -> bool:
+        """`evaluate` does not ask about an episode that diverged or has no history."""
+        if not self.excuses_unscored:
+            return False
+        chunk = reader_of(self.suite).chunk([episode])
+        asked = chunk.rows.query_var.values[~chunk.rows.self_queries.values]
+        has_history = histories(chunk).n_observed[asked].any() or not len(asked)
+        return bool(chunk.rows.diverged[0] or not has_history)
 
 
 def _padded_size(answers: list[Any], most_queries: int) -> int | None:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from polars import col
 
-from dotime.core.numbers import whole_number
+from dotime.core.numbers import flag, whole_number
 from dotime.core.ragged import Floats
 from dotime.files import StrPath
 from dotime.interfere import stages
@@ -55,7 +55,8 @@ def score(
             is optional if each episode has one; or of whole trajectories, as (episode, regime,
             step, var, prediction). `episode` and `var` are ids or names. Quantiles are
             columns such as `quantile_0.1`, or rows whose level is in a `quantile` column.
-            Any `var`, `step` or `time` is checked against the query.
+            Any `var`, `step` or `time` is checked against the query. Rows of episodes that are
+            not selected are ignored, and a row that names a `failure` may lack its prediction.
             Or Results, or their file, to score those predictions again as they were made: their
             episodes, queries, protocol and seed are kept.
         suite: A suite, its name or its path.
@@ -76,8 +77,8 @@ def score(
     Raises:
         DataError: A key is missing, repeated, unknown or ambiguous, a prediction is not finite,
             or quantiles cross.
-        UsageError: The suite has no queries, its doses may have reacted to the outcome, or
-            `both_arms` comes with `observed_future`.
+        UsageError: The suite has no queries or no answers, its doses may have reacted to the
+            outcome, or `both_arms` comes with `observed_future`.
 
     Example:
         >>> suite = dotime.load_benchmark("demo")
@@ -86,12 +87,13 @@ def score(
         0.0
     """
     check_arms(both_arms, observed_future)
+    factual = flag("factual", factual)
     opened, seed = as_suite(suite, cache_dir, storage_options), whole_number("seed", seed)
     saved = saved_results(predictions)
     if saved is not None:
         options = {"observed_future": observed_future, "both_arms": both_arms, "factual": factual}
         return rescore(saved, opened, name, protocol=protocol, seed=seed, **options)
-    task = Task(opened, protocol, True if observed_future else None, bool(factual))
+    task = Task(opened, protocol, True if observed_future else None, factual)
     table, rows = _read(predictions, task)
     if both_arms and "regime" not in rows and "obs_prediction" not in rows:
         raise table.fault(
@@ -113,6 +115,7 @@ def score(
         column = "prediction" if "regime" in rows else "obs_prediction"
         found.obs_values = _answers(table, medians, untreated, keys, column)
         asked = pl.concat([asked, untreated])
+    _add_failures(medians, found)
     unscored = medians.join(asked.select(keys), on=keys, how="anti") if is_cells else rows.clear()
     if task.is_relative and "regime" in rows and (unscored["regime"] == "obs").any():
         _add_stage_errors(table, medians, task.suite, found)
@@ -134,6 +137,11 @@ def _read(predictions: Any, task: Task) -> tuple[Table, pl.DataFrame]:
     own = task.source.own_rows(table.rows).drop("start", "end", strict=False)
     (table,) = on_one_clock([], [replace(table, rows=own)])
     rows = keyed_predictions(table, episode_names(task.source), scan(task.source, "variables"))
+    # One table serves every selection, such as a public and a private leaderboard.
+    is_stored = col("episode").is_between(0, task.source.stored.starts[-1] - 1)
+    rows = rows.filter(col("episode").is_in(task.all_episodes["episode"].implode()) | ~is_stored)
+    if rows.is_empty():
+        raise table.fault("has no prediction for any of the selected episodes")
     if "step" not in key_columns(table):
         return table, _by_query(table, rows, task)
     cells = rows.select(key for key in CELL_KEYS if key in rows)
@@ -157,7 +165,7 @@ def _by_query(table: Table, rows: pl.DataFrame, task: Task) -> pl.DataFrame:
 
 def _refuse_strays(table: Table, keys: pl.DataFrame, sizes: pl.DataFrame, inside: pl.Expr) -> None:
     strays = keys.join(sizes, on="episode", how="left").filter(~inside.fill_null(False))
-    refuse(table, "the selected episodes have no", strays.select(keys.columns).unique())
+    refuse(table, "the suite has no", strays.select(keys.columns).unique())
 
 
 def _by_level(table: Table, rows: pl.DataFrame) -> tuple[Levels, dict[float, pl.DataFrame]]:
@@ -180,7 +188,7 @@ def _answers(
     keys: list[str],
     column: str = "prediction",
 ) -> Floats:
-    """Each query's value in `column`. A query with no true value needs none."""
+    """Each query's value in `column`. A query with no true value, or a failure, needs none."""
     checked = [name for name in ("var", "step", "time") if name in rows and name not in keys]
     answers = queries.select(*keys, *checked, "y_true").join(
         rows.with_columns(given=True), on=keys, how="left", suffix="_given", maintain_order="left"
@@ -192,10 +200,21 @@ def _answers(
             refuse(table, f"{name} is {given} but the query's is {asked}, for", wrong.select(keys))
     level = f" at quantile {rows['quantile'][0]:g}" if "quantile" in rows else ""
     finite = col(column).is_finite().fill_null(False)
-    lacking = answers.filter(col("y_true").is_not_null(), ~finite)
+    lacking = answers.filter(col("y_true").is_not_null(), ~finite, col("failure").is_null())
     refuse(table, f"no prediction{level} for", lacking.filter(col("given").is_null()).select(keys))
     refuse(table, f"the {column}{level} is empty or not finite for", lacking.select(keys))
     return answers.select(pl.when(finite).then(column)).to_series().to_numpy()
+
+
+def _add_failures(rows: pl.DataFrame, found: Predictions) -> None:
+    """Record the cause that the table gives for each episode that lacks a prediction."""
+    causes = dict(rows.select("episode", "failure").drop_nulls().iter_rows())
+    if causes:
+        is_missing = np.isnan(found.values).any(axis=0)
+        if found.obs_values is not None:
+            is_missing |= np.isnan(found.obs_values)
+        for episode in causes.keys() & set(found.episodes.repeat(found.n_queries)[is_missing]):
+            found.errors[found.place(episode)[0]] = causes[episode]
 
 
 def _differs(name: str, dtype: pl.DataType) -> pl.Expr:

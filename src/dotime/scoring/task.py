@@ -47,6 +47,16 @@ def check_arms(both_arms: bool, observed_future: bool) -> None:
         raise UsageError("both_arms asks for the observational arm, which observed_future shows")
 
 
+def _require_answers(suite: BenchmarkSuite, queries: pl.DataFrame) -> None:
+    """A copy without answers may still have those of its self-queries, which a model is shown."""
+    unknown_to_models = queries.filter(~col("self_query") | col("self_query").all())
+    if suite.source.stored.manifest.answers_in or not unknown_to_models["y_true"].count():
+        raise UsageError(
+            f"{suite!r} has no answers to score against. To make predictions for whoever holds "
+            "them, use dotime.predict(model, suite), or the command dotime predict"
+        )
+
+
 def _wholly_without_history(queries: pl.DataFrame) -> pl.Series:
     """The episodes that have nothing left to score. A model is not asked about them."""
     if not queries.select((col("no_history") & ~col("scored")).any()).item():
@@ -96,9 +106,12 @@ class Task:
             raise UsageError(f"{suite!r} has no queries to score; add some with with_queries")
         self._n_diverged = len(self.all_episodes) - len(self.episodes)
 
+        asked = self._asked()
+        _require_answers(suite, asked)
+
         self._scales = Scales(stored)
         self._digests = self._scales.digests(self.episodes["episode"].to_numpy())
-        queries = self._with_references(self._asked())
+        queries = self._with_references(asked)
         queries = queries.with_columns(no_history=IS_OPEN & (col("n_observed") == 0))
         queries = queries.with_columns(scored=is_scored(self._is_published))
         left_out = _wholly_without_history(queries)
@@ -109,7 +122,7 @@ class Task:
         self.ids = self.episodes["episode"].to_numpy()
         self._is_factual = factual
         if not factual:
-            refuse_logged_doses(reader_of(self.suite), self.ids)
+            refuse_logged_doses(reader_of(self.suite), self._scales, self.ids)
 
         self.default_metric = self._default_metric()
         self.is_relative = self.default_metric == "relative_rmse"

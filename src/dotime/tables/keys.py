@@ -144,8 +144,8 @@ def read_keys(
 ) -> list[int]:
     """The id that each key stands for, among its own `known`. The caller checks their range.
 
-    With `cover_selection` the keys should be those of the whole selection, as predictions are, so
-    ids that fall outside it count against reading them as ids.
+    With `cover_selection` the keys should cover the selection, as predictions do. They are then
+    names if they all lie in the selection as names, but not as ids.
     """
     numbers = _as_numbers(keys)
     distinct = set(known)
@@ -153,10 +153,13 @@ def read_keys(
         return _by_name(keys, known)
     if not all(names.called(key) for key, names in zip(keys, known, strict=True)):
         return numbers
-    allowed = (names.selected if cover_selection else names.ids for names in known)
+    named = [names.called(key) for key, names in zip(keys, known, strict=True)]
+    are_selected_names = cover_selection and all(
+        ids[0] in names.selected for ids, names in zip(named, known, strict=True)
+    )
+    allowed = (names.selected if are_selected_names else names.ids for names in known)
     if not all(number in ids for number, ids in zip(numbers, allowed, strict=True)):
         return _by_name(keys, known)
-    named = (names.called(key) for key, names in zip(keys, known, strict=True))
     if form == "ids" or all(ids == [number] for ids, number in zip(named, numbers, strict=True)):
         return numbers
     raise ambiguous(known[0].kind, sorted(set(numbers)))

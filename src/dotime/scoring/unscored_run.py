@@ -1,0 +1,147 @@
+"""Runs a model without scoring it, and returns the table that `score` reads."""
+
+import logging
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+
+from dotime.core.numbers import flag
+from dotime.core.ragged import Floats
+from dotime.errors import ModelError, UsageError
+from dotime.files import StrPath, digest
+from dotime.forks import require_polars
+from dotime.places import StorageOptions
+from dotime.scoring.adapters import adapter_for, as_model
+from dotime.scoring.answering import RunOptions, collect_answers, describe_model
+from dotime.scoring.predictions import Predictions, median, quantile_column
+from dotime.scoring.runner import Runner
+from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of, suite_over
+from dotime.suite.locate import SuiteLike
+from dotime.suite.opening import as_suite
+from dotime.suite.withholding import ids_for_scoring
+
+
+def predict(
+    model: Any,
+    suite: SuiteLike,
+    *,
+    both_arms: bool = False,
+    on_error: Literal["raise", "record"] = "raise",
+    batch_size: int = 64,
+    workers: int = 1,
+    executor: Any = None,
+    checkpoint: StrPath | None = None,
+    seed: int = 0,
+    cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
+) -> pl.DataFrame:
+    """Run a model on a suite, which needs no answers, and return its predictions for `score`.
+
+    Args:
+        model: Any model that `evaluate` takes.
+        suite: A suite, its name or its path.
+        both_arms: Ask each Problem again with no intervention, so that effects can be scored.
+        on_error: "record" goes on after a failure, which `score` then counts as one. A failure is
+            always recorded on an episode that diverged or has no history, since such episodes
+            are usually not scored.
+        batch_size: The number of Problems that `predict_batch` gets at once, at most.
+        workers: The number of processes. Each loads the model once.
+        executor: A `concurrent.futures` executor or a Dask client, instead of `workers`.
+        checkpoint: A file that keeps the finished episodes. The same call resumes from it.
+        seed: Seeds the generators that a `fit` and `simulate` method holds or takes.
+        cache_dir: The cache in which a name is looked up.
+        storage_options: Settings for a suite at a URL, such as credentials.
+
+    Returns:
+        A row for each query, with `suite`, `episode`, `query`, `step`, `var` and `prediction`.
+        For a copy without answers, `suite` and `episode` are those of the suite that has them.
+        Quantiles add columns such as `quantile_0.1`, and `both_arms` adds `obs_prediction`. If the
+        model failed anywhere, those predictions are null and `failure` gives the cause.
+
+    Raises:
+        ModelError: The model raised, or gave an answer that cannot be scored.
+        UsageError: The suite has no queries, or the checkpoint is of another run.
+
+    Example:
+        >>> test = dotime.load_benchmark("demo")[100:]
+        >>> table = dotime.predict("AR1", test.save("test-set", answers=False))
+        >>> dotime.score(table, test).pooled == dotime.evaluate("AR1", test).pooled
+        True
+    """
+    require_polars("predicting")
+    options = RunOptions(on_error, batch_size, workers, executor, checkpoint)
+    model, opened = as_model(model), as_suite(suite, cache_dir, storage_options)
+    about_model, source = describe_model(model, None, seed), opened.source.current()
+    runner = Runner(
+        model,
+        adapter_for(model, in_stages=False),
+        suite_over(replace(source, episodes=range(0)), opened.format),  # small to send to a worker
+        observed_future=False,
+        both_arms=flag("both_arms", both_arms),
+        record_errors=on_error == "record",
+        seed=about_model["seed"],
+        excuses_unscored=True,
+    )
+    ids = np.sort(np.asarray(source.episodes, np.int64))
+    ids = ids[runner.index.n_queries[ids] > 0]
+    if not len(ids):
+        raise UsageError(f"{opened!r} has no queries to answer; add some with with_queries")
+    predictions = Predictions(ids, runner.index.n_queries[ids], runner.both_arms)
+
+    def identity() -> dict[str, Any]:
+        return {
+            "protocol": None,  # unlike a run of `evaluate`, this one asks about every episode
+            "fingerprint": source.stored.fingerprint,
+            "repaired": source.stored.repaired,
+            "selection": digest(ids.tolist())[:16],
+            "queries": source.questions.digest if source.questions else None,
+            **about_model,
+        }
+
+    label = f"Running {about_model['model']}"
+    collect_answers(runner, predictions, options, label=label, identity=identity, doubts=_extremes)
+    _report_failures(predictions, are_allowed=runner.record_errors)
+    return _table(runner.suite, predictions)
+
+
+def _extremes(kept: Predictions) -> list[Floats]:
+    """Without answers, the largest predictions are the likeliest to have been mended since."""
+    return [abs(kept.values).max(axis=0)]
+
+
+def _report_failures(predictions: Predictions, *, are_allowed: bool) -> None:
+    if not predictions.errors:
+        return
+    first, count = min(predictions.errors), len(predictions.errors)
+    summary = (
+        f"the model failed on {count:,} of {len(predictions.episodes):,} episodes, first on "
+        f"episode {predictions.episodes[first]}: {predictions.errors[first]}"
+    )
+    if count == len(predictions.episodes) and not are_allowed:
+        raise ModelError(summary)
+    logging.getLogger("dotime").warning("%s. The column failure has the causes.", summary)
+
+
+def _table(suite: BenchmarkSuite, predictions: Predictions) -> pl.DataFrame:
+    reader, source = reader_of(suite), suite.source
+    rows = reader.index.take(predictions.episodes)
+    asked = rows.query_var
+    columns = {
+        "episode": asked.each(np.array(ids_for_scoring(reader, predictions.episodes.tolist()))),
+        "query": asked.places,
+        "step": rows.query_step.values,
+        "var": asked.values,
+        "prediction": median(predictions.levels, predictions.values),
+        **dict(zip(map(quantile_column, predictions.levels), predictions.values, strict=False)),
+    }
+    if predictions.obs_values is not None:
+        columns["obs_prediction"] = predictions.obs_values
+    # With a `suite` column, `score` takes the episodes for ids even where their names are numbers.
+    name = pl.lit(source.stored.manifest.answers_in or source.label).alias("suite")
+    table = pl.DataFrame(columns, nan_to_null=True).select(name, pl.all())
+    if not predictions.errors:
+        return table
+    causes = pl.Series(map(predictions.errors.get, range(len(asked))), dtype=pl.String)
+    return table.with_columns(failure=causes.gather(asked.rows))
