@@ -39,6 +39,22 @@ def test_an_interval_needs_15_events(n_events, coding):
     assert ("under 15 events" in dotime.format_table(board)) != is_enough
 
 
+def test_an_interval_is_twice_as_wide_at_the_limit_and_usual_from_25_events():
+    def widening(n_events):
+        """Each width over the textbook's, which comes from the standard error of the risk."""
+        suite = with_answers(first(n_events))
+        runs = [scored(suite, np.full(N, risk), name=str(risk)) for risk in (0.2, 0)]
+        low, high = (runs[0].pooled[f"mae_ci_{end}"] for end in ("low", "high"))
+        pair = dotime.compare(runs, metric="scaled_mae", pairwise=True).row(0, named=True)
+        difference = pair["difference_ci_high"] - pair["difference_ci_low"]
+        risk, scale = n_events / N, runs[0].queries["scale"][0]
+        usual = 2 * 1.96 * np.sqrt(risk * (1 - risk) / N)
+        return [(high - low) / (0.6 * usual), difference * scale / (0.4 * usual)]
+
+    assert widening(15) == pytest.approx([2, 2], rel=0.2)
+    assert widening(25) == pytest.approx([1, 1], rel=0.2)
+
+
 def test_the_events_of_one_unit_count_once():
     suite = with_answers(first(30), episodes={"unit": np.arange(N) // 3})
     assert not has_interval(scored(suite, np.full(N, 0.3)))

@@ -334,7 +334,7 @@ class _Ranking:
     def _has_interval(self, *models: str) -> bool:
         """Whether one model's score has an interval, or the difference of two."""
         if isinstance(self._resampling, Resampling):
-            return not any(suite.lacks_events(*models) for suite in self.suites)
+            return not np.isnan(self._resampling.widening(*models))
         return self._resampling is not None
 
     @cached_property

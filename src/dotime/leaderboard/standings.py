@@ -83,7 +83,6 @@ class Attempt:
     losses: Floats  # for each unit: lower is better, and a failure is infinite
     signed_errors: Floats
     absolute_errors: Floats
-    lacks_events: bool
 
 
 class SuiteStandings:
@@ -150,9 +149,9 @@ class SuiteStandings:
             rates.append(counted.sum() / len(counted) if len(counted) else np.nan)
         return sum(rates) / len(rates)
 
-    def lacks_events(self, *models: str) -> bool:
-        """Whether a score, or a difference, rests on too few events to have an interval."""
-        return all(attempt.lacks_events for model in models for attempt in self.attempts[model])
+    def widening(self, model: str) -> float:
+        """The factor for the intervals of the model's seed that has the most events."""
+        return float(np.fmin.reduce([own.estimate.widening for own in self.attempts[model]]))
 
     def tie(self, first: Any, second: Any) -> Any:
         return ties(first, second, self.usual_loss * NEAR_ZERO)
@@ -178,7 +177,6 @@ class SuiteStandings:
             losses=np.where(sums.totals[f"failed {metric.name}"][part] > 0, np.inf, losses),
             signed_errors=sums.totals[f"{metric.arm.prefix}error"][part],
             absolute_errors=sums.totals[f"{metric.arm.prefix}size"][part],
-            lacks_events=sums.lacks_events(metric, self._cell),
         )
 
     def _are_alike(self, one: Attempt, other: Attempt) -> bool:
@@ -290,10 +288,19 @@ class Resampling:
             if shares[is_own].any():
                 self.strata.append(_Stratum(influences[:, is_own], shares[is_own], seed + stratum))
         self.seeds = _spread_over_seeds(suites, scores, seed)
+        self._widenings = {model: [suite.widening(model) for suite in suites] for model in scores}
+
+    def widening(self, *models: str) -> float:
+        """The factor for the interval of a score, or of the difference of two. NaN gives it none.
+
+        A difference has the events of both models, and each suite needs events of its own.
+        """
+        return float(np.fmin.reduce([self._widenings[model] for model in models]).max())
 
     def intervals(self) -> dict[str, Interval]:
         spread = reduce(add, [stratum.of_models() for stratum in self.strata], self.seeds)
-        distances = dict(zip(self.scores, spread.distances().tolist(), strict=True))
+        widened = spread.distances() * [[self.widening(model)] for model in self.scores]
+        distances = dict(zip(self.scores, widened.tolist(), strict=True))
         return {model: score.interval(*distances[model]) for model, score in self.scores.items()}
 
     def difference_intervals(self, ranked: Sequence[str]) -> dict[Pair, Interval]:
@@ -327,6 +334,7 @@ class Resampling:
         for pair, error in errors.items():
             difference = self.scores[pair[0]].value - self.scores[pair[1]].value
             margin = max(shared * tails.get(pair, 0), own_critical.get(pair, 0)) * float(error)
+            margin *= self.widening(*pair)
             found[pair] = (difference - margin, difference + margin)
         return found
 

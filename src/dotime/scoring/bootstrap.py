@@ -39,6 +39,7 @@ class Estimate:
     function: Callable[..., Any]  # of the sums, which may be arrays; monotonic in the first
     sums: Floats  # a row for each of its arguments, and a column for each unit
     at_most: float = np.inf  # 1 for a share, such as an accuracy
+    widening: float = 1  # of its studentised interval, for want of events; NaN gives it none
 
     @cached_property
     def value(self) -> float:
@@ -151,7 +152,7 @@ def studentised_intervals(estimates: Sequence[Estimate], seed: int) -> list[Inte
     with np.errstate(all="ignore"):
         variance = np.array([influence @ influence for influence in influences])
     spread = spread_over_groups(variance, grouped(influences, seed), grouped(shares, seed), seed)
-    distances = spread.distances()
+    distances = spread.distances() * [[estimate.widening] for estimate in estimates]
     return [one.interval(*own) for one, own in zip(estimates, distances.tolist(), strict=True)]
 
 

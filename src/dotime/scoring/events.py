@@ -1,9 +1,10 @@
-"""Finding the scores of sparse outcomes that rest on too few events to have an interval.
+"""Widening or withholding the intervals of sparse outcomes that have few events.
 
 The rare events carry nearly all of such a score, and resampling cannot draw an event that the
 sample lacks. An interval from a few of them is much too narrow.
 """
 
+import numpy as np
 import polars as pl
 from polars import col
 
@@ -11,12 +12,24 @@ from dotime.scoring.metrics import CELL, Arm
 
 # With fewer, 95% intervals on counts cover under 88% of the time. See benchmarks/coverage.py.
 MIN_EVENTS = 15
+# A sample that only just has enough events has often had more than its share, so that its score is
+# off. Its intervals are twice as wide, and return to their usual width at this many events.
+AMPLE_EVENTS = 25
 # Variables that are short of events may hold this share of the queries, and so of the score.
 MAX_SHARE = 0.1
 
 
-def cells_short_of_events(rows: pl.LazyFrame, arm: Arm) -> set[int]:
-    """The cells of a breakdown in which too few units have an event, or have one that surprises.
+def widening_by_cell(rows: pl.LazyFrame, arm: Arm) -> dict[int, float]:
+    """The factor for the intervals of each cell of sparse outcomes. NaN means no interval."""
+    limits = [MIN_EVENTS, AMPLE_EVENTS]
+    return {
+        cell: float(np.interp(count, limits, [2, 1], left=np.nan))
+        for cell, count in _event_counts(rows, arm).items()
+    }
+
+
+def _event_counts(rows: pl.LazyFrame, arm: Arm) -> dict[int, int]:
+    """For each cell of sparse outcomes, the units with an event, or with a surprise if fewer.
 
     An event is an answer other than the variable's most common one. A surprise is an error of at
     least half the usual event: a model that foresees most events is judged by the few it misses.
@@ -32,9 +45,9 @@ def cells_short_of_events(rows: pl.LazyFrame, arm: Arm) -> set[int]:
         )
         .collect()
     )
-    short = set(cells.filter("is_constant")["cell"])
+    without_events = dict.fromkeys(cells.filter("is_constant")["cell"], 0)
     if not cells["has_sparse"].any():
-        return short
+        return without_events
 
     size = (col("truth") - col("truth").mode().min()).abs()
     is_event, is_surprise = col("size") > 0, 2 * col("error") >= col("usual_size")
@@ -49,10 +62,11 @@ def cells_short_of_events(rows: pl.LazyFrame, arm: Arm) -> set[int]:
             n_events=col("unit").filter(is_event).n_unique(),
             n_surprises=col("unit").filter(is_surprise).n_unique(),
         )
-        .filter(pl.min_horizontal("n_events", "n_surprises") < MIN_EVENTS)
-        .group_by("cell")
-        .agg(col("n").sum())
+        .select("cell", "n", count=pl.min_horizontal("n_events", "n_surprises"))
         .join(cells.lazy(), on="cell")
-        .filter(col("n") > MAX_SHARE * col("n_queries"))
+        .sort("count")
+        .filter(col("n").cum_sum().over("cell") > MAX_SHARE * col("n_queries"))
+        .group_by("cell")
+        .agg(col("count").min())
     )
-    return short | set(of_sparse.collect()["cell"])
+    return dict(of_sparse.collect().rows()) | without_events

@@ -122,7 +122,7 @@ def _effects(results: "Results") -> list[str]:
 
 def _too_few_events(results: "Results") -> list[str]:
     sums = results._pooled_sums
-    lacks_events = sums.lacks_events(sums.metrics[results.default_metric], 0)
+    lacks_events = np.isnan(sums.estimate(sums.metrics[results.default_metric], 0).widening)
     if not lacks_events or results.run.is_published_protocol or len(sums.units) < MIN_UNITS:
         return []
     return [

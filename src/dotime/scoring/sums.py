@@ -13,14 +13,9 @@ import polars as pl
 
 from dotime.core.ragged import Array, Floats
 from dotime.errors import UsageError
-from dotime.scoring.bootstrap import (
-    NO_INTERVAL,
-    Estimate,
-    percentile_intervals,
-    studentised_intervals,
-)
+from dotime.scoring.bootstrap import Estimate, percentile_intervals, studentised_intervals
 from dotime.scoring.custom_metrics import custom_losses
-from dotime.scoring.events import cells_short_of_events
+from dotime.scoring.events import widening_by_cell
 from dotime.scoring.metrics import CELL, STARTS_EPISODE, Metric
 from dotime.scoring.results_file import Record
 
@@ -68,18 +63,16 @@ class UnitSums:
             for name, metric in self.metrics.items()
         }
         arms = {metric.arm for metric in self.metrics.values() if metric.has_interval}
-        self._short_cells = {arm: cells_short_of_events(scored.table, arm) for arm in arms}
+        self._widenings = {arm: widening_by_cell(scored.table, arm) for arm in arms}
 
     def part(self, cell: int) -> slice:
         """The pairs of one cell."""
         return slice(*self.cells.searchsorted([cell, cell + 1]))
 
     def estimate(self, metric: Metric, cell: int) -> Estimate:
-        return Estimate(metric.value, self.sums[metric.name][:, self.part(cell)], metric.at_most)
-
-    def lacks_events(self, metric: Metric, cell: int) -> bool:
-        """Whether the metric's score in this cell rests on too few events to have an interval."""
-        return metric.has_interval and not metric.stage and cell in self._short_cells[metric.arm]
+        sums = self.sums[metric.name][:, self.part(cell)]
+        widenings = {} if metric.stage else self._widenings.get(metric.arm, {})
+        return Estimate(metric.value, sums, metric.at_most, widenings.get(cell, 1))
 
     def check_custom_losses(self) -> None:
         """Raise if a user's loss is NaN, or leaves out every query."""
@@ -109,9 +102,7 @@ class UnitSums:
         for name, metric in self.metrics.items():
             summary[name] = estimates[name].value
             if name in intervals:
-                is_withheld = not is_published and self.lacks_events(metric, cell)
-                low, high = NO_INTERVAL if is_withheld else intervals[name]
-                summary[f"{name}_ci_low"], summary[f"{name}_ci_high"] = low, high
+                summary[f"{name}_ci_low"], summary[f"{name}_ci_high"] = intervals[name]
             if metric.figures:
                 with np.errstate(all="ignore"):
                     summary |= metric.figures(estimates[name].sums)
