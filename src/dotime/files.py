@@ -236,6 +236,8 @@ def path_text(reference: StrPath) -> str:
         raise wrong_kind("a path", "text or a Path", text)
     if "\0" in text:
         raise UsageError(f"{text!a}: a path cannot contain a NUL character")
+    if text.startswith("~") and os.path.expanduser(text) == text:  # noqa: PTH111 (it never raises)
+        raise UsageError(f"{text}: there is no such home folder; for a name with ~, put ./ first")
     return text
 
 

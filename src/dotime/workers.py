@@ -13,7 +13,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dotime.errors import UsageError
+from dotime.errors import UsageError, wrong_kind
 from dotime.interrupts import leave_to_parent, result_of, start_deaf, watch
 
 if TYPE_CHECKING:
@@ -124,10 +124,7 @@ def submitting(
     if hasattr(executor, "get_executor"):  # a Dask client
         executor = executor.get_executor(pure=False)
     if not hasattr(executor, "submit"):
-        raise UsageError(
-            "executor must be a concurrent.futures executor or a Dask client, "
-            f"not {type(executor).__name__}"
-        )
+        raise wrong_kind("executor", "a concurrent.futures executor or a Dask client", executor)
     if not isinstance(executor, ThreadPoolExecutor):
         work = partial(_run_task, key, _pickled(work, what))
     unfinished: set[Future[R]] = set()

@@ -3,7 +3,7 @@
 import re
 import reprlib
 
-from dotime.errors import UsageError
+from dotime.errors import UsageError, wrong_kind
 
 # An underscore inside a word is plain text already.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -13,7 +13,7 @@ _STARTS_A_BLOCK = re.compile(r"^([0-9]+(?=[.)](?: |$))|(?=[-+=]))")
 def require_text(label: str, value: object) -> None:
     """Refuse what cannot be stored as UTF-8, such as a file name that Python could not decode."""
     if not isinstance(value, str):
-        raise UsageError(f"{label} must be text, not {reprlib.repr(value)}")
+        raise wrong_kind(label, "text", value)
     if re.search("[\ud800-\udfff]", value):
         raise UsageError(f"{label} is not valid Unicode: {reprlib.repr(value)}")
 

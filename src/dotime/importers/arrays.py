@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from dotime.core.facts import Facts
 from dotime.core.numbers import is_tensor, real_array, to_numpy
 from dotime.core.ragged import Array, Ragged
+from dotime.core.text import require_text
 from dotime.errors import DataError, UsageError, unknown
 from dotime.format.writer import RowBatches
 from dotime.importers.builder import build_rows, slab_episodes
@@ -227,6 +228,8 @@ def _checked_names(var_names: Any, n_vars: int) -> tuple[str, ...] | None:
     names = (var_names,) if isinstance(var_names, str) else tuple(map(str, var_names))
     if not len(names) == len(set(names)) == n_vars:
         raise UsageError(f"var_names needs {n_vars} different names, not {list(names)}")
+    for name in names:
+        require_text("a name in var_names", name)
     return names
 
 
@@ -240,7 +243,11 @@ def _labels(episodes: Any, count: int, shared: Facts) -> Labels:
         name = spellings.get(column_key(str(header)), str(header))
         if name in columns:
             raise UsageError(f"episodes has the column {name!r} twice")
-        columns[name] = arrow_column(values, count)
+        require_text("episodes: a column's name", name)
+        try:
+            columns[name] = arrow_column(values, count)
+        except UnicodeEncodeError as error:
+            raise DataError(f"episodes: {name} {error.object!r} is not valid Unicode") from None
         if len(columns[name]) != count:
             rows = len(columns[name])
             raise UsageError(f"episodes: {name} has {rows:,} rows for {count:,} episodes")
