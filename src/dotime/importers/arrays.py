@@ -93,7 +93,7 @@ class _Cut:
         cause = "edges must be true or false; if they are weights, pass edges != 0"
         self._refuse(np.logical_or.reduce(is_other, axis=(1, 2, 3)), cause)
         cause = "edges: a variable can act on itself only at a lag above 0, and lags count from 0"
-        self._refuse(numbers[:, 0].diagonal(axis1=1, axis2=2).any(axis=1), cause)
+        self._refuse(numbers[:, 0].trace(axis1=1, axis2=2) > 0, cause)
         episodes, *triples = np.nonzero(numbers.transpose(0, 2, 3, 1))
         return Ragged(np.column_stack(triples), np.bincount(episodes, minlength=len(numbers)))
 
