@@ -1,6 +1,6 @@
 """How often the 95% intervals are right: python -m benchmarks.coverage
 
-The first table is of dot-Continuous-v1, and the second of simulated binary and count outcomes.
+The tables are of errors on dot-Continuous-v1, of simulated binary and count outcomes, and of effects.
 Each model is scored once. The suite's units are then dealt at random into samples, and `by` and
 `compare` treat each sample as a cell of a breakdown. The truth is the score on the whole suite.
 """
@@ -20,6 +20,7 @@ TABLE_SIZES = (2, 10, 20)
 NOISE = 0.3  # in scales
 METRIC = "scaled_mae"
 EVENT_SIZES = (8, 30, 60, 200, 1000)
+EFFECT_SIZES = (20, 50, 200, 1000)
 # For each outcome: its mean without and with treatment, and how to draw it.
 OUTCOMES = {
     "binary, risk 1% or 3%": ((0.01, 0.03), lambda rng, mean: rng.binomial(1, mean)),
@@ -165,6 +166,30 @@ class EventSimulation:
         }
 
 
+def paired_events(n_units: int, seed: int) -> dotime.Results:
+    """The true risks of an event, 10% without a drug and 20% with it. The arms share their draws."""
+    draws = np.random.default_rng(seed).random((n_units, 3))
+    x_obs = np.dstack([np.zeros(draws.shape), draws < 0.1])
+    x_int, driven = x_obs.copy(), np.zeros(x_obs.shape, bool)
+    x_int[:, -1, 0], x_int[:, -1, 1], driven[:, -1, 0] = 1, draws[:, -1] < 0.2, True
+    labels = {"unit": np.arange(n_units), "shared_noise": True}
+    suite = dotime.from_arrays(x_obs, x_int, driven=driven, episodes=labels)
+    table = pl.DataFrame({"episode": suite.ids}).with_columns(prediction=0.2, obs_prediction=0.1)
+    return dotime.score(table, suite, both_arms=True)
+
+
+def effect_outcomes(results, metric, size, n_samples, seed):
+    """For each sample, whether its interval covers the whole suite's value. Null if it has none."""
+    rng, ids = np.random.default_rng([seed, size]), results.queries.filter("scored")["episode"]
+    n_at_once, outcomes = min(len(ids) // size, n_samples), []
+    for _ in range(-(-n_samples // n_at_once)):
+        samples = pl.Series(np.minimum(rng.permutation(len(ids)) // size, n_at_once))
+        key = col("episode").replace_strict(ids, samples, default=None).alias("sample")
+        cells = results.by(key, metric=metric)[:n_at_once]
+        outcomes.append(_covering(cells, metric, results.pooled[metric])["outcome"])
+    return pl.concat(outcomes)[:n_samples]
+
+
 def _covering(table, name, truth):
     is_inside = (col(f"{name}_ci_low") <= truth) & (truth <= col(f"{name}_ci_high"))
     return table.select("sample", outcome=is_inside)
@@ -236,23 +261,49 @@ def event_table(options):
             print_row(f"{outcome} | {kind}", cells)
 
 
+def effect_table(suite, options):
+    """Each cell has the coverage and, in brackets, the share of samples that get an interval."""
+    print_header("interval of", EFFECT_SIZES)
+    varx, naive = (dotime.evaluate(name, suite, both_arms=True) for name in ("VARX", "NaiveOLS"))
+    events = paired_events(options.population, options.seed)
+    for label, results, metric in (
+        ("VARX's `effect_skill`", varx, "effect_skill"),
+        ("NaiveOLS's `effect_skill`", naive, "effect_skill"),
+        ("VARX's `effect_sign`", varx, "effect_sign"),
+        ("`effect_skill` of the true risks, 10% and 20%", events, "effect_skill"),
+    ):
+        cells = []
+        for size in EFFECT_SIZES:
+            outcomes = effect_outcomes(results, metric, size, options.event_samples, options.seed)
+            given = outcomes.drop_nulls()
+            share = len(given) / len(outcomes)
+            cells.append(f"{given.mean():.0%} ({share:.0%})" if share >= 0.01 else "none")
+            if share >= 0.25 and given.mean() < 0.86:
+                yield f"{label}, at {size} units"
+        print_row(label, cells)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["continuous", "events"], help="make one of the tables")
+    parser.add_argument("--only", choices=["continuous", "events", "effects"], help="one table")
     parser.add_argument("--suite", default="dot-Continuous-v1", help="its name or its folder")
     parser.add_argument("--samples", type=int, default=3000, help="for each coverage")
     parser.add_argument("--tables", type=int, default=400, help="for each rate of calls")
-    parser.add_argument("--event-samples", type=int, default=1000, help="for each event coverage")
+    parser.add_argument("--event-samples", type=int, default=1000, help="for events and effects")
     parser.add_argument("--population", type=int, default=100_000, help="units of each outcome")
     parser.add_argument("--seed", type=int, default=0)
     options, misses = parser.parse_args(), []
     if options.only != "events":
         is_name = options.suite == parser.get_default("suite")
         suite = (dotime.load_benchmark if is_name else dotime.open_suite)(options.suite)
+    if options.only in (None, "continuous"):
         misses += continuous_table(suite, options)
         print()
-    if options.only != "continuous":
+    if options.only in (None, "events"):
         misses += event_table(options)
+        print()
+    if options.only in (None, "effects"):
+        misses += effect_table(suite, options)
     if misses:
         raise SystemExit(f"outside the limits: {'; '.join(misses)}")
 
