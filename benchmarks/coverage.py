@@ -1,6 +1,6 @@
 """How often the 95% intervals are right: python -m benchmarks.coverage
 
-The tables are of errors on dot-Continuous-v1, of simulated binary and count outcomes, and of effects.
+The tables are of errors on dot-Continuous-v1, of simulated events and counts, and of effects.
 Each model is scored once. The suite's units are then dealt at random into samples, and `by` and
 `compare` treat each sample as a cell of a breakdown. The truth is the score on the whole suite.
 """
@@ -167,7 +167,7 @@ class EventSimulation:
 
 
 def paired_events(n_units: int, seed: int) -> dotime.Results:
-    """The true risks of an event, 10% without a drug and 20% with it. The arms share their draws."""
+    """The true risks of an event: 10% without a drug and 20% with it. The arms share noise."""
     draws = np.random.default_rng(seed).random((n_units, 3))
     x_obs = np.dstack([np.zeros(draws.shape), draws < 0.1])
     x_int, driven = x_obs.copy(), np.zeros(x_obs.shape, bool)
@@ -278,7 +278,7 @@ def effect_table(suite, options):
             given = outcomes.drop_nulls()
             share = len(given) / len(outcomes)
             cells.append(f"{given.mean():.0%} ({share:.0%})" if share >= 0.01 else "none")
-            if share >= 0.25 and given.mean() < 0.86:
+            if share >= 0.25 and given.mean() < 0.88:
                 yield f"{label}, at {size} units"
         print_row(label, cells)
 

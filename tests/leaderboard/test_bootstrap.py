@@ -94,3 +94,13 @@ def test_the_papers_method_draws_one_resample_after_another(n_units):
     means = [losses[rng.integers(n_units, size=n_units)].mean() for _ in range(DRAWS)]
     [found] = percentile_intervals([mean_of(losses)], 5)
     assert found == pytest.approx(np.quantile(means, [0.025, 0.975]), rel=1e-12)
+
+
+def test_a_ratio_that_a_few_units_carry_is_covered():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        weights = rng.normal(size=20) ** 2 * rng.lognormal(size=20)
+        sums = np.array([weights * rng.gamma(2, 0.25, 20), weights])
+        (interval,) = studentised_intervals([Estimate(np.divide, sums, is_weighted=True)], 0)
+        covered.append(interval[0] <= 0.5 <= interval[1])
+    assert np.mean(covered) > 0.91

@@ -40,6 +40,7 @@ class Estimate:
     sums: Floats  # a row for each of its arguments, and a column for each unit
     at_most: float = np.inf  # 1 for a share, such as an accuracy
     widening: float = 1  # of its studentised interval, for want of events; NaN gives it none
+    is_weighted: bool = False  # the second sum is no count, and a few units may hold most of it
 
     @cached_property
     def value(self) -> float:
@@ -65,7 +66,9 @@ class Estimate:
             # Where every unit has the same score, what is left is the rounding of the slopes.
             is_noise = abs(influence) <= SLOPE_ERROR * (abs(self._slopes) @ abs(self.sums))
         is_even = is_noise.all() and np.isfinite(influence).all()
-        return np.zeros_like(influence) if is_even else np.asarray(influence)
+        if is_even:
+            return np.zeros_like(influence)
+        return self._jackknifed(influence) if self.is_weighted else np.asarray(influence)
 
     def interval(self, down: float, up: float) -> Interval:
         """From what `Spread.distances` gave."""
@@ -76,6 +79,15 @@ class Estimate:
             bound = 0.025 ** (1 / self.n_units)
             return (bound, 1.0) if self.value else (0.0, 1 - bound)
         return self._moved(down), self._moved(up)
+
+    def _jackknifed(self, influence: Floats) -> Floats:
+        """How far the score moves when each unit is left out.
+
+        A unit with much of the weight draws the score to itself, which hides how far off it is.
+        """
+        with np.errstate(all="ignore"):
+            moves = influence / (1 - self.shares)
+            return np.asarray(moves - moves.mean())
 
     def _moved(self, distance: float) -> float:
         """The score if its losses were higher or lower, by what moves it `distance` at first.

@@ -72,7 +72,8 @@ class UnitSums:
     def estimate(self, metric: Metric, cell: int) -> Estimate:
         sums = self.sums[metric.name][:, self.part(cell)]
         widenings = {} if metric.stage else self._widenings.get(metric.arm, {})
-        return Estimate(metric.value, sums, metric.at_most, widenings.get(cell, 1))
+        is_weighted = metric.weight is not None
+        return Estimate(metric.value, sums, metric.at_most, widenings.get(cell, 1), is_weighted)
 
     def check_custom_losses(self) -> None:
         """Raise if a user's loss is NaN, or leaves out every query."""
