@@ -1,9 +1,12 @@
 """Doses that may have reacted to the outcome are scored only as a marked forecast."""
 
 import numpy as np
+import polars as pl
 import pytest
+from click.testing import CliRunner
 
 import dotime
+from dotime.cli import main
 from tests.support import SHARED, needs_shared
 
 NO = np.nan  # no dose at this step
@@ -142,6 +145,40 @@ def test_a_forecast_keeps_its_mark(insulin, tmp_path):
     assert dotime.score(table, insulin, factual=True).run.factual
     with pytest.raises(dotime.UsageError, match="scored with factual=True"):
         results.to_submission()
+
+
+@pytest.mark.slow
+def test_every_table_of_a_forecast_is_marked(insulin, tmp_path):
+    runs = [dotime.evaluate(model, insulin, factual=True) for model in ("Mean", "AR1")]
+    runs[0].save(tmp_path / "r.parquet")
+    boards = [dotime.compare(runs), dotime.compare(runs, by="horizon")]
+    own = [runs[0].queries, runs[0].episodes, runs[0].by("horizon")]
+    for table in (*boards, *own, pl.read_parquet(tmp_path / "r.parquet")):
+        assert table["factual"].all()
+    assert "nothing about" in repr(runs[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "mark"),
+    [
+        ("table", "factual"),
+        ("json", '"factual":true'),
+        ("markdown", "says nothing about their effects"),
+        ("latex", "says nothing about their effects"),
+    ],
+)
+def test_the_commands_have_the_flag(insulin, format, mark, tmp_path):
+    dotime.predict("Mean", insulin).write_csv(tmp_path / "p.csv")
+    suite = str(insulin.path)
+    for command in (
+        ["evaluate", suite, "-m", "Mean"],
+        ["evaluate", suite, "-m", "Mean", "-m", "AR1"],
+        ["score", str(tmp_path / "p.csv"), suite, "--by", "horizon"],
+    ):
+        refused = CliRunner().invoke(main, command)
+        assert (refused.exit_code, "--factual" in refused.output) == (2, True)
+        assert mark in CliRunner().invoke(main, [*command, "--factual", "--format", format]).stdout
 
 
 @pytest.mark.slow

@@ -117,6 +117,12 @@ def marks_of(row: dict[str, Any], prefix: str = "") -> Iterator[Mark]:
         yield Mark(
             "in sample", "In sample: the model may have been trained on these episodes.", "‡"
         )
+    if flags["factual"] is True:
+        yield Mark(
+            "factual forecast",
+            "Factual forecast: the doses may have reacted to the outcome, so this score says "
+            "nothing about their effects.",
+        )
     shown = inputs_shown(flags["observed_future"], flags["history_limit"], flags["without_graph"])
     for phrase, sentence in shown.items():
         yield Mark(phrase, sentence, is_input=True)

@@ -35,6 +35,7 @@ from dotime.scoring.custom_metrics import MetricLike, asked_metrics
 MARK_COLUMNS = {
     "self_reported": pl.Boolean,
     "in_sample": pl.Boolean,
+    "factual": pl.Boolean,
     "observed_future": pl.Boolean,
     "history_limit": pl.Int64,
     "without_graph": pl.Boolean,
@@ -103,9 +104,9 @@ def compare(
         the score over `n_seeds` runs. A model that failed on over a tenth of a suite's episodes
         has no rank, and comes last; `n_failed` counts its failures in all runs.
 
-        `self_reported`, `in_sample`, `observed_future`, `history_limit` and `without_graph` say
-        how any of a model's results were made. `same_as` names a model whose predictions it gave,
-        and `clipped` says that a ratio in its score was clipped.
+        `self_reported`, `in_sample`, `factual`, `observed_future`, `history_limit` and
+        `without_graph` say how any of a model's results were made. `same_as` names a model whose
+        predictions it gave, and `clipped` says that a ratio in its score was clipped.
 
     Raises:
         NotFoundError: A model lacks the metric.
@@ -200,6 +201,7 @@ def _facts(suites: list[SuiteEntries]) -> dict[str, dict[str, Any]]:
         facts[model] = {
             "self_reported": any(run.self_reported for run in own),
             "in_sample": any(run.in_sample for run in own),
+            "factual": any(run.factual for run in own),
             "observed_future": any(run.observed_future for run in own),
             "history_limit": min(limits, default=None),
             "without_graph": not all(run.graph for run in own),

@@ -12,7 +12,7 @@ from dotime.scoring.contrasts import HAS_UNTREATED_ARM
 from dotime.scoring.scales import on_scale
 
 # The record of the run has these, and they come first in the table.
-RUN_COLUMNS = ("suite", "model", "seed")
+RUN_COLUMNS = ("suite", "model", "seed", "factual")
 # With no intervention, the history ends at the first query.
 HORIZON = col("step") - col("onset_step").fill_null(col("step").min().over("episode"))
 # Of a query that has an answer, which the Problem does not give away.
@@ -73,12 +73,15 @@ def joined(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.LazyFrame:
     )
 
 
-def with_run_columns(rows: pl.LazyFrame, suite: str, model: str, seed: int) -> pl.LazyFrame:
+def with_run_columns(
+    rows: pl.LazyFrame, suite: str, model: str, seed: int, factual: bool
+) -> pl.LazyFrame:
     """`suite` is name@version. The column has only the name, as it does in the views."""
     name = suite.rpartition("@")[0]
     return rows.select(
         pl.lit(name).alias("suite"),
         pl.lit(model).alias("model"),
         pl.lit(seed, pl.Int64).alias("seed"),
+        pl.lit(factual).alias("factual"),
         pl.all(),
     )

@@ -94,7 +94,8 @@ class Results:
     def queries(self) -> pl.DataFrame:
         """The table of results: a row a query, with its episode's columns.
 
-        - `suite`, `model` and `seed` tell the results of several runs apart.
+        - `suite`, `model` and `seed` tell the results of several runs apart. `factual` marks a
+          forecast that says nothing about effects.
         - `scored` marks the queries that the scores pool. `scaled_mae` is the mean of their
           `scaled_error`. `self_query` and `no_history` say why a query may be left out.
         - `var_name`, `dose` and `horizon`, the steps since the onset, describe the query.
@@ -125,7 +126,7 @@ class Results:
             0
         """
         require_polars("reading results")
-        return self._shown_episodes
+        return self._marked(self._shown_episodes)
 
     @property
     def stages(self) -> pl.DataFrame:
@@ -230,7 +231,8 @@ class Results:
         summaries = [sums.summary(cell, self.run) for cell in with_rows or [0]]
         scores = pl.DataFrame(summaries).fill_nan(None).head(len(with_rows))
         key_columns = [gathered(column, with_rows) for column in cells]
-        return pl.DataFrame([*key_columns, *(own for own in scores if own.name not in cells)])
+        score_columns = [own for own in scores if own.name not in cells]
+        return self._marked(pl.DataFrame([*key_columns, *score_columns]))
 
     def to_submission(self) -> dict[str, Any]:
         """Make an entry for the DoTime authors' leaderboard.
@@ -358,7 +360,11 @@ class Results:
     def _table(self) -> pl.LazyFrame:
         """The rows of `queries`, and one more for each episode that has no query."""
         rows, run = joined(self._queries, self._shown_episodes), self.run
-        return with_run_columns(rows, run.suite, run.model, run.seed)
+        return with_run_columns(rows, run.suite, run.model, run.seed, run.factual)
+
+    def _marked(self, table: pl.DataFrame) -> pl.DataFrame:
+        """Every table of a factual forecast says what it is, since a table is read on its own."""
+        return table.with_columns(factual=True) if self.run.factual else table
 
     @cached_property
     def _shown_episodes(self) -> pl.DataFrame:

@@ -112,7 +112,8 @@ def write_results(
         "query_columns": queries.columns,
         "checksum": UNSIGNED.decode(),
     }
-    rows = with_run_columns(joined(queries, episodes), record.suite, record.model, record.seed)
+    about_run = record.suite, record.model, record.seed, record.factual
+    rows = with_run_columns(joined(queries, episodes), *about_run)
     buffer = io.BytesIO()
     rows.sink_parquet(buffer, metadata={METADATA_KEY: json.dumps(document)})
     content = buffer.getvalue()
