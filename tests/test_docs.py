@@ -45,13 +45,14 @@ def write_tumours():
         if SHARED.exists():
             shutil.copyfile(SHARED / "tumour" / name, name)
             continue
-        lengths, days = rng.integers(6, 12, 40) * 1.0, np.arange(12)
+        lengths, days = rng.integers(6, 12, 20).repeat(2) * 1.0, np.arange(12)
+        in_plan = days >= lengths[:, None] - 5  # a patient's two plans share their history
         ids = {} if name == "train.npz" else {"patient_ids_all_trajectories": np.arange(40.0) // 2}
         np.savez(
             name,
             cancer_volume=11.503465 * days * (days <= lengths[:, None]),
-            chemo_application=rng.integers(0, 2, (40, 12)) * 1.0,
-            radio_application=rng.integers(0, 2, (40, 12)) * 1.0,
+            chemo_application=rng.integers(0, 2, (40, 12)) * 1.0 * in_plan,
+            radio_application=rng.integers(0, 2, (40, 12)) * 1.0 * in_plan,
             sequence_lengths=lengths,
             patient_types=np.arange(40.0) // 2 % 3,
             **ids,
