@@ -9,11 +9,13 @@ import zipfile
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks import authoring, jobs, simulator, tumour
+from benchmarks import authoring, jobs, simulator, tumour, views
 from benchmarks.measure import Program, interleaved
+from dotime.files import size_of
 from tests.conformance.s3_server import client_environment, s3_server
 
 ROOT = Path(__file__).parents[1]
+KINDS = ("views", "cells")  # of the derived files that an export reads
 
 
 class Bench:
@@ -75,12 +77,28 @@ class Bench:
         versus("a random episode, warm", warm, "datasets", peer_warm, "15x")
         versus("first shuffled pass", first, "datasets", peer_first, "4x")
 
-    def aggregate(self):
-        folder = self.generic()
-        chosen = (jobs.AGGREGATE, jobs.LIMITED_AGGREGATE, jobs.HAND_WRITTEN_AGGREGATE)
-        view, limited, by_hand = interleaved([ours(job, folder) for job in chosen], self.runs)
-        versus("avg(value) by regime and var", view, "bare unnest", by_hand, "0.67x")
-        versus("the same, 512 MB memory limit", limited, "bare unnest", by_hand, "to finish")
+    def views(self):
+        shapes = [self.generic() / f"{jobs.SUITE}-1.0.0", self.prior() / "prior"]
+        if self.data.exists():
+            shapes.insert(0, self.continuous() / "dot-Continuous-v1-1.0.0")
+        for suite in shapes:
+            self.first_queries(suite)
+            views.compare(suite, self.work / "exports" / suite.name)
+
+    def first_queries(self, suite):
+        """The cost of making the tidy copies, and of a new process that finds them."""
+        cache, copies = suite.parent, suite.parent / ".derived" / "cells"
+        ours(jobs.on_suite(suite, "pass"), cache).run()  # the first open is timed elsewhere
+        for label, job in jobs.FIRST_QUERIES.items():
+            code = jobs.on_suite(suite, job)
+            programs = [ours(code, cache, forget(copies)), ours(code, cache)]
+            first, later = interleaved(programs, self.runs)
+            print(
+                f"{suite.name}, {label}: first {duration(first.seconds)}, {first.resident:.0f} MB;"
+                f" in a new process {duration(later.seconds)}, {later.resident:.0f} MB",
+                flush=True,
+            )
+        print(f"{suite.name}: {size_of(suite) / 1e6:.0f} MB, copies {size_of(copies) / 1e6:.0f} MB")
 
     def continuous(self):
         folder, name = self.work / "continuous", "dot-Continuous-v1-1.0.0"
@@ -101,7 +119,7 @@ class Bench:
         over_floor("validate, never opened", cold, "md5, decoding", floor, "3x, 600 MB")
         over_floor("validate", warm, "md5, decoding", floor, "3x, 600 MB")
         programs = [
-            ours(jobs.EXPORT, folder, forget(folder / ".derived" / "views")),
+            ours(jobs.EXPORT, folder, forget(*(folder / ".derived" / kind for kind in KINDS))),
             ours(jobs.BARE_EXPORT, folder),
         ]
         export, bare = interleaved(programs, self.runs)
@@ -256,8 +274,8 @@ class Bench:
 ours = partial(Program, sys.executable)
 
 
-def forget(folder):
-    return partial(shutil.rmtree, folder, ignore_errors=True)
+def forget(*folders):
+    return lambda: [shutil.rmtree(folder, ignore_errors=True) for folder in folders]
 
 
 @cache
@@ -303,7 +321,7 @@ def main():
         "inputs",
         "effects",
         "episodes",
-        "aggregate",
+        "views",
         "evaluate",
         "convert",
         "scaling",

@@ -85,30 +85,26 @@ for first in range(0, len(suite), 256):
         arms[1, slot, :length, :n_vars] = episode.x_int
 """)
 
-AGGREGATE = f"""
+_AGGREGATE = "SELECT regime, var, avg(value) FROM observations GROUP BY ALL"
+# The last of these leaves a copy of every shard.
+FIRST_QUERIES = {
+    "one episode in SQL": "suite.query('FROM observations WHERE episode = 7777')",
+    "one episode in Polars": "suite.scan('observations').filter(episode=7777).collect()",
+    "head(5) in Polars": "suite.scan('observations').head(5).collect()",
+    "a full scan in 512 MB": f"""suite.query("SET memory_limit = '512MB'; {_AGGREGATE}")""",
+    "a full scan": f"suite.query({_AGGREGATE!r})",
+}
+
+
+def on_suite(folder, job):
+    return f"""
 import dotime, time
-connection = dotime.connect({SUITE!r})
+suite = dotime.open_suite({str(folder)!r})
 start = time.perf_counter()
-connection.sql("SELECT regime, var, avg(value) FROM observations GROUP BY ALL").fetchall()
+{job}
 print(time.perf_counter() - start)
 """
 
-LIMITED_AGGREGATE = AGGREGATE.replace(
-    "start =", "connection.sql(\"SET memory_limit = '512MB'\")\nstart ="
-)
-
-HAND_WRITTEN_AGGREGATE = """
-import duckdb, os, time
-arm = '''SELECT '{0}' AS regime, n_vars, unnest(x_{0}) AS value, unnest(range(len(x_{0}))) AS cell
-    FROM read_parquet($1)'''
-cells = f"{arm.format('obs')} UNION ALL {arm.format('int')}"
-sql = f"SELECT regime, cell % n_vars AS var, avg(value) FROM ({cells}) GROUP BY ALL"
-connection = duckdb.connect()
-connection.execute("SET enable_progress_bar = false; SELECT ?", [0]).fetchall()
-start = time.perf_counter()
-connection.execute(sql, [os.environ["DOTIME_CACHE"] + "/dot-*/*.parquet"]).fetchall()
-print(time.perf_counter() - start)
-"""
 
 _ONE_EPISODE = f"""
 import dotime, statistics, timeit

@@ -1,11 +1,13 @@
 """Ordinary queries of the two large views, beside the same queries of our own Parquet export.
 
-Run as `python -m benchmarks.views SUITE EXPORT ENGINE`, it prints each query's warm time and its
-floor, in seconds, as a line of JSON. It stops if the two answers differ.
+That floor is plain DuckDB on a connection that stays open, or plain Polars for a scan. The two
+take turns, and the benchmark stops if their answers differ.
 """
 
 import json
+import os
 import statistics
+import subprocess
 import sys
 import time
 from functools import partial
@@ -21,6 +23,7 @@ import dotime
 EPISODE = 7777
 ENGINES = ("query", "connect", "scan")
 QUERY_SECONDS = 1.5  # a query is repeated for about this long, at least 3 and at most 25 times
+ALLOWANCE = 0.005  # seconds, added to both times before they are divided
 KEYS = ["suite", "episode"]
 
 
@@ -234,7 +237,33 @@ def timed(run, clock):
     return clock() - start
 
 
+def compare(suite: Path, export: Path):
+    """Print each query's milliseconds and its floor's. Each engine gets a process."""
+    if not export.exists():
+        views = ["observations", "effects", "episodes"]
+        dotime.export(suite, export, views=views, cache_dir=suite.parent)
+    times = {}
+    for engine in ENGINES:
+        command = [sys.executable, "-m", "benchmarks.views", suite, export, engine]
+        environment = os.environ | {"DOTIME_CACHE": str(suite.parent)}
+        lines = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
+        times[engine] = {name: pair for name, *pair in map(json.loads, lines.splitlines())}
+    print(f"| {suite.name} | {' | '.join(ENGINES)} |")
+    for name in QUERIES:
+        pairs = (times[engine][name] for engine in ENGINES)
+        cells = (f"{a * 1000:.0f} / {b * 1000:.0f} ({ratio(a, b):.2f})" for a, b in pairs)
+        print(f"| {name} | {' | '.join(cells)} |")
+    for label, summary in (("geometric mean", statistics.geometric_mean), ("worst", max)):
+        ratios = (summary(ratio(*pair) for pair in times[engine].values()) for engine in ENGINES)
+        print(f"| {label} | {' | '.join(f'{value:.2f}' for value in ratios)} |", flush=True)
+
+
+def ratio(ours, floor):
+    return (ours + ALLOWANCE) / (floor + ALLOWANCE)
+
+
 def main(folder, export, engine, clock=time.perf_counter):
+    """Print each query's name, its warm time and its floor, as a line of JSON."""
     for name, ours, floor in runners(dotime.open_suite(folder), Path(export), engine):
         answer, expected = ours(), floor()
         if name.startswith("head"):  # any five rows will do

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from dotime.files import size_of
-from dotime.store.derived import DERIVED, derive, derive_folder, derived_in, mark_used
-from dotime.store.quota import REMOTE, Claim
+from dotime.store.derived import DERIVED, REMOTE, derive, derive_folder, derived_in, mark_used
+from dotime.store.quota import Claim
 
 
 def store(root, name, size, estimate=None):

@@ -16,7 +16,15 @@ from dotime.cli import main
 from dotime.store import quota, reader
 from tests.simulators import make
 from tests.store.far import Far, _quiet_start, fetched_shards, url_of  # noqa: F401
-from tests.support import ROOT, assert_same_views, python_command, row, snapshot, write_release
+from tests.support import (
+    ROOT,
+    assert_same_rows,
+    assert_same_views,
+    python_command,
+    row,
+    snapshot,
+    write_release,
+)
 
 pytestmark = pytest.mark.slow
 N_SHARDS = 24
@@ -44,7 +52,7 @@ def quarter(local, monkeypatch):
 def bytes_kept(cache):
     folder = cache / ".derived" / "remote"
     return sum(
-        path.stat().st_size for kind in ("*.parquet", "*.arrow") for path in folder.glob(kind)
+        path.stat().st_size for kind in ("*.parquet", "*.arrow") for path in folder.rglob(kind)
     )
 
 
@@ -83,11 +91,20 @@ def test_every_pass_over_a_suite_fits_a_quarter_of_it(local, remote, quarter, ca
     assert 0 < bytes_kept(cache) <= quarter
 
 
+def test_a_query_of_more_than_fits_is_answered_within_the_limit(local, remote, quarter, cache):
+    sql = "SELECT count(value), count(DISTINCT episode), max(value) FROM observations"
+    assert remote.query(sql).equals(local.query(sql))
+    assert_same_rows(remote.scan("effects").collect(), local.query("FROM effects"))
+    assert 0 < bytes_kept(cache) <= quarter
+
+
+def test_a_query_of_one_episode_fetches_one_shard(remote):
+    assert len(remote.query("FROM observations WHERE episode = 85"))
+    assert len(remote.scan("effects").filter(episode=500).collect())
+    assert fetched_shards() == [2, 12]
+
+
 def test_a_job_that_cannot_fit_says_so_before_it_fetches(remote, quarter, monkeypatch):
-    with pytest.raises(dotime.UsageError, match=r"DOTIME_CACHE_LIMIT is .* with where"):
-        remote.query("SELECT avg(value) FROM observations")
-    with pytest.raises(dotime.UsageError, match="DOTIME_CACHE_LIMIT"):
-        remote.scan("effects")
     monkeypatch.setattr(reader, "STREAM_BYTES", quarter)
     with pytest.raises(dotime.UsageError, match="in this order"):
         next(remote.take(np.random.default_rng(0).permutation(len(remote))).problems())

@@ -1,9 +1,11 @@
 """A query may run on the connection of an earlier one, and nobody can tell."""
 
 import os
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import duckdb
 import polars as pl
@@ -49,11 +51,21 @@ def test_queries_that_only_read_share_a_connection(suite, idle):
     assert idle == [first]
 
 
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc")
 def test_a_large_query_gives_its_memory_back(suite, idle, monkeypatch):
+    def private_megabytes():
+        return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
     suite.query("FROM episodes")
     monkeypatch.setattr(query, "SMALL_QUERY_CPU_SECONDS", 0)
-    assert suite.query("SELECT median(range) FROM range(1000001)").item() == 500000
-    assert not idle
+    before = private_megabytes()
+    wide = ", ".join(f"range + {number}" for number in range(20))
+    sql = f"SELECT count(*) FROM (SELECT DISTINCT {wide} FROM range(2_000_000))"
+    assert suite.query(sql).item() == 2_000_000
+    assert private_megabytes() < before + 150
+    (kept,) = idle
+    limit = "SELECT current_setting('memory_limit')"
+    assert kept.connection.sql(limit).fetchall() == duckdb.connect().sql(limit).fetchall()
 
 
 def test_selections_labels_and_queries_are_not_mixed_up(suite, idle):

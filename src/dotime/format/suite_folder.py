@@ -18,7 +18,9 @@ def suite_files(folder: Path, manifest: Manifest) -> list[Path]:
 
 
 def suite_stamps(folder: Path, manifest: Manifest) -> list[list[int]]:
-    return [stamp(path) for path in suite_files(folder, manifest)]
+    # Every query takes these, and joining text is several times faster than joining Paths.
+    names = [MANIFEST, *(shard.file for shard in manifest.shards)]
+    return [stamp(f"{folder}/{name}") for name in names]
 
 
 def shards_in(folder: Path) -> dict[str, Shard]:

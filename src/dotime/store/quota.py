@@ -28,9 +28,8 @@ from dotime.files import (
     size_of,
 )
 from dotime.interrupts import raise_if_abandoned
-from dotime.store.derived import delete_derived, derived_in, last_used, writable_derived
+from dotime.store.derived import REMOTE, delete_derived, derived_in, last_used, writable_derived
 
-REMOTE = "remote"  # the folder of derived files that the limit covers
 CLAIMS = ".claims"  # the folder in it for the claims and the ledger
 LIMIT_VARIABLE = "DOTIME_CACHE_LIMIT"
 PATIENCE_SECONDS = 60  # to wait for room while no other claim comes or goes

@@ -23,9 +23,9 @@ from dotime.core.ragged import Array
 from dotime.format.shards import read_batches
 from dotime.store.admission import Admitted
 from dotime.store.chunk import Block, Chunk, as_copied, narrowed
-from dotime.store.derived import DERIVED, derive, is_sound, mark_used
+from dotime.store.derived import DERIVED, REMOTE, derive, is_sound, mark_used
 from dotime.store.index import QUERY_COLUMNS, Columns, IndexFile
-from dotime.store.quota import REMOTE, Claim, require_room
+from dotime.store.quota import Claim, require_room
 from dotime.store.shard_files import RemoteShardFiles
 from dotime.workers import look_ahead
 

@@ -10,8 +10,8 @@ from dotime.errors import DataError, DownloadError
 from dotime.format.manifest import MANIFEST, Manifest
 from dotime.places import Place
 from dotime.places.remote import Remote
-from dotime.store.derived import DERIVED, derive, mark_used
-from dotime.store.quota import REMOTE, Claim, cache_limit
+from dotime.store.derived import DERIVED, REMOTE, derive, mark_used
+from dotime.store.quota import Claim, cache_limit
 from dotime.workers import look_ahead
 
 FETCHES = 4  # at once, since one connection seldom fills a link

@@ -139,7 +139,6 @@ def _new(sources: Sequence[Source]) -> Catalog:
     catalog = Catalog(sources)
     # Otherwise a table's name in a user's query could mean one of dotime's Python variables.
     catalog.connection.execute("SET python_enable_replacements = false")
-    catalog.connection.execute("SET parquet_metadata_cache = true")
     return catalog
 
 

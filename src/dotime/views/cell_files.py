@@ -18,10 +18,10 @@ from dotime.errors import StorageError
 from dotime.files import size_of
 from dotime.progress import progress
 from dotime.store.admission import Admitted
-from dotime.store.derived import DERIVED, derive_folder, is_sound, mark_used, was_checked
-from dotime.store.quota import REMOTE, Claim, cache_limit
+from dotime.store.derived import DERIVED, REMOTE, derive_folder, is_sound, mark_used, was_checked
+from dotime.store.quota import Claim, cache_limit
 from dotime.store.shard_files import FETCHES, RemoteShardFiles
-from dotime.views.cell_tables import CellTable
+from dotime.views.cell_tables import CellTable, table_named
 from dotime.workers import look_ahead, usable_cores
 
 if TYPE_CHECKING:
@@ -46,11 +46,12 @@ class CellFiles:
 
     def tables(self, shards: Iterable[int]) -> dict[CellTable, list[str]]:
         """The files of these shards' copies, by table."""
-        files: dict[str, list[str]] = {}
+        files: dict[CellTable, list[str]] = {}
         for folder in (self.folders[shard] for shard in shards if shard in self.folders):
             for name in os.listdir(folder):  # noqa: PTH208
-                files.setdefault(name, []).append(f"{folder}{os.sep}{name}")
-        return {CellTable.of_file(name): paths for name, paths in files.items()}
+                table = table_named(name.partition(".")[0])
+                files.setdefault(table, []).append(f"{folder}{os.sep}{name}")
+        return files
 
     def checked_before(self, shards: Iterable[int]) -> list[int]:
         """Those whose copies this process has read already, so that they are quick to prepare."""

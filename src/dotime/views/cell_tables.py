@@ -6,7 +6,8 @@ would read a tidy table, and it skips a whole table when a query filters on `pha
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Self
+from functools import cache
+from typing import NamedTuple
 
 from dotime.format.view_columns import SQL_TYPES
 
@@ -33,14 +34,9 @@ class CellTable(NamedTuple):
     arms: str
     also_stored: tuple[str, ...]  # those of USUALLY_COMPUTED that have a column here
 
-    @classmethod
-    def of_file(cls, name: str) -> Self:
-        phase, arms, *also_stored = name.removesuffix(".parquet").split("-")
-        return cls(phase, arms, tuple(also_stored))
-
-    @property
-    def file_name(self) -> str:
-        return "-".join([self.phase, self.arms, *self.also_stored]) + ".parquet"
+    def file_name(self, n_rows: int) -> str:
+        """It has the number of rows, so that counting them needs no file to be opened."""
+        return "-".join([self.phase, self.arms, *self.also_stored]) + f".{n_rows}.parquet"
 
     @property
     def value_columns(self) -> tuple[str, ...]:
@@ -59,6 +55,17 @@ class CellTable(NamedTuple):
 
     def expression(self, name: str) -> str:
         return name if name in self.also_stored else USUALLY_COMPUTED[name]
+
+
+@cache
+def table_named(name: str) -> CellTable:
+    """The table of a file, from the part of its name before the first dot."""
+    phase, arms, *also_stored = name.split("-")
+    return CellTable(phase, arms, tuple(also_stored))
+
+
+def rows_in(path: str) -> int:
+    return int(path.rsplit(".", 2)[1])
 
 
 def selects(view: str, tables: Iterable[CellTable]) -> Iterator[tuple[CellTable, Select]]:

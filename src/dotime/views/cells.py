@@ -22,7 +22,8 @@ from dotime.workers import look_ahead
 
 Cells = Generator[tuple[CellTable, pa.RecordBatch], None, None]
 
-ROW_GROUP_ROWS = 122_880  # DuckDB's own size, which it reads fastest
+# Large row groups keep the footers quick to parse. The page index still lets a reader skip rows.
+ROW_GROUP_ROWS, PAGE_ROWS = 1 << 18, 1 << 16
 KEY_BYTES = 0.8  # about what a cell's episode, step, variable and lags take in the fast encoding
 
 
@@ -175,7 +176,7 @@ def write_cells(shard: Path, index: Columns, dtype: str, folder: Path) -> None:
         while cells := next(arriving):
             table, batch = cells
             if table not in writers:
-                writer = _Writer(folder / table.file_name, batch.schema, is_compact=is_compact)
+                writer = _Writer(folder, table, batch.schema, is_compact=is_compact)
                 writers[table] = files.enter_context(closing(writer))
             writers[table].write(batch)
 
@@ -197,7 +198,10 @@ class _Writer:
     does, and is for where the copy would otherwise be larger than the shard.
     """
 
-    def __init__(self, path: Path, schema: pa.Schema, *, is_compact: bool) -> None:
+    def __init__(
+        self, folder: Path, table: CellTable, schema: pa.Schema, *, is_compact: bool
+    ) -> None:
+        self._table, self._draft, self._n_rows = table, folder / table.file_name(0), 0
         values = [name for name in ("obs", "int", "effect") if name in schema.names]
         flags = [name for name in ("exact", "in_window") if name in schema.names]
         keys = [name for name in schema.names if name not in (*values, *flags)]
@@ -208,18 +212,20 @@ class _Writer:
         else:
             codecs |= dict.fromkeys(values, "none")
         self._file = pq.ParquetWriter(
-            path,
+            self._draft,
             schema,
             use_dictionary=keys,
             column_encoding=encodings,
             compression=codecs,
             store_schema=False,
             write_batch_size=1 << 14,
-            max_rows_per_page=ROW_GROUP_ROWS,
+            max_rows_per_page=PAGE_ROWS,
+            write_page_index=True,
         )
         self._waiting = schema.empty_table()
 
     def write(self, batch: pa.RecordBatch) -> None:
+        self._n_rows += len(batch)
         rows = pa.concat_tables([self._waiting, pa.table(batch)])
         in_full_groups = len(rows) - len(rows) % ROW_GROUP_ROWS
         if in_full_groups:
@@ -230,3 +236,4 @@ class _Writer:
         with self._file:
             if len(self._waiting):
                 self._file.write_table(self._waiting)
+        self._draft.rename(self._draft.with_name(self._table.file_name(self._n_rows)))

@@ -26,6 +26,10 @@ def new_connection() -> duckdb.DuckDBPyConnection:
     )
     # Parquet statistics skip NaN, which would hide rows from filters on users' own files.
     connection.execute("SET GLOBAL parquet_can_have_nan = true")
+    # Parsing the footers of a large suite's files takes longer than many a query.
+    connection.execute("SET GLOBAL parquet_metadata_cache = true")
+    # Otherwise DuckDB reads whole row groups, even for a query's first few rows.
+    connection.execute("SET GLOBAL disable_parquet_prefetching = true")
     # The bar would be written to stdout. Where a notebook cannot show one, setting it fails.
     if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
         connection.execute("SET enable_progress_bar = false")
@@ -39,6 +43,15 @@ def copy_frame(connection: duckdb.DuckDBPyConnection, create: str, frame: object
     connection.register("incoming frame", frame)
     connection.execute(f'{create} AS FROM "incoming frame"')
     connection.unregister("incoming frame")
+
+
+def release_memory(connection: duckdb.DuckDBPyConnection) -> bool:
+    """Give back the buffers that DuckDB keeps for later queries, and say whether that worked."""
+    try:
+        connection.execute("SET memory_limit = '64MB'; RESET memory_limit")
+    except duckdb.Error:
+        return False
+    return True
 
 
 def copy_to_parquet(

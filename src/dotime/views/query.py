@@ -13,7 +13,7 @@ import polars as pl
 from dotime.errors import UsageError, wrong_kind
 from dotime.interrupts import stoppable
 from dotime.views.catalog import Catalog, borrowed
-from dotime.views.engine import copy_frame, identifier
+from dotime.views.engine import copy_frame, identifier, release_memory
 from dotime.views.planning import prepare_cells_for
 from dotime.views.source import VIEWS, Source
 from dotime.views.syntax import only_reads, with_group_by_all
@@ -24,7 +24,7 @@ CheckFiles: TypeAlias = Callable[[list[str]], None] | None
 
 NO_RESULTS = "the view results exists only if you pass results= (--results)"
 STREAM_ROWS = 1 << 17
-# A connection keeps the memory that its largest query used, and a long query gains little by reuse.
+# A connection keeps the memory that its largest query used, unless it is made to release it.
 SMALL_QUERY_CPU_SECONDS = 0.1
 
 
@@ -100,7 +100,7 @@ def _catalog_for(
 ) -> Iterator[Catalog]:
     """The views that a query names, on a connection that no other thread or fork shares.
 
-    With `reuse`, a later query may have that connection, if this one is small and only reads.
+    With `reuse`, a later query may have that connection, if this one only reads.
     """
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
@@ -120,7 +120,7 @@ def _catalog_for(
         except duckdb.Error as error:
             raise UsageError(str(error)) from None
         is_small = time.process_time() - start <= SMALL_QUERY_CPU_SECONDS
-        catalog.is_reusable = may_reuse and is_small
+        catalog.is_reusable = may_reuse and (is_small or release_memory(catalog.connection))
 
 
 def _run_script(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation | None:

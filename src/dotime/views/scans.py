@@ -16,10 +16,10 @@ from dotime.errors import StorageError, unknown
 from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.views.cell_files import CellFiles
-from dotime.views.cell_tables import CELL_VIEWS, CellTable, selects
+from dotime.views.cell_tables import CELL_VIEWS, CellTable, rows_in, selects
 from dotime.views.definitions import kept_view
 from dotime.views.query import run_query
-from dotime.views.source import VIEWS, Source
+from dotime.views.source import VIEWS, Source, current
 
 KEYS = ("suite", "episode")
 
@@ -31,6 +31,8 @@ def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyF
     """The rows of one suite, with the columns that it has when scanned `together` with others."""
     if view not in VIEWS:
         raise unknown("view", view, VIEWS)
+    if view in CELL_VIEWS:
+        return _CellScan(source, view).lazy()
     source = source.current()
     if view == "suites":
         text = pl.String()
@@ -38,8 +40,6 @@ def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyF
         return pl.LazyFrame([source.describe()], schema_overrides=types)
     if view == "episodes":
         return scan_index(source).select(*KEYS, *EPISODE_COLUMNS)
-    if view in CELL_VIEWS:
-        return _CellScan(source, view).lazy()
     together = together or [source]
     try:
         return _scan_file(source, kept_view(source, view, together))
@@ -95,43 +95,65 @@ class _CellScan(LazyFrameResolver):
         return pl.Schema({name: c.kind for name, c in VIEW_COLUMNS[self.view].columns.items()})
 
     def resolve_lazyframe(
-        self, *, limit: int | None, filters: list[FilterExpr], **_: Any
+        self,
+        *,
+        projection: list[str] | None,
+        limit: int | None,
+        filters: list[FilterExpr],
+        filter_drop_columns_idx: int | None,
+        **_: Any,
     ) -> tuple[pl.LazyFrame, ResolvedLazyFrameProps]:
         conditions = [one.expr for one in filters]
-        with self._lock, self.source.stored.reading():
-            source = self.source.current()
+        wanted = None if projection is None else projection[:filter_drop_columns_idx]
+        with self._lock, current([self.source]) as (source,):
             if limit is None:
-                rows = self._rows(source, _shards(source, conditions), conditions)
+                rows = self._rows(source, _shards(source, conditions), conditions, wanted)
             else:  # Polars applies the limit before the filters
-                rows = _filtered(self._first_rows(source, limit), conditions)
+                rows = _project(_filtered(self._first_rows(source, limit), conditions), wanted)
         # With a new key each time, Polars never reuses a plan whose files may be gone.
-        applied = range(len(filters))
         return rows, ResolvedLazyFrameProps(
-            version_key=str(next(_collections)), applied_filters=set(applied)
+            version_key=str(next(_collections)), applied_filters=set(range(len(filters)))
         )
 
     def _first_rows(self, source: Source, limit: int) -> pl.LazyFrame:
+        """Prepare ever more of the first shards, until they have enough rows."""
         n_shards = 1
-        while True:
-            rows = self._rows(source, source.shards[:n_shards], []).head(limit)
-            if n_shards >= len(source.shards) or rows.select(pl.len()).collect().item() == limit:
-                return rows
+        while n_shards < len(source.shards):
+            counted = self._rows(source, source.shards[:n_shards], [], []).head(limit)
+            if counted.select(pl.len()).collect().item() == limit:
+                break
             n_shards *= 2
+        return self._rows(source, source.shards[:n_shards], [], None).head(limit)
 
-    def _rows(self, source: Source, shards: list[int], conditions: list[pl.Expr]) -> pl.LazyFrame:
+    def _rows(
+        self, source: Source, shards: list[int], conditions: list[pl.Expr], wanted: list[str] | None
+    ) -> pl.LazyFrame:
+        """The rows of these shards that meet the conditions, with the wanted columns or all."""
         self._cells.prepare(source.stored, shards)
         suite, parts = pl.lit(source.label).alias("suite"), []
-        files = self._cells.tables(shards)
+        files, has_whole_shards = self._cells.tables(shards), source.has_whole_shards
         for table, select in selects(self.view, files):
             columns = [suite, *(_expression(text).alias(name) for name, text in select.items())]
-            if (remaining := _beyond_constants(conditions, columns)) is not None:
-                rows = _scan_table(table, files[table])
-                rows = rows if source.has_whole_shards else _selected(source, rows)
-                parts.append(_filtered(rows.select(columns), remaining))
+            remaining = _beyond_constants(conditions, columns)
+            if remaining is None:
+                continue
+            if wanted == [] and not remaining and has_whole_shards:
+                parts.append(pl.LazyFrame(height=sum(map(rows_in, files[table]))))
+                continue
+            rows = _scan_table(table, files[table], select.get("regime", ""))
+            rows = rows if has_whole_shards else _selected(source, rows)
+            parts.append(_project(_filtered(rows.select(columns), remaining), wanted))
         if streamed := [shard for shard in shards if shard in self._cells.streamed]:
             rows = _selected(source, _streamed(source, streamed, self.view))
-            parts.append(_filtered(rows.select(suite, pl.all()), conditions))
-        return pl.concat(parts) if parts else pl.LazyFrame(schema=self.schema())
+            parts.append(_project(_filtered(rows.select(suite, pl.all()), conditions), wanted))
+        return pl.concat(parts) if parts else _project(pl.LazyFrame(schema=self.schema()), wanted)
+
+
+def _project(rows: pl.LazyFrame, wanted: list[str] | None) -> pl.LazyFrame:
+    """With no column wanted, the frame keeps its number of rows."""
+    if wanted is None:
+        return rows
+    return rows.select(wanted) if wanted else rows.drop("*")
 
 
 def _filtered(rows: pl.LazyFrame, conditions: Sequence[pl.Expr]) -> pl.LazyFrame:
@@ -168,12 +190,17 @@ def _beyond_constants(conditions: list[pl.Expr], columns: list[pl.Expr]) -> list
     return [condition for condition in conditions if not _reads_only(condition, names)]
 
 
-def _scan_table(table: CellTable, paths: list[str]) -> pl.LazyFrame:
-    # Widened by the reader, since a cast would keep filters from reaching the file's statistics.
-    widen = pl.ScanCastOptions(integer_cast="upcast", float_cast="upcast")
-    schema = pl.Schema(table.columns)
+def _scan_table(table: CellTable, paths: list[str], regime: str) -> pl.LazyFrame:
     return pl.scan_parquet(
-        paths, glob=False, hive_partitioning=False, schema=schema, cast_options=widen
+        paths,
+        glob=False,
+        hive_partitioning=False,
+        # The reader widens the numbers, since a cast would hide the statistics from filters.
+        schema=pl.Schema(table.columns),
+        cast_options=pl.ScanCastOptions(integer_cast="upcast", float_cast="upcast"),
+        # No file has this prefix. It makes the two arms' scans differ, since Polars would otherwise
+        # merge them and keep every row in memory for the second arm.
+        hidden_file_prefix=f"no file {regime}",
     )
 
 
