@@ -249,12 +249,12 @@ def path_of_file_url(url: str) -> str:
 
 
 def require_local(path: Path) -> None:
-    """A URL that was made a Path would otherwise become a folder named after its scheme."""
+    """Refuse a URL that was made a Path. The error omits the rest, which may hold a password."""
     first = path.parts[0] if path.parts else ""
     if re.fullmatch(r"[A-Za-z][\w+.-]+:", first) and not Path(first).exists():
         raise UsageError(
             f"{first}//...: only a suite can lie at a URL, and then give the URL as text, not as a "
-            "Path. Write other files on this machine, and copy them"
+            "Path. Other files must be on this machine"
         )
 
 

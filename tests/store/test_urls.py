@@ -5,11 +5,13 @@ from itertools import combinations
 
 import fsspec
 import pytest
+from click.testing import CliRunner
 from fsspec.implementations.memory import MemoryFileSystem
 from sklearn.linear_model import Ridge
 
 import dotime
 from dotime.baselines import Regressor
+from dotime.cli import main
 from dotime.places import place_of
 from tests.simulators import make
 from tests.store.far import Far, _quiet_start  # noqa: F401
@@ -130,6 +132,9 @@ CALLS = {
         dotime.evaluate("Mean", url, **given).queries, url, **given
     ),
     "evaluate": lambda url, **given: dotime.evaluate("Mean", url, **given),
+    "query": lambda url, **given: dotime.query("FROM effects", suites={"a": url}, **given),
+    "scan": lambda url, **given: dotime.scan("queries", suites=[url], **given),
+    "connect": dotime.connect,
     "plot": dotime.plot,
     "fit": lambda url, **given: Regressor(Ridge()).fit(url, **given),
     "build": lambda url, **given: dotime.build(make, 1, f"{url}-built", **given),
@@ -144,3 +149,12 @@ def test_options_are_taken_wherever_a_url_is(guarded, benchmark_folder, monkeypa
     with pytest.raises(dotime.DownloadError, match="not accepted"):
         CALLS[name](guarded)
     assert CALLS[name](guarded, **OPTIONS) is not None
+
+
+@pytest.mark.parametrize(
+    "command", ["convert {}", "download {}", "cache remove {}", "score {} demo"]
+)
+def test_a_url_where_none_is_taken_is_refused_without_its_secrets(command):
+    result = CliRunner().invoke(main, command.format("far://lab:hunter2@host/a?b=hunter2").split())
+    assert result.output.count("error: ") == 1
+    assert "hunter2" not in result.output

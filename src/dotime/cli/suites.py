@@ -117,6 +117,7 @@ def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
       dotime download dot-Identifiability-v1@1.0.0 --source hf
       dotime download 10.5281/zenodo.20919057
     """
+    from dotime.places import is_url
     from dotime.published.registry import find_release, get_release, releases
     from dotime.published.services import release_of_doi
     from dotime.store.cache import cache_root, cached_suites
@@ -129,6 +130,8 @@ def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
         release = release_of_doi(suite)
         if release:
             return release
+        if is_url(suite):
+            raise UsageError("download takes a name or a DOI; give a URL to the other commands")
         name, _, version = suite.partition("@")
         version = version_meant(name, version or "latest", cached_suites(root).values())
         came_by_doi = name in releases() and not find_release(name, version)
@@ -225,6 +228,7 @@ def clean() -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 def remove(suite: str, yes: bool) -> None:
     """Delete a suite, given as name or name@version, after asking."""
+    from dotime.places.urls import without_credentials
     from dotime.store.cache import cache_root
     from dotime.suite import inventory
 
@@ -232,7 +236,7 @@ def remove(suite: str, yes: bool) -> None:
     present = [entry for entry in inventory.inventory(root) if entry.size is not None]
     matches = [entry for entry in present if suite in (entry.name, str(entry))]
     if not matches:
-        raise unknown("cached suite", suite, map(str, present))
+        raise unknown("cached suite", without_credentials(suite), map(str, present))
     if len(matches) > 1:
         raise UsageError(f"several versions are cached; name one of {first_few(matches)}")
     entry = matches[0]

@@ -18,6 +18,7 @@ from pydantic_core import from_json
 
 from dotime.core.attribute_names import column_names
 from dotime.errors import DataError, NotFoundError
+from dotime.files import require_local
 
 FORMAT_VERSION = 4
 METADATA_KEY = "dotime_results"
@@ -33,6 +34,7 @@ def checksum(content: bytes) -> bytes:
 def open_results(path: Path) -> tuple[pq.ParquetFile, dict[str, Any], int]:
     """Check the file, and return it with the record of its run and its format's version."""
     if not path.is_file():
+        require_local(path)
         raise NotFoundError(f"{path}: no such file")
     content = path.read_bytes()
     wrong_checksum = DataError(f"{path}: its checksum is wrong; the file was changed or damaged")

@@ -8,7 +8,7 @@ from typing import Any
 
 from dotime.core.numbers import flag
 from dotime.errors import NotFoundError, UsageError
-from dotime.files import StrPath, path_text
+from dotime.files import StrPath, path_text, require_local
 from dotime.format.manifest import folder_name, is_suite_folder
 from dotime.importers.arrays import read_arrays
 from dotime.importers.choice import import_paths
@@ -286,6 +286,7 @@ def _expand(source: StrPath) -> list[Path]:
         if match is path or "__MACOSX" not in match.parts
     ]
     if not found:
+        require_local(path)
         raise NotFoundError(
             f"{source}: no such file or folder, and nothing matches it as a pattern"
         )

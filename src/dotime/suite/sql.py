@@ -9,6 +9,7 @@ from dotime.errors import UsageError
 from dotime.files import StrPath
 from dotime.forks import require_polars
 from dotime.format.view_columns import view_named
+from dotime.places import StorageOptions
 from dotime.store.cache import cache_root
 from dotime.suite.locate import Suites
 from dotime.suite.query_scope import query_scope
@@ -26,6 +27,7 @@ def query(
     tables: Tables = None,
     results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
     """Run SQL over the views of any number of suites. Nothing is downloaded.
 
@@ -43,6 +45,7 @@ def query(
             dict that names the models. Their `queries` become the view `results`, and `suites`
             then defaults to the suites that were scored.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         The result, as a Polars frame.
@@ -70,6 +73,7 @@ def scan(
     suites: Suites = None,
     results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> pl.LazyFrame:
     """Get a view of any number of suites as a Polars LazyFrame. Nothing is downloaded.
 
@@ -78,6 +82,7 @@ def scan(
         suites: As in `dotime.query`.
         results: As in `dotime.query`.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         A LazyFrame with the rows that `dotime.query` gives for that view.
@@ -109,6 +114,7 @@ def connect(
     connection: duckdb.DuckDBPyConnection | None = None,
     results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
+    storage_options: StorageOptions = None,
 ) -> duckdb.DuckDBPyConnection:
     """Get a plain DuckDB connection that has the views. It takes standard SQL only.
 
@@ -121,6 +127,7 @@ def connect(
         results: As in `dotime.query`. If their suites are neither given nor in the cache, `results`
             is the only view.
         cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Settings for a suite at a URL, such as credentials.
 
     Returns:
         The connection, which is yours to close.

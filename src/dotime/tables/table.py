@@ -18,6 +18,7 @@ import polars as pl
 from polars import col
 
 from dotime.errors import DataError, NotFoundError
+from dotime.files import require_local
 from dotime.forks import require_polars
 from dotime.tables.file_kinds import is_parquet_name, refuse_foreign
 from dotime.tables.frames import column, lazy_frame, scan_file, scan_folder, with_pandas_types
@@ -198,6 +199,7 @@ def _read_file(
     if path.is_dir():
         return scan_folder(path), None
     if not path.is_file():
+        require_local(path)
         raise NotFoundError(f"{path}: no such file")
     refuse_foreign(path)
     if is_parquet_name(path):
