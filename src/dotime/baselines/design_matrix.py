@@ -206,12 +206,10 @@ def _is_of_treatment(feature: str) -> bool:
 
 def _usual_gaps(inputs: Inputs) -> Array:
     """Each episode's mean time between rows: those of its history, or all if that has under two."""
-    times, n_rows = (
-        inputs["times"],
-        np.where(inputs["onset"] > 1, inputs["onset"], inputs["length"]),
-    )
-    span = times[np.arange(len(times)), n_rows - 1] - times[:, 0]
-    return np.where(span > 0, span / (n_rows - 1).clip(min=1), 1)
+    times, onset, length = (np.asarray(inputs[key]) for key in ("times", "onset", "length"))
+    n_gaps = np.where(onset > 1, onset, length) - 1
+    span = times[np.arange(len(times)), n_gaps] - times[:, 0]
+    return np.where(span > 0, span / n_gaps.clip(min=1), 1)
 
 
 def _stacked(parts: Sequence[Columns]) -> Columns:
