@@ -1,5 +1,11 @@
 """The examples of docs/tools.md that need another program, run in that program."""
 
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests.support import run_python
@@ -8,6 +14,24 @@ from tests.test_docs import ROOT, blocks
 pytestmark = pytest.mark.slow
 
 PAGE = ROOT / "docs" / "tools.md"
+
+
+def test_the_duckdb_cli_opens_an_export_after_the_cache_is_gone(tmp_path, cache):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if not shutil.which("duckdb", path=path):
+        pytest.skip("the DuckDB CLI is not installed")
+
+    def run(line):
+        environment = os.environ | {"PATH": path, "HOME": str(tmp_path)}
+        return subprocess.check_output(line, shell=True, cwd=tmp_path, env=environment, text=True)
+
+    for session in blocks(PAGE, "console"):
+        run(session.removeprefix("$ "))
+    shutil.rmtree(cache)
+    means, comments, counts = map(run, "".join(blocks(PAGE, "sh")).splitlines())
+    assert "back_door" in means
+    assert "The time step, from 0." in comments
+    assert counts.count("39000") == 2
 
 
 def test_a_marimo_sql_cell_queries_the_views(tmp_path, monkeypatch):
