@@ -29,3 +29,12 @@ def test_skip_bad_records_a_file_of_no_known_kind(benchmark_folder, tmp_path):
     assert len(suite) == len(dotime.open_suite(benchmark_folder))
     (skipped,) = suite.source.stored.manifest.dotime["skipped"]
     assert skipped.startswith(f"{notes}: its name is not")
+
+
+def test_a_users_table_called_attributes_is_not_passed_over(tmp_path, demo):
+    folder = dotime.export(demo[:3], tmp_path / "in", views=["observations", "interventions"])
+    (folder / "attributes.csv").write_text("episode,age\n0,30\n1,40\n2,50\n")
+    with pytest.raises(dotime.UsageError, match=r"attributes\.csv: give .* with episodes="):
+        dotime.convert(folder, name="mine")
+    suite = dotime.convert(folder, name="mine", episodes=folder / "attributes.csv")
+    assert len(suite.where("age > 35")) == 2

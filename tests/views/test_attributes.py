@@ -141,3 +141,26 @@ def test_a_remote_suites_attributes_need_no_shard(tmp_path):
     assert list(remote.where("weight > 70").ids) == [1]
     assert columns(remote)["weight"].to_list() == [60, 80]
     assert not fetched_shards()
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+def test_a_csvs_attributes_get_their_types(tmp_path, demo, separator, mark):
+    lines = [
+        "episode|age|weight|zip|smoker|note|seed",
+        f"0|30|61.5|007|TRUE|1.5|{2**64}",
+        "1|NA|NA|123|false|unknown|1",
+        "2|+50|90|5||2|2",
+    ]
+    file = tmp_path / "patients.csv"
+    file.write_text("\n".join(lines).replace("|", separator).replace(".", mark))
+    folder = dotime.export(demo[:3], tmp_path / "in", views=["observations", "interventions"])
+    found = columns(dotime.convert(folder, episodes=file, out=tmp_path / "trial"))
+    assert found["age"].dtype == pl.Int64
+    assert found.to_dict(as_series=False) == {
+        "age": [30, None, 50],
+        "weight": [61.5, None, 90],
+        "zip": ["007", "123", "5"],
+        "smoker": [True, False, None],
+        "note": [f"1{mark}5", "unknown", "2"],
+        "seed": [str(2**64), "1", "2"],
+    }

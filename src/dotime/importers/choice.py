@@ -130,5 +130,9 @@ def _from_tables(files: list[Path], options: Mapping[str, Any]) -> "Parts":
             raise UsageError(f"both {by_name[role]} and {file} are the {role} table; give one")
     if not observations:
         raise UsageError(f"converting tables needs one of observations, beside {first_few(files)}")
+    # An export's attributes are in its episodes too. A user's own file must not be passed over.
+    attributes = by_name.get("attributes")
+    if attributes and not (attributes.suffix == ".parquet" and "episodes" in by_name):
+        raise UsageError(f"{attributes}: give a table of attributes with episodes= (--episodes)")
     found = {role: by_name[role] for role in SIDE_TABLES if role in by_name}
     return read_tables(observations, {**found, **options})

@@ -20,7 +20,7 @@ from dotime.tables.arrow_columns import plain_column
 from dotime.tables.clock import on_one_clock
 from dotime.tables.frames import column
 from dotime.tables.keys import as_spelled, column_key, listed
-from dotime.tables.numbers import is_quantity, parse_numbers
+from dotime.tables.numbers import is_quantity, parse_numbers, typed_text
 from dotime.tables.observations import ObservationTable, still_variables
 from dotime.tables.spreadsheet import LINE
 from dotime.tables.table import (
@@ -251,12 +251,15 @@ def _distinct_rows(files: list[Table]) -> Table:
 
 
 def _with_types(table: Table, static: Collection[str]) -> Table:
-    """A table of episodes in memory, with null for NaN, and static quantities as numbers."""
+    """A table of episodes in memory, with null for NaN, and a CSV's quantities as numbers."""
     cells = table.collect(typed(table, labels=[*LABELS, "plan"]).rows)
     if table.separator:
         texts = [own for own in cells if own.name in static and own.dtype == pl.String]
         numbers = [own.name for own in texts if is_quantity(own.alias(""))]
         cells = parse_numbers(cells, numbers, table.separator, table.fault)
+        others = set(table.columns) - {*LABELS, "plan", "suite", *static}
+        texts = [own for own in cells if own.name in others and own.dtype == pl.String]
+        cells = cells.with_columns(typed_text(own, table.separator) for own in texts)
     floats = pl.selectors.float()
     return replace(table, rows=cells.with_columns(pl.when(floats.is_finite()).then(floats)).lazy())
 

@@ -42,6 +42,25 @@ def is_quantity(text: pl.Series) -> bool:
     return bool(text.alias("cell").to_frame().select(is_measured).item())
 
 
+def typed_text(text: pl.Series, separator: str) -> pl.Series:
+    """A CSV's column as flags, integers or floats if all its cells are such, and else as it is."""
+    cells = text.alias("cell").to_frame()
+    words = cells.select(_words(col("cell"))).to_series()
+    if words.is_null().all():  # with no number beside it, NA may be a country
+        return text
+    if words.drop_nulls().is_in(list(FLAGS)).all():
+        return (words == "true").alias(text.name)
+    if not is_quantity(cells["cell"]):
+        return text
+    if words.str.contains(r"^[+-]?[0-9]{1,15}$").all():
+        return words.cast(pl.Int64).alias(text.name)
+    try:
+        numbers = parse_numbers(cells, ["cell"], separator, lambda cause, _: DataError(cause))
+    except DataError:
+        return text
+    return numbers["cell"].alias(text.name)
+
+
 def _words(text: pl.Expr) -> pl.Expr:
     """In lower case, and null where the text says that it is missing."""
     words = text.cast(pl.String).str.strip_chars().str.to_lowercase()
