@@ -17,7 +17,7 @@ from dotime.format.rows import InterventionCell
 from dotime.format.view_columns import KEYS, VIEW_COLUMNS, sql_type
 from dotime.interfere.document import InterfereDocument
 
-SQL_PAGE = Path(__file__).parents[1] / "docs" / "sql.md"
+SQL_PAGE = Path(__file__).parents[1] / "docs/guides/query.md"
 REFERENCE = re.compile(r"(?s)(?<=<!-- Written by python -m schemas.generate -->\n).*(?=<!-- End)")
 
 
@@ -59,7 +59,7 @@ def column_table(columns):
 
 
 def sql_page():
-    """The text of docs/sql.md, with its reference of the views brought up to date."""
+    """The text of docs/guides/query.md, with its reference of the views brought up to date."""
     parts = [column_table(KEYS)]
     for name, view in VIEW_COLUMNS.items():
         own = {key: column for key, column in view.columns.items() if column is not KEYS.get(key)}

@@ -27,7 +27,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 REAL = SHARED / "released" / "dot-Continuous-v1-1.0.0"
 ABSENT_PEERS = [
     name for name in ("torch", "interfere", "lightgbm") if not importlib.util.find_spec(name)
@@ -107,7 +107,7 @@ def test_a_pages_examples_run(page):
 
 @pytest.mark.usefixtures("reader")
 def test_the_tumour_page_gives_the_scores_of_holding_the_last_volume():
-    (code,), names = blocks(ROOT / "docs" / "tumour.md", "python"), {}
+    (code,), names = blocks(ROOT / "docs/guides/tumour.md", "python"), {}
     assert len(code.splitlines()) < 30
     exec(code, names)
     expected = [0.5346, 0.8033, 1.0049, 1.1563, 1.7552] if SHARED.exists() else [1, 2, 3, 4, 5]
@@ -122,10 +122,10 @@ def test_the_tumour_page_gives_the_scores_of_holding_the_last_volume():
         assert 100 * rmse / 1150.3465 == pytest.approx(2.5522, abs=5e-5)
 
 
-@pytest.mark.parametrize("sql", blocks(ROOT / "docs" / "sql.md", "sql"))
+@pytest.mark.parametrize("sql", blocks(ROOT / "docs/guides/query.md", "sql"))
 def test_each_query_has_an_answer_or_says_why_interfere_has_none(sql, benchmark_folder):
     assert len(dotime.query(sql, suites="demo"))
-    before = (ROOT / "docs" / "sql.md").read_text().partition(f"\n\n```sql\n{sql}")[0]
+    before = (ROOT / "docs/guides/query.md").read_text().partition(f"\n\n```sql\n{sql}")[0]
     is_excused = "Interfere gives no rows" in before.rpartition("\n\n")[2]
     assert dotime.query(sql, suites=benchmark_folder).is_empty() == is_excused
 

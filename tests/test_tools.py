@@ -1,4 +1,4 @@
-"""The examples of docs/tools.md that need another program, run in that program."""
+"""The examples of docs/guides/tools.md that need another program, run in that program."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from tests.test_docs import ROOT, blocks
 
 pytestmark = pytest.mark.slow
 
-PAGE = ROOT / "docs" / "tools.md"
+PAGE = ROOT / "docs/guides/tools.md"
 
 
 def test_the_duckdb_cli_opens_an_export_after_the_cache_is_gone(tmp_path, cache):

@@ -167,4 +167,4 @@ def test_the_ceiling_in_the_docs_is_the_true_systems_score():
     suite = dotime.open_suite(SHARED / "released" / "dot-Continuous-v1-1.0.0")
     pooled = dotime.score(forecasts, suite.take(forecasts["episode"].to_list())).pooled
     figures = " | ".join(f"{pooled[name]:.3f}" for name in ("scaled_mae", "mae", "dir_acc_effect"))
-    assert f"| the true system | {figures} |" in (ROOT / "docs" / "baselines.md").read_text()
+    assert f"| the true system | {figures} |" in (ROOT / "docs/reference/baselines.md").read_text()

@@ -38,7 +38,7 @@ echo "${COMPREPLY[@]}"
 )
 def test_bash_completes(cache, typed, offered):
     write_release(cache / "mine-1.0.0", [row()])
-    [setup] = re.findall(r"(?m)^eval .*bash_source.*", (ROOT / "docs" / "tools.md").read_text())
+    [setup] = re.findall(r"(?m)^eval .*bash_source.*", (ROOT / "docs/guides/tools.md").read_text())
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = ["bash", "-c", setup + PRESS_TAB, "bash", "dotime", *typed.split()]
     done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)

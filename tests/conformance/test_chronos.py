@@ -94,7 +94,7 @@ def test_the_papers_300_episodes(model):
 def test_the_docs_give_its_scores(model, protocol):
     suite = dotime.open_suite(SHARED / "released" / "dot-Continuous-v1-1.0.0")
     pooled = dotime.evaluate(model, suite.where("episode % 3333 < 100"), protocol=protocol).pooled
-    page = (ROOT / "docs" / "baselines.md").read_text()
+    page = (ROOT / "docs/reference/baselines.md").read_text()
     stated = page.split(f"| {protocol} | Chronos-2 |")[1].split("|")[:3]
     found = [pooled[name] for name in ("rmse", "scaled_mae", "dir_acc_effect")]
     assert found == pytest.approx(list(map(float, stated)), abs=1e-3)

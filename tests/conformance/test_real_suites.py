@@ -127,6 +127,8 @@ def test_observed_intervals_are_as_wide_as_its_nine_units_warrant():
 
 
 def test_the_docs_dose_response_is_not_the_treatments_on_itself():
-    sql = next(b for b in (ROOT / "docs" / "sql.md").read_text().split("```") if "regr_slope" in b)
+    sql = next(
+        b for b in (ROOT / "docs/guides/query.md").read_text().split("```") if "regr_slope" in b
+    )
     slopes = dotime.query(sql.removeprefix("sql"), suites=CONTINUOUS)
     assert round(slopes.filter(structure="back_door")["slope"].item(), 3) == 0.025

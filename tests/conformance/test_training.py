@@ -1,4 +1,4 @@
-"""The two models of docs/training.md, on the whole dot-Continuous-v1. `-s` shows their scores."""
+"""The two models of docs/guides/train.md, on the whole dot-Continuous-v1. `-s` shows their scores."""
 
 import re
 
@@ -17,7 +17,7 @@ def test_a_real_model_trains_on_a_split(peer, model):
         module.manual_seed(0)
     suite = dotime.open_suite(SHARED / "released" / "dot-Continuous-v1-1.0.0")
     train, _, test = suite.split([0.7, 0.1, 0.2], stratify="structure")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/train.md").read_text(), re.S)
     names = {"dotime": dotime, "train": train, "test": test}
     exec(next(block for block in blocks if f"import {peer}" in block), names)
     scored = test.with_format("torch") if peer == "torch" else test

@@ -1,6 +1,6 @@
 """The columns of every view, with their types, ranges and descriptions.
 
-The pandera contracts, the reference in docs/sql.md, `dotime schema` and the comments in DuckDB are
+The pandera contracts, the reference in docs/guides/query.md, `dotime schema` and the comments in DuckDB are
 all made from this one declaration. It imports no engine, so reading it costs a query nothing.
 """
 
