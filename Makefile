@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint new-python
+.PHONY: demo test quick lint docs new-python
 
 demo: .venv/has-package
 	$(BIN)/dotime query "SELECT structure, avg(effect) FROM episodes ORDER BY 1" --suite demo
@@ -19,6 +19,11 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor fails the build.
+docs: .venv/has-docs
+	$(BIN)/python -m manual.references
+	$(BIN)/zensical build --strict --clean
 
 # Checked before anything is made. An environment that is there decides, whatever PYTHON says.
 IN_USE = $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -39,6 +44,10 @@ $(BIN)/pip: | new-python
 
 .venv/has-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[test]"
+	touch $@
+
+.venv/has-docs: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[docs]"
 	touch $@
 
 # mypy reads the types of the optional packages too.

@@ -1,10 +1,9 @@
-"""Write the published contracts and the SQL reference from the Python types.
+"""Write the published contracts from the Python types.
 
 Run it as: python -m schemas.generate
 """
 
 import json
-import re
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -14,11 +13,8 @@ from dotime.core.metadata import MetadataCell
 from dotime.format import contracts
 from dotime.format.manifest import MANIFEST_SCHEMA
 from dotime.format.rows import InterventionCell
-from dotime.format.view_columns import KEYS, VIEW_COLUMNS, sql_type
+from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.interfere.document import InterfereDocument
-
-SQL_PAGE = Path(__file__).parents[1] / "docs/guides/query.md"
-REFERENCE = re.compile(r"(?s)(?<=<!-- Written by python -m schemas.generate -->\n).*(?=<!-- End)")
 
 
 def table_contract(model):
@@ -53,21 +49,6 @@ def published():
     return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
 
 
-def column_table(columns):
-    rows = [f"| `{name}` | {sql_type(one)} | {one.description} |" for name, one in columns.items()]
-    return "\n".join(["| column | type | description |", "|---|---|---|", *rows])
-
-
-def sql_page():
-    """The text of docs/guides/query.md, with its reference of the views brought up to date."""
-    parts = [column_table(KEYS)]
-    for name, view in VIEW_COLUMNS.items():
-        own = {key: column for key, column in view.columns.items() if column is not KEYS.get(key)}
-        parts += [f"### {name}", view.description] + [column_table(own)] * bool(own)
-    return REFERENCE.sub(lambda _: "\n" + "\n\n".join(parts) + "\n\n", SQL_PAGE.read_text())
-
-
 if __name__ == "__main__":
     for name, text in published().items():
         Path(__file__).with_name(name).write_text(text)
-    SQL_PAGE.write_text(sql_page())

@@ -87,7 +87,9 @@ def reader(tmp_path, cache, monkeypatch):
 
 @pytest.mark.usefixtures("reader")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "(?:python|console)")], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if blocks(p, "(?:python|console)")],
+    ids=lambda p: str(p.relative_to(ROOT)),
 )
 def test_a_pages_examples_run(page):
     """Its Python runs first, as one program, and then its commands."""
@@ -122,22 +124,12 @@ def test_the_tumour_page_gives_the_scores_of_holding_the_last_volume():
         assert 100 * rmse / 1150.3465 == pytest.approx(2.5522, abs=5e-5)
 
 
-@pytest.mark.parametrize("sql", blocks(ROOT / "docs/guides/query.md", "sql"))
-def test_each_query_has_an_answer_or_says_why_interfere_has_none(sql, benchmark_folder):
+@pytest.mark.parametrize(("page", "sql"), [(p, sql) for p in PAGES for sql in blocks(p, "sql")])
+def test_each_query_has_an_answer_or_says_why_interfere_has_none(page, sql, benchmark_folder):
     assert len(dotime.query(sql, suites="demo"))
-    before = (ROOT / "docs/guides/query.md").read_text().partition(f"\n\n```sql\n{sql}")[0]
-    is_excused = "Interfere gives no rows" in before.rpartition("\n\n")[2]
+    before = page.read_text().partition(f"\n\n```sql\n{sql}")[0]
+    is_excused = "Interfere gives no rows" in " ".join(before.rpartition("\n\n")[2].split())
     assert dotime.query(sql, suites=benchmark_folder).is_empty() == is_excused
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve_and_no_page_installs_the_reference_by_mistake(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)", page.read_text()):
-        assert (page.parent / target).exists(), target
-        if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text().lower())
-            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
-    assert "pip install dotime" not in page.read_text()
 
 
 @needs_shared

@@ -3,14 +3,13 @@ import json
 from pydantic_core import SchemaValidator
 
 from dotime.format.manifest import MANIFEST_SCHEMA
-from schemas.generate import SQL_PAGE, published, sql_page
+from schemas.generate import published
 from tests.support import ROOT
 
 
 def test_the_published_contracts_are_current():
     """If this fails, run: python -m schemas.generate"""
     assert {path.name: path.read_text() for path in ROOT.glob("schemas/*.json")} == published()
-    assert SQL_PAGE.read_text() == sql_page()
 
 
 def test_what_we_write_meets_the_manifests_contract(demo, tmp_path):

@@ -1,7 +1,7 @@
 """The columns of every view, with their types, ranges and descriptions.
 
-The pandera contracts, the reference in docs/guides/query.md, `dotime schema` and the comments in DuckDB are
-all made from this one declaration. It imports no engine, so reading it costs a query nothing.
+The pandera contracts, the manual's reference, `dotime schema` and the comments in DuckDB are all
+made from this one declaration. It imports no engine, so reading it costs a query nothing.
 """
 
 from typing import NamedTuple

@@ -1,0 +1,57 @@
+# The order of the navigation. A `*.md` pattern adds the pages that are not named before it.
+nav:
+  - Getting started:
+      - index.md
+      - tutorial.md
+  - Guides:
+      - Work with the data:
+          - { glob: "guides/open.md", ignore_no_matches: true }
+          - { glob: "guides/query.md", ignore_no_matches: true }
+          - { glob: "guides/tools.md", ignore_no_matches: true }
+          - { glob: "guides/validate.md", ignore_no_matches: true }
+          - { glob: "guides/interfere.md", ignore_no_matches: true }
+          - { glob: "guides/arrays.md", ignore_no_matches: true }
+      - Score models:
+          - { glob: "guides/score.md", ignore_no_matches: true }
+          - { glob: "guides/effects.md", ignore_no_matches: true }
+          - { glob: "guides/compare.md", ignore_no_matches: true }
+          - { glob: "guides/results.md", ignore_no_matches: true }
+          - { glob: "guides/train.md", ignore_no_matches: true }
+          - { glob: "guides/clusters.md", ignore_no_matches: true }
+          - { glob: "guides/plots.md", ignore_no_matches: true }
+      - Make a benchmark:
+          - { glob: "guides/own-data.md", ignore_no_matches: true }
+          - { glob: "guides/tumour.md", ignore_no_matches: true }
+          - { glob: "guides/simulators.md", ignore_no_matches: true }
+          - { glob: "guides/remote.md", ignore_no_matches: true }
+          - { glob: "guides/share.md", ignore_no_matches: true }
+          - { glob: "guides/challenge.md", ignore_no_matches: true }
+          - { glob: "guides/*.md", ignore_no_matches: true }
+  - Concepts:
+      - { glob: "concepts/episodes.md", ignore_no_matches: true }
+      - { glob: "concepts/benchmarks.md", ignore_no_matches: true }
+      - { glob: "concepts/scores.md", ignore_no_matches: true }
+      - { glob: "concepts/*.md", ignore_no_matches: true }
+  - Reference:
+      - reference/api.md
+      - reference/commands.md
+      - reference/views.md
+      - { glob: "reference/sql.md", ignore_no_matches: true }
+      - { glob: "reference/cache.md", ignore_no_matches: true }
+      - { glob: "reference/command-line.md", ignore_no_matches: true }
+      - { glob: "reference/metrics.md", ignore_no_matches: true }
+      - { glob: "reference/intervals.md", ignore_no_matches: true }
+      - { glob: "reference/model-inputs.md", ignore_no_matches: true }
+      - { glob: "reference/baselines.md", ignore_no_matches: true }
+      - { glob: "reference/tables.md", ignore_no_matches: true }
+      - { glob: "reference/declarations.md", ignore_no_matches: true }
+      - { glob: "reference/building.md", ignore_no_matches: true }
+      - { glob: "reference/remote.md", ignore_no_matches: true }
+      - { glob: "reference/formats.md", ignore_no_matches: true }
+      - { glob: "reference/limits.md", ignore_no_matches: true }
+      - { glob: "reference/performance.md", ignore_no_matches: true }
+      - { glob: "reference/*.md", ignore_no_matches: true }
+      - Changelog: changelog.md
+  - Development:
+      - { glob: "development/contributing.md", ignore_no_matches: true }
+      - { glob: "development/*.md", ignore_no_matches: true }
