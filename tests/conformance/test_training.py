@@ -1,4 +1,4 @@
-"""The two models of docs/guides/train.md, on the whole dot-Continuous-v1. `-s` shows their scores."""
+"""The two models of the training guide, on the whole dot-Continuous-v1. `-s` shows their scores."""
 
 import re
 
