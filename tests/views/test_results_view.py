@@ -30,10 +30,12 @@ def test_the_mean_scaled_error_is_the_leaderboards_score(runs, cache):
     np.testing.assert_allclose(found[:, 2], [run.pooled["scaled_mae"] for run in runs])
 
 
-def test_query_scan_and_connect_give_the_same_rows(runs):
+def test_query_scan_and_connect_give_the_same_rows(runs, demo):
     rows = dotime.scan("results", results=runs).collect()
     assert rows["obs_prediction"].null_count() == 60
     assert_same_rows(dotime.query("FROM results", results=runs), rows)
+    assert_same_rows(demo.query("FROM results", results=runs), rows)
+    assert_same_rows(demo.scan("results", results=runs).collect(), rows)
     with dotime.connect(results=runs) as connection:
         assert_same_rows(connection.sql("FROM results").pl(), rows)
         assert connection.cursor().sql(JOINED.replace("ORDER", "GROUP")).fetchall() == [

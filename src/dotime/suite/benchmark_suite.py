@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from dotime.views.query import Params, Tables
+    from dotime.views.results import GivenResults
 
 NO_STRUCTURE = "_all"
 
@@ -428,7 +429,12 @@ class BenchmarkSuite:
         return suite
 
     def query(
-        self, sql: str, params: "Params" = None, *, tables: "Tables" = None
+        self,
+        sql: str,
+        params: "Params" = None,
+        *,
+        tables: "Tables" = None,
+        results: "GivenResults | None" = None,
     ) -> "pl.DataFrame":
         """Run SQL over the views of these episodes alone, as `dotime.query` does.
 
@@ -436,6 +442,7 @@ class BenchmarkSuite:
             sql: The query.
             params: The values of its `?` (a list) or `$name` (a dict).
             tables: Frames of your own to join with, by the names that the SQL uses.
+            results: Runs for the view `results`, as in `dotime.query`.
 
         Returns:
             The result, as a Polars frame.
@@ -447,16 +454,19 @@ class BenchmarkSuite:
             >>> dotime.load_benchmark("demo")[:9].query("SELECT count(*) FROM queries").item()
             9
         """
-        from dotime.views.query import run_query
+        from dotime.suite.sql import query
 
-        return run_query([self.source], sql, params, tables)
+        return query(sql, params, suites=self, tables=tables, results=results)
 
-    def scan(self, view: str = "observations") -> "pl.LazyFrame":
+    def scan(
+        self, view: str = "observations", *, results: "GivenResults | None" = None
+    ) -> "pl.LazyFrame":
         """A view in Polars, with the rows that SQL gives.
 
         Args:
             view: One of observations, episodes, queries, effects, interventions, variables, edges,
-                attributes and suites.
+                attributes, suites and results.
+            results: Runs for the view `results`, as in `dotime.query`.
 
         Returns:
             A LazyFrame.
@@ -468,10 +478,9 @@ class BenchmarkSuite:
             >>> dotime.load_benchmark("demo").scan("observations").filter(episode=7).collect().shape
             (360, 8)
         """
-        from dotime.views.scans import scan
+        from dotime.suite.sql import scan
 
-        require_polars("a scan, or a Polars condition,")
-        return scan(self.source, view)
+        return scan(view, suites=self, results=results)
 
     def problems(self, observed_future: bool = False) -> Iterator[Problem]:
         """What a model may see of each episode, as `evaluate` would give it.
