@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from dotime.errors import NotFoundError, UsageError, first_few
+from dotime.places import StorageOptions
 from dotime.suite.locate import Suites, find_cached, source_of, sources_of
 from dotime.views.engine import new_connection
 from dotime.views.query import Tables
@@ -56,13 +57,15 @@ class QueryScope:
             )
 
 
-def query_scope(suites: Suites, results: "GivenResults | None", root: Path) -> QueryScope:
+def query_scope(
+    suites: Suites, results: "GivenResults | None", root: Path, options: StorageOptions = None
+) -> QueryScope:
     """Without `suites`, a query covers the suites of its results or, with none, the whole cache."""
     if results is None:
-        return QueryScope(sources_of(suites, root), is_whole_cache=suites is None)
+        return QueryScope(sources_of(suites, root, options), is_whole_cache=suites is None)
     runs = runs_of(results)
     if suites is not None:
-        sources = sources_of(suites, root)
+        sources = sources_of(suites, root, options)
         return QueryScope(sources, results_view(runs, sources))
     one_of_each = {(run.suite, run.fingerprint): run for run in runs}
     folders = {key: _cached_folder(run, root) for key, run in one_of_each.items()}

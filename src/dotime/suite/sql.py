@@ -61,7 +61,7 @@ def query(
         >>> dotime.query("SELECT model, avg(scaled_error) FROM results", results=runs).shape
         (2, 2)
     """
-    scope = query_scope(suites, results, cache_root(cache_dir))
+    scope = query_scope(suites, results, cache_root(cache_dir), storage_options)
     if not re.search(r"\bsuites?\b", str(sql), re.IGNORECASE):
         scope.warn_if_pooled()
     return run_query(scope.sources, sql, params, scope.tables_for(sql, tables))
@@ -97,7 +97,7 @@ def scan(
     require_polars("a scan")
     if view == "results" and results is None:
         raise UsageError(NO_RESULTS)
-    scope = query_scope(suites, results, cache_root(cache_dir))
+    scope = query_scope(suites, results, cache_root(cache_dir), storage_options)
     if view == "results" and scope.results is not None:
         return scope.results.lazy()
     view_named(view)
@@ -140,7 +140,7 @@ def connect(
         >>> dotime.connect("demo").sql("SELECT count(*) FROM episodes").fetchall()
         [(200,)]
     """
-    scope = query_scope(suites, results, cache_root(cache_dir))
+    scope = query_scope(suites, results, cache_root(cache_dir), storage_options)
     if connection is None:
         return open_connection(scope.sources, scope.results)
     add_to_connection(connection, scope.sources, scope.results)
