@@ -4,6 +4,8 @@ In memory the episodes' columns are kept apart, since repeating them for each qu
 of the space. They are put beside the queries lazily, so only those that are read get repeated.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import polars as pl
 from polars import col
@@ -13,8 +15,6 @@ from dotime.scoring.scales import on_scale
 
 # The record of the run has these, and they come first in the table.
 RUN_COLUMNS = ("suite", "model", "seed", "factual")
-# With no intervention, the history ends at the first query.
-HORIZON = col("step") - col("onset_step").fill_null(col("step").min().over("episode"))
 # Of a query that has an answer, which the Problem does not give away.
 IS_OPEN = col("y_true").is_not_null() & ~col("self_query")
 
@@ -47,14 +47,25 @@ def with_pairs_of_arms(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.Data
     """With `both_arms`, a query that has no other plan makes a contrast with its untreated arm."""
     if "obs_prediction" not in queries:
         return queries
-    own_row = pl.when(HAS_UNTREATED_ARM).then(pl.int_range(pl.len()))
-    contrasts = joined(queries, episodes).select(col("contrast").fill_null(own_row))
-    return queries.with_columns(contrasts.collect())
+    contrast = col("contrast").fill_null(pl.when(HAS_UNTREATED_ARM).then(pl.int_range(pl.len())))
+    return queries.with_columns(rows_for([contrast], queries, episodes).select(contrast))
 
 
 def horizons(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.Series:
-    """The steps from the onset to each query."""
-    return joined(queries, episodes).select(horizon=HORIZON).collect().to_series()
+    """The steps to each query from the onset or, with no intervention, from the first query."""
+    onset = col("onset_step")
+    if episodes["onset_step"].has_nulls():
+        onset = onset.fill_null(col("step").min().over("episode"))
+    return rows_for([onset], queries, episodes).select(horizon=col("step") - onset).to_series()
+
+
+def rows_for(
+    expressions: Iterable[pl.Expr], queries: pl.DataFrame, episodes: pl.DataFrame
+) -> pl.DataFrame:
+    """The queries, with those columns of their episodes that the expressions name."""
+    named = {name for expression in expressions for name in expression.meta.root_names()}
+    columns = episodes.select(sorted(named & set(episodes.columns) - set(queries.columns)))
+    return queries.hstack(columns[episode_positions(queries)]) if columns.width else queries
 
 
 def episode_positions(queries: pl.DataFrame) -> pl.Series:

@@ -6,8 +6,10 @@ predictions are the effects that it predicts, whatever it makes of the history.
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from polars import col
 
+from dotime.core.numbers import scrambled
 from dotime.core.ragged import Array
 from dotime.scoring.scales import on_scale
 
@@ -24,32 +26,54 @@ HAS_UNTREATED_ARM = (
 )
 
 
-def contrasts_of_plans(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.Series:
+def contrasts_of_plans(
+    queries: pl.DataFrame, episodes: pl.DataFrame, positions: pl.Series
+) -> pl.Series:
     """For each query, the first row of the contrast that it makes with other plans, or null.
 
-    `episodes` have their `input_digests`. If a plan was run several times from one history, its
-    first run goes with the first runs of the other plans, and so on.
+    `episodes` have their `input_digests`, and `positions` has each query's row among them. If a
+    plan was run several times from one history, its first run goes with the first runs of the
+    other plans, and so on.
     """
-    history = pl.struct("unit", "structure", "history_digest").hash()
-    planned = episodes.filter(col("history_digest") != 0).with_columns(history=history)
-    planned = planned.filter(col("plan_digest").n_unique().over("history") > 1)
-    numbers = pl.repeat(None, len(queries), dtype=pl.Int64, eager=True)
-    if planned.is_empty():
-        return numbers
-    of_episodes = planned.lazy().select("episode", "history", "plan_digest", "diverged")
+    if not episodes["history_digest"].max():
+        return pl.repeat(None, len(queries), dtype=pl.Int64, eager=True)
+    starts = episodes.select(
+        "diverged",
+        "plan_digest",
+        history=pl.when(col("history_digest") != 0).then(
+            pl.struct("unit", "structure", "history_digest").hash()
+        ),
+    )
+    rows = queries.select("var", "step", "time", "scored", "self_query").hstack(starts[positions])
     found = (
-        queries.lazy()
+        rows.lazy()
         .with_row_index("row")
-        .join(of_episodes, on="episode", maintain_order="left")
-        .filter(SHOWS_EFFECT)
+        .filter(SHOWS_EFFECT, col("history").is_not_null())
         .select("row", "plan_digest", cell=pl.struct("history", "var", "step", "time").hash())
-        .with_columns(repeat=pl.int_range(pl.len()).over(col("cell") ^ col("plan_digest")))
-        .with_columns(key=col("cell") ^ col("repeat").cast(pl.UInt64))
-        .with_columns(first=col("row").min().over("key"), size=pl.len().over("key"))
-        .filter(col("size") > 1)
         .collect()
     )
-    return numbers.scatter(found["row"], found["first"].cast(pl.Int64))
+    members, plans, cells = (column.to_numpy() for column in found)
+    groups = numbered(cells + _repeats(cells + scrambled(plans)))
+    firsts = np.full(len(members), len(queries))
+    np.minimum.at(firsts, groups, members.astype(np.int64))
+    contrasts = np.full(len(queries), -1)
+    contrasts[members] = np.where(np.bincount(groups)[groups] > 1, firsts[groups], -1)
+    return pl.Series(pa.array(contrasts, mask=contrasts < 0))
+
+
+def numbered(keys: Array) -> Array:
+    """A number from 0 for each key, which is the same for equal keys."""
+    numbers: Array = pa.array(keys).dictionary_encode().indices.to_numpy()
+    return numbers
+
+
+def _repeats(keys: Array) -> Array:
+    """For each key, how often it occurred before."""
+    groups, repeats = numbered(keys), np.zeros(len(keys), np.uint64)
+    repeated = np.flatnonzero(np.bincount(groups)[groups] > 1)
+    in_order = repeated[groups[repeated].argsort(kind="stable")]
+    repeats[in_order] = np.arange(len(in_order)) - groups[in_order].searchsorted(groups[in_order])
+    return repeats
 
 
 def _centred(
@@ -84,7 +108,7 @@ def effect_terms(queries: pl.DataFrame) -> tuple[Array, Array]:
     arm equally, and the column `has_untreated_arm` says which of them have one.
     """
     is_member = queries["contrast"].is_not_null()
-    rows = queries.filter(is_member)
+    rows = queries if is_member.all() else queries.filter(is_member)
     contrasts, has_arm = rows["contrast"].to_numpy(), rows["has_untreated_arm"].to_numpy()
     is_answered, is_arm_answered = ~rows["failed"].fill_null(False).to_numpy(), has_arm
     y_obs = obs_prediction = np.zeros(len(rows))

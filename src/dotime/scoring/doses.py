@@ -1,34 +1,31 @@
 """The column `dose` of results: one number for the intervention that each query is under."""
 
+import numpy as np
 import polars as pl
-from polars import col
+
+from dotime.core.ragged import Array
+from dotime.inputs.treatments import Treatments
+from dotime.store.index import Columns
 
 
-def doses(queries: pl.DataFrame, index: pl.LazyFrame) -> pl.Series:
+def doses(index: Columns, episodes: Array, steps: Array) -> pl.Series:
     """The intervention's value, or its mean over the driven steps up to the query if it varies.
 
-    It is null before the onset, and where several variables get values of their own.
+    It is null before the onset, and where several variables get values of their own. `episodes`
+    and `steps` have an entry for each query.
     """
-    is_treated = col("onset_step").is_not_null()
-    is_constant = col("levels").list.len() == 1
-    constant = index.filter(is_treated, is_constant).select(
-        "episode", step="onset_step", dose=col("levels").list.first()
-    )
-    every_step = pl.int_ranges("onset_step", col("last_step") + 1)
-    varying = (
-        index.filter(is_treated, ~is_constant, col("treated").list.len() == 1)
-        .select("episode", step=pl.coalesce("driven_steps", every_step), dose="levels")
-        .filter(col("step").list.len() == col("dose").list.len())
-        .explode("step", "dose")
-        .filter(col("dose").is_finite())
-        .with_columns((col("dose").cum_sum() / col("dose").cum_count()).over("episode"))
-    )
-    so_far = pl.concat([constant, varying]).sort("episode", "step").collect()
-    if so_far.is_empty():
-        return pl.repeat(None, len(queries), dtype=pl.Float64, eager=True).alias("dose")
-    # Each query takes the last row of its episode that is not after it.
-    key = col("episode") * (1 << 32) + col("step")
-    keys, asked = (table.select(key).to_series() for table in (so_far, queries))
-    last = (keys.search_sorted(asked, side="right").cast(pl.Int64) - 1).clip(0)
-    is_own = (so_far["episode"].gather(last) == queries["episode"]) & (keys.gather(last) <= asked)
-    return pl.select(dose=pl.when(is_own).then(so_far["dose"].gather(last))).to_series()
+    levels, onsets = index.levels, index.onset_step[episodes]
+    has_begun, n_levels = (onsets >= 0) & (onsets <= steps), levels.sizes[episodes]
+    found = np.full(len(episodes), np.nan)
+    is_constant = has_begun & (n_levels == 1)
+    found[is_constant] = levels.values[levels.starts[episodes[is_constant]]]
+    varies = has_begun & (n_levels > 1) & (index.treated.sizes[episodes] == 1)
+    if varies.any():
+        ids, slots = np.unique(episodes[varies], return_inverse=True)
+        given, given_at, _ = Treatments.stored(index.take(ids)).cells()
+        rows = pl.DataFrame({"slot": given.rows, "dose": given.values}, nan_to_null=True)
+        total, count = pl.col("dose").fill_null(0).cum_sum(), pl.col("dose").cum_count()
+        means = rows.select((total / count).over("slot")).to_series().to_numpy()
+        keys = given.rows << 32 | given_at
+        found[varies] = means[keys.searchsorted(slots << 32 | steps[varies], side="right") - 1]
+    return pl.Series("dose", found, nan_to_null=True)

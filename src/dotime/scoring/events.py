@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from polars import col
 
-from dotime.scoring.metrics import CELL, Arm
+from dotime.scoring.metrics import CELL, UNIT, Arm
 
 # With fewer, 95% intervals on counts cover under 88% of the time. See benchmarks/coverage.py.
 MIN_EVENTS = 15
@@ -19,7 +19,7 @@ AMPLE_EVENTS = 25
 MAX_SHARE = 0.1
 
 
-def widening_by_cell(rows: pl.LazyFrame, arm: Arm) -> dict[int, float]:
+def widening_by_cell(rows: pl.DataFrame, arm: Arm) -> dict[int, float]:
     """The factor for the intervals of each cell of sparse outcomes. NaN means no interval."""
     limits = [MIN_EVENTS, AMPLE_EVENTS]
     return {
@@ -28,13 +28,13 @@ def widening_by_cell(rows: pl.LazyFrame, arm: Arm) -> dict[int, float]:
     }
 
 
-def _event_counts(rows: pl.LazyFrame, arm: Arm) -> dict[int, int]:
+def _event_counts(rows: pl.DataFrame, arm: Arm) -> dict[int, int]:
     """For each cell of sparse outcomes, the units with an event, or with a surprise if fewer.
 
     An event is an answer other than the variable's most common one. A surprise is an error of at
     least half the usual event: a model that foresees most events is judged by the few it misses.
     """
-    counted = rows.filter(arm.truth.is_not_null())
+    counted = rows.lazy().filter(arm.truth.is_not_null())
     # A sample with no event at all has one answer throughout, and so was not found to be sparse.
     cells = (
         counted.group_by(cell=CELL)
@@ -53,7 +53,7 @@ def _event_counts(rows: pl.LazyFrame, arm: Arm) -> dict[int, int]:
     is_event, is_surprise = col("size") > 0, 2 * col("error") >= col("usual_size")
     of_sparse = (
         counted.filter("sparse")
-        .select("var", "unit", cell=CELL, truth=arm.truth, error=arm.error.abs())
+        .select("var", unit=UNIT, cell=CELL, truth=arm.truth, error=arm.error.abs())
         .with_columns(size=size.over("cell", "var"))
         .with_columns(usual_size=col("size").filter(is_event).median().over("cell", "var"))
         .group_by("cell", "var")

@@ -6,12 +6,12 @@ effect backwards can then beat the true one.
 """
 
 import numpy as np
-import pyarrow as pa
 
 from dotime.core.numbers import scrambled
 from dotime.core.ragged import Array
 from dotime.errors import UsageError, first_few
 from dotime.inputs.treatments import Treatments
+from dotime.scoring.contrasts import numbered
 from dotime.scoring.scales import Scales
 from dotime.store.index import Columns
 from dotime.store.reader import EpisodeReader
@@ -45,11 +45,12 @@ def _with_logged_doses(index: Columns, scales: Scales, ids: Array) -> Array:
     ids = ids[(index.n_queries[ids] > 0) & ~index.take(ids).self_query]
     if not len(ids):
         return ids
-    ids = ids[_dose_changes(index.take(ids))]
     is_excused = is_unstated[ids]
     if is_excused.any():
         is_excused[is_excused] = _has_another_plan(index, scales, ids[is_excused])
-    logged: Array = ids[~is_excused]
+    if is_excused.all():
+        return ids[:0]
+    logged: Array = ids[~is_excused & _dose_changes(index.take(ids))]
     return logged
 
 
@@ -88,24 +89,27 @@ def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
     members = np.flatnonzero(has_company & np.isin(starts, starts[ids]))
     if not len(members):
         return np.zeros(len(ids), bool)
-    groups = _numbered(starts[members], scales.digests(members)["history_digest"])
+    digests = scales.digests(members)
+    groups = _numbered(starts[members], digests["history_digest"])
 
     # A group has several plans unless each member's doses are the start of the longest member's.
     lengths = index.length[members]
     by_length = np.argsort(lengths)
     longest = np.empty(groups.max() + 1, np.int64)
-    longest[groups[by_length]] = members[by_length]  # the last assignment stays
-    differs = _dose_digests(index, members, lengths) != _dose_digests(
-        index, longest[groups], lengths
+    longest[groups[by_length]] = by_length  # the last assignment stays
+    others = longest[groups]
+    differs = digests["plan_digest"] != digests["plan_digest"][others]
+    shorter = np.flatnonzero(lengths < lengths[others])
+    own, theirs = (
+        _dose_digests(index, members[rows], lengths[shorter]) for rows in (shorter, others[shorter])
     )
+    differs[shorter] = own != theirs
     return np.isin(ids, members[np.isin(groups, groups[differs])])
 
 
 def _numbered(first: Array, second: Array) -> Array:
     """A number from 0 for each pair of values, which is the same for equal pairs."""
-    keys = scrambled(scrambled(first.astype(np.uint64)) + second.astype(np.uint64))
-    numbers: Array = pa.array(keys).dictionary_encode().indices.to_numpy()
-    return numbers
+    return numbered(scrambled(scrambled(first.astype(np.uint64)) + second.astype(np.uint64)))
 
 
 def _dose_digests(index: Columns, ids: Array, ends: Array) -> Array:

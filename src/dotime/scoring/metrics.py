@@ -19,6 +19,7 @@ from polars import col
 
 from dotime.core.ragged import Array
 from dotime.interfere.stages import STAGE_ERRORS, STAGES, stage_column
+from dotime.scoring.columns import rows_for
 from dotime.scoring.contrasts import HAS_UNTREATED_ARM, effect_terms
 from dotime.scoring.predictions import Levels, quantile_column
 from dotime.scoring.results_file import Record
@@ -37,6 +38,7 @@ def hidden(name: str) -> str:
 
 
 CELL = hidden("cell")  # the number of a query's cell in a breakdown
+UNIT = hidden("unit")  # and of its unit
 EPISODE_IN_CELL = col(CELL) * (1 << 32) + col("episode")
 STARTS_EPISODE = EPISODE_IN_CELL.is_first_distinct()
 SHARES_NOISE = col("shared_noise").fill_null(False)
@@ -105,6 +107,12 @@ class Metric:
     failed: pl.Expr = field(default_factory=lambda: INTERVENED.failed)  # a baseline stands in
     clipped: pl.Expr | None = None  # a limit stands in for the loss
 
+    @property
+    def terms(self) -> list[pl.Expr]:
+        """What is summed. Unless a weight is given, the second counts the losses."""
+        weight = self.loss.is_not_null() if self.weight is None else self.weight
+        return [self.loss, weight, *self.more_terms]
+
 
 def metrics_for(queries: pl.DataFrame, episodes: pl.DataFrame, record: Record) -> list[Metric]:
     """Every metric that these results have, in the order in which they are printed."""
@@ -133,20 +141,17 @@ def metrics_for(queries: pl.DataFrame, episodes: pl.DataFrame, record: Record) -
     return metrics
 
 
-def hidden_columns(table: pl.LazyFrame, levels: Levels) -> list[pl.Series]:
+def hidden_columns(
+    queries: pl.DataFrame, episodes: pl.DataFrame, levels: Levels
+) -> list[pl.Series]:
     """What the metrics read beside the table: more scaled errors, and the terms of effects."""
-    names = table.collect_schema().names()
-    of_obs = [name for name in ("obs_prediction", "obs_failed") if name in names]
-    quantiles = list(map(quantile_column, levels))
-    rows = table.select(
-        *("y_true", "y_obs", "prediction", "failed", *of_obs, *quantiles),
-        *("scale", "history_mean", "sparse", "contrast"),
-        has_untreated_arm=HAS_UNTREATED_ARM if of_obs else pl.lit(False),
-    ).collect()
-    columns = {name: on_scale(rows, "y_true") - on_scale(rows, name) for name in quantiles}
-    if of_obs:
-        columns["obs error"] = abs(on_scale(rows, "obs_prediction") - on_scale(rows, "y_obs"))
-    if rows["contrast"].count():
+    has_both_arms, place = "obs_prediction" in queries, partial(on_scale, queries)
+    columns = {name: place("y_true") - place(name) for name in map(quantile_column, levels)}
+    if has_both_arms:
+        columns["obs error"] = abs(place("obs_prediction") - place("y_obs"))
+    if queries["contrast"].count():
+        has_arm = HAS_UNTREATED_ARM if has_both_arms else pl.lit(False)
+        rows = rows_for([has_arm], queries, episodes).with_columns(has_untreated_arm=has_arm)
         columns["effect error"], columns["effect size"] = effect_terms(rows)
     return [pl.Series(hidden(name), own, nan_to_null=True) for name, own in columns.items()]
 

@@ -311,12 +311,12 @@ class Results:
         return cells, UnitSums(rows, metrics, totals)
 
     def _rows(self, is_scored: pl.Expr, cells: Array | None = None) -> Rows:
-        units = self._episodes["unit"].rank("dense").gather(episode_positions(self._queries))
         return Rows(
-            self._table,
-            self._hidden_columns,
-            cells=np.zeros(len(units), np.int64) if cells is None else cells,
-            units=units.to_numpy().astype(np.int64) - 1,
+            self._queries.hstack(self._hidden_columns),
+            self._episodes,
+            table=lambda: self._table,
+            cells=np.zeros(len(self._queries), np.int64) if cells is None else cells,
+            units=self._unit_numbers[episode_positions(self._queries)],
             is_scored=self._queries.select(is_scored).to_series().to_numpy(),
         )
 
@@ -372,7 +372,14 @@ class Results:
 
     @cached_property
     def _hidden_columns(self) -> list[pl.Series]:
-        return hidden_columns(self._table, self.run.levels)
+        return hidden_columns(self._queries, self._episodes, self.run.levels)
+
+    @cached_property
+    def _unit_numbers(self) -> Array:
+        """For each episode, the place of its unit in `_unit_names`."""
+        units = self._episodes["unit"].to_arrow().dictionary_encode()
+        places = pl.Series(units.dictionary).rank("dense").to_numpy().astype(np.int64) - 1
+        return np.asarray(places[units.indices.to_numpy()])
 
     @cached_property
     def _unit_names(self) -> pl.Series:

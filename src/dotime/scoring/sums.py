@@ -5,18 +5,21 @@ are summed in one pass, and only the resampling is done a cell at a time. A sing
 leaderboard both get their scores from here.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
+from polars import col
 
 from dotime.core.ragged import Array, Floats
 from dotime.errors import UsageError
 from dotime.scoring.bootstrap import Estimate, percentile_intervals, studentised_intervals
+from dotime.scoring.columns import rows_for
 from dotime.scoring.custom_metrics import custom_losses
 from dotime.scoring.events import widening_by_cell
-from dotime.scoring.metrics import CELL, STARTS_EPISODE, Metric
+from dotime.scoring.metrics import CELL, STARTS_EPISODE, UNIT, Metric
 from dotime.scoring.results_file import Record
 
 
@@ -24,8 +27,9 @@ from dotime.scoring.results_file import Record
 class Rows:
     """The table of one result, with the cell and the unit of each row."""
 
-    table: pl.LazyFrame
-    hidden: list[pl.Series]  # the `hidden_columns` of our own metrics
+    queries: pl.DataFrame  # with the `hidden_columns` of our own metrics
+    episodes: pl.DataFrame
+    table: Callable[[], pl.LazyFrame]  # as users see it, which only their own losses need
     cells: Array
     units: Array  # numbered in the order of their names
     is_scored: Array
@@ -44,26 +48,38 @@ class UnitSums:
     def __init__(
         self, rows: Rows, metrics: Iterable[Metric], totals: Mapping[str, pl.Expr] | None = None
     ) -> None:
-        self.metrics = {metric.name: metric for metric in metrics}
+        self.metrics, totals = {metric.name: metric for metric in metrics}, totals or {}
         # A stage's errors count even where no query does.
         is_kept = rows.is_scored | any(metric.stage for metric in self.metrics.values())
         n_units = int(rows.units.max()) + 1
-        keys = rows.cells * n_units + rows.units
-        pairs = np.unique(keys[is_kept])
+        pairs, pair_of_row = np.unique(
+            (rows.cells * n_units + rows.units)[is_kept], return_inverse=True
+        )
         self.cells, self.units = np.divmod(pairs, n_units)
-        pair_of_row = pairs.searchsorted(keys)
-        scored = _Adder(rows, rows.is_scored, pair_of_row, len(pairs))
-        kept = _Adder(rows, is_kept, pair_of_row, len(pairs))
+        add = partial(_added, n_pairs=len(pairs))
 
-        self.n_queries = scored.counts
-        self.n_episodes = kept.total(STARTS_EPISODE)
-        self.totals = {name: kept.total(term) for name, term in (totals or {}).items()}
-        self.sums = {
-            name: (kept if metric.stage else scored).sums(metric)
-            for name, metric in self.metrics.items()
-        }
+        own = [metric for metric in self.metrics.values() if not metric.is_custom]
+        terms = [*totals.values(), *(term for metric in own for term in metric.terms)]
+        table = rows_for(terms, rows.queries, rows.episodes)
+        table = table.hstack([pl.Series(CELL, rows.cells), pl.Series(UNIT, rows.units)])
+        kept, scored = _chosen(table, is_kept), _chosen(table, rows.is_scored)
+        pair_of_scored = pair_of_row[rows.is_scored[is_kept]]
+
+        self.n_queries = np.bincount(pair_of_scored, minlength=len(pairs))
+        self.n_episodes, *others = add(kept, [STARTS_EPISODE, *totals.values()], pair_of_row)
+        self.totals = dict(zip(totals, others, strict=True))
+        self.sums: dict[str, Floats] = {}
+        for name, metric in self.metrics.items():
+            if metric.is_custom:
+                shown = rows.table().filter(pl.lit(pl.Series(rows.is_scored)))
+                losses = custom_losses(shown, metric, len(scored)).to_frame()
+                self.sums[name] = add(losses, Metric(name, col("loss")).terms, pair_of_scored)
+            elif metric.stage:
+                self.sums[name] = add(kept, metric.terms, pair_of_row)
+            else:
+                self.sums[name] = add(scored, metric.terms, pair_of_scored)
         arms = {metric.arm for metric in self.metrics.values() if metric.has_interval}
-        self._widenings = {arm: widening_by_cell(scored.table, arm) for arm in arms}
+        self._widenings = {arm: widening_by_cell(scored, arm) for arm in arms}
 
     def part(self, cell: int) -> slice:
         """The pairs of one cell."""
@@ -110,34 +126,12 @@ class UnitSums:
         return summary
 
 
-class _Adder:
-    """Evaluates expressions on some of the rows, and adds their values up for each pair."""
+def _chosen(table: pl.DataFrame, flags: Array) -> pl.DataFrame:
+    return table if flags.all() else table.filter(flags)
 
-    def __init__(self, rows: Rows, is_chosen: Array, pair_of_row: Array, n_pairs: int) -> None:
-        self._shown = rows.table
-        self.table = rows.table.with_columns(*rows.hidden, pl.Series(CELL, rows.cells))
-        if not is_chosen.all():
-            chosen, pair_of_row = pl.lit(pl.Series(is_chosen)), pair_of_row[is_chosen]
-            self._shown, self.table = self._shown.filter(chosen), self.table.filter(chosen)
-        self._pair_of_row, self._n_pairs = pair_of_row, n_pairs
-        self.counts = np.bincount(pair_of_row, minlength=n_pairs)
 
-    def total(self, term: pl.Expr) -> Floats:
-        return self._added(self.table.select(term).collect().to_series())
-
-    def sums(self, metric: Metric) -> Floats:
-        """A row for each of the metric's terms, which count only where the loss is not null."""
-        if metric.is_custom:
-            terms = [custom_losses(self._shown, metric, len(self._pair_of_row))]
-        else:
-            given = [metric.loss, metric.weight, *metric.more_terms]
-            named = {str(place): term for place, term in enumerate(given) if term is not None}
-            terms = self.table.select(**named).collect().get_columns()
-        losses, *others = terms
-        counts = self._added(losses.is_not_null()) if losses.has_nulls() else self.counts
-        weights = [counts] if metric.weight is None else []
-        return np.array([self._added(losses), *weights, *map(self._added, others)], float)
-
-    def _added(self, values: pl.Series) -> Floats:
-        numbers = values.cast(pl.Float64).fill_null(0).to_numpy()
-        return np.asarray(np.bincount(self._pair_of_row, numbers, self._n_pairs), float)
+def _added(table: pl.DataFrame, terms: list[pl.Expr], pair_of_row: Array, n_pairs: int) -> Floats:
+    """A row of sums for each term. NumPy adds them in a fixed order, so scores repeat exactly."""
+    numbers = {str(place): term.cast(pl.Float64).fill_null(0) for place, term in enumerate(terms)}
+    columns = table.select(**numbers)
+    return np.array([np.bincount(pair_of_row, own.to_numpy(), n_pairs) for own in columns], float)

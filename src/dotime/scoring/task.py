@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from polars import col
 
 from dotime.core.ragged import Array, spans
@@ -18,7 +19,14 @@ from dotime.files import digest
 from dotime.forks import require_polars
 from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.interfere.stages import STAGE_COLUMNS
-from dotime.scoring.columns import IS_OPEN, horizons, is_scored, with_errors, with_pairs_of_arms
+from dotime.scoring.columns import (
+    IS_OPEN,
+    episode_positions,
+    horizons,
+    is_scored,
+    with_errors,
+    with_pairs_of_arms,
+)
 from dotime.scoring.contrasts import contrasts_of_plans
 from dotime.scoring.doses import doses
 from dotime.scoring.histories import histories
@@ -39,6 +47,15 @@ Protocol: TypeAlias = Literal["default", "published"]
 KEPT_COLUMNS = [
     name for name in EPISODE_COLUMNS if name not in ("effect", "self_query", "metadata")
 ]
+# The columns of the queries, and the lists of the index that hold them.
+QUERY_LISTS = {
+    "var": "query_var",
+    "step": "query_step",
+    "time": "query_time",
+    "y_true": "y_true",
+    "y_obs": "y_obs",
+    "self_query": "self_queries",
+}
 NEARLY_ALL = 0.95  # of the episodes; a few may be too short to show that they share their noise
 
 
@@ -55,6 +72,24 @@ def _require_answers(suite: BenchmarkSuite, queries: pl.DataFrame) -> None:
             f"{suite!r} has no answers to score against. To make predictions for whoever holds "
             "them, use dotime.predict(model, suite), or the command dotime predict"
         )
+
+
+def _asked(index: pl.DataFrame) -> pl.DataFrame:
+    """A row for each query, with its true values. One that is not finite is null."""
+    numbers = spans(0, index["n_queries"].to_numpy())
+    keys = {"episode": numbers.each(index["episode"].to_numpy()), "query": numbers.values}
+    queries = pl.DataFrame(keys).hstack(index.select(col(*QUERY_LISTS).explode()))
+    names = index["node_names"]
+    counts = names.list.len().fill_null(0).to_numpy().astype(np.int64)
+    variables = queries["var"].to_numpy()
+    places = numbers.each(counts.cumsum() - counts) + variables
+    places = pl.Series(pa.array(places, mask=variables >= numbers.each(counts)))
+    queries = queries.with_columns(
+        effect=col("y_true") - col("y_obs"),
+        var_name=names.filter(counts > 0).explode().gather(places),
+    )
+    values = col("y_true", "y_obs", "effect")
+    return queries.with_columns(pl.when(values.is_finite()).then(values))
 
 
 def _wholly_without_history(queries: pl.DataFrame) -> pl.Series:
@@ -96,8 +131,11 @@ class Task:
             "observed_future": observed_future,
             "repaired": stored.repaired,
         }
+        prefix = "stored_" if self._is_published else ""
+        lists = QUERY_LISTS | {name: prefix + name for name in ("y_true", "y_obs")}
         columns = ["episode", *KEPT_COLUMNS, "attributes", "default_metric"]
-        self.all_episodes = scan_index(self.source).select(columns).collect()
+        index = scan_index(self.source).select(*columns, "node_names", **lists).collect()
+        self.all_episodes = index.select(columns)
         self._is_kept = ~col("diverged") | self._is_published
         self.episodes = self.all_episodes.filter(self._is_kept)
         if self.episodes.is_empty():
@@ -106,7 +144,8 @@ class Task:
             raise UsageError(f"{suite!r} has no queries to score; add some with with_queries")
         self._n_diverged = len(self.all_episodes) - len(self.episodes)
 
-        asked = self._asked()
+        asked = _asked(index.filter(self._is_kept, col("n_queries") > 0))
+        del index  # its lists take as much memory as the queries do
         _require_answers(suite, asked)
 
         self._scales = Scales(stored)
@@ -149,18 +188,15 @@ class Task:
 
     def results(self, predictions: Predictions, **about_model: Any) -> Results:
         """`about_model` has the fields of the record that describe the model."""
-        queries = self.queries.with_columns(
-            doses(self.queries, scan_index(self.source)),
-            var_name=self._var_names,
-            **self._answers(predictions),
-        )
+        cells = (self.queries[name].to_numpy() for name in ("episode", "step"))
+        dose = doses(reader_of(self.suite).index, *cells)
+        queries = self.queries.with_columns(dose, **self._answers(predictions))
         unasked = self.episodes.filter(col("n_queries") == 0).select("episode")
         if len(unasked):  # each keeps one empty row, so that a file of results has it
             queries = pl.concat([queries, unasked], how="diagonal").sort("episode", "query")
             queries = queries.with_columns(col("scored").fill_null(False))
-        queries = queries.with_columns(
-            horizons(queries, self.episodes), contrast=contrasts_of_plans(queries, self.episodes)
-        )
+        contrasts = contrasts_of_plans(queries, self.episodes, episode_positions(queries))
+        queries = queries.with_columns(horizons(queries, self.episodes), contrast=contrasts)
         queries = with_pairs_of_arms(with_errors(queries), self.episodes)
 
         errors = pl.repeat(None, len(self.ids), dtype=pl.String, eager=True)
@@ -215,29 +251,6 @@ class Task:
         is_sparse = self._scored().select(col("sparse").any()).collect().item()
         return "scaled_rmse" if is_sparse else "scaled_mae"
 
-    def _asked(self) -> pl.DataFrame:
-        """A row for each query, with its true values. One that is not finite is null."""
-        prefix = "stored_" if self._is_published else ""
-        lists = {
-            "var": "query_var",
-            "step": "query_step",
-            "time": "query_time",
-            "y_true": f"{prefix}y_true",
-            "y_obs": f"{prefix}y_obs",
-            "self_query": "self_queries",
-        }
-        index = scan_index(self.source).filter(self._is_kept, col("n_queries") > 0)
-        numbers = spans(0, self.episodes["n_queries"].to_numpy())
-        columns: dict[str, Any] = {
-            "episode": numbers.each(self.episodes["episode"].to_numpy()),
-            "query": numbers.values,
-        }
-        for name, stored in lists.items():  # one at a time, which takes less memory
-            columns[name] = index.select(col(stored).explode()).collect().to_series()
-        queries = pl.DataFrame(columns).with_columns(effect=col("y_true") - col("y_obs"))
-        values = col("y_true", "y_obs", "effect")
-        return queries.with_columns(pl.when(values.is_finite()).then(values))
-
     def _with_references(self, queries: pl.DataFrame) -> pl.DataFrame:
         """With each query's scale, and what its history gives, such as Mean's prediction."""
         episodes, variables = queries["episode"].to_numpy(), queries["var"].to_numpy()
@@ -288,20 +301,10 @@ class Task:
         return bool(is_shared.any() and is_shared.sum() >= NEARLY_ALL * len(is_shared))
 
     @cached_property
-    def _var_names(self) -> pl.Series:
-        """The name of each query's variable, or null."""
-        index = scan_index(self.source).select("episode", "node_names").collect()
-        names, rows = index["node_names"], index["episode"].search_sorted(self.queries["episode"])
-        counts = names.list.len().fill_null(0).cast(pl.Int64)
-        first, var = (counts.cum_sum() - counts).gather(rows), self.queries["var"]
-        places = pl.select(pl.when(var < counts.gather(rows)).then(first + var)).to_series()
-        return names.filter(counts > 0).explode().gather(places)
-
-    @cached_property
     def _variables(self) -> pl.DataFrame:
         """Those that are scored, by position: their `name`, a `label` for it, and `sparse`."""
-        named = self.queries.lazy().with_columns(name=self._var_names).filter("scored")
-        distinct = named.select("var", "sparse", "name").unique().sort("var", "name")
+        named = self._scored().select("var", "sparse", name="var_name")
+        distinct = named.unique().sort("var", "name")
         return distinct.with_columns(
             label=pl.coalesce("name", pl.format("var {}", "var"))
         ).collect()

@@ -181,6 +181,8 @@ def as_id(key: object) -> int | None:
 
 
 def _as_numbers(keys: Sequence[Any]) -> list[int] | None:
+    if set(map(type, keys)) == {int} and max(map(abs, keys)) < 2**63:  # as in a table of ids
+        return list(keys)
     numbers = []
     for key in keys:
         number = key if type(key) is int and abs(key) < 2**63 else as_id(key)
