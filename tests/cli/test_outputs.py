@@ -127,7 +127,8 @@ def test_episode_names_survive_a_query_into_score(file):
     x_int = np.random.default_rng(0).normal(size=(len(NAMES), 4, 2))
     driven = np.zeros(x_int.shape, bool)
     driven[:, 2:, 0] = True
-    dotime.from_arrays(x_int=x_int, driven=driven, episodes={"name": NAMES}).save("named")
+    episodes = {"name": NAMES, "planned": True}
+    dotime.from_arrays(x_int=x_int, driven=driven, episodes=episodes).save("named")
     sql = """SELECT 1 AS "a, b", e.name AS episode, y_true AS prediction
         FROM queries JOIN episodes e USING (episode) ORDER BY y_true"""
     run("query", sql, "-s", "./named", "-o", file)

@@ -36,7 +36,7 @@ def walks(seed=0, n=40, units=None, noise=0.0, shift=0.0, **more):
     x[:, :15] += noise * np.random.default_rng(99).normal(size=(n, 15, 2))
     driven = np.zeros(x.shape, bool)
     driven[:, 15:, 0] = True
-    episodes = {"unit": [f"u{n}" for n in range(n)] if units is None else units}
+    episodes = {"unit": [f"u{n}" for n in range(n)] if units is None else units, "planned": True}
     return dotime.from_arrays(x_int=x, driven=driven, episodes=episodes, **more)
 
 
@@ -219,7 +219,7 @@ def test_results_with_an_earlier_scale_are_refused_with_the_remedy():
 def test_names_like_patterns_stay_names(name):
     x = np.random.default_rng(0).normal(size=(12, 9, 2))
     driven = (np.arange(9) > 5)[:, None] & np.array([True, False]) & np.ones(x.shape, bool)
-    attributes = {name: ["p", "q"] * 6, "also": 1}
+    attributes = {name: ["p", "q"] * 6, "also": 1, "planned": True}
     suites = [
         dotime.from_arrays(x_int=x + n, driven=driven, episodes=attributes, name=f"s{n}")
         for n in (0, 1)
