@@ -84,9 +84,8 @@ class Names:
         for key in keys:
             if isinstance(key, bool | np.bool_):
                 raise UsageError(f"give each {self.kind} by its id or name, not a mask")
-            if not isinstance(key, str) and (
-                not hasattr(key, "__index__") or getattr(key, "ndim", 0)
-            ):
+            is_whole = hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0
+            if not isinstance(key, str) and not is_whole:
                 raise UsageError(f"give {self.kind} ids or names, not {key!r}")
         texts = [key for key in keys if isinstance(key, str)]
         numbers = [operator.index(key) for key in keys if not isinstance(key, str)]
