@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 demo: .venv/has-package
 	$(BIN)/dotime query "SELECT structure, avg(effect) FROM episodes ORDER BY 1" --suite demo
-	$(BIN)/dotime evaluate demo --model VARX --model AR1 --model Mean --format markdown
+	$(BIN)/dotime evaluate demo --model VARX --model AR1 --model Mean --both-arms --format markdown
 
 test: .venv/has-test
 	$(BIN)/python -m pytest

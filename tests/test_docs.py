@@ -109,7 +109,7 @@ def test_a_pages_examples_run(page):
 
 @pytest.mark.usefixtures("reader")
 def test_the_tumour_page_gives_the_scores_of_holding_the_last_volume():
-    (code,), names = blocks(ROOT / "docs/guides/tumour.md", "python"), {}
+    code, names = blocks(ROOT / "docs/guides/tumour.md", "python")[0], {}
     assert len(code.splitlines()) < 30
     exec(code, names)
     expected = [0.5346, 0.8033, 1.0049, 1.1563, 1.7552] if SHARED.exists() else [1, 2, 3, 4, 5]
