@@ -255,8 +255,7 @@ def event_table(options):
                 given = outcomes[kind].drop_nulls()
                 share = len(given) / options.event_samples
                 cells.append(f"{given.mean():.0%} ({share:.0%})" if share >= 0.01 else "none")
-                # Where few samples reach the limit, those that do have unusually many events.
-                if share >= 0.25 and given.mean() < 0.88:
+                if share >= 0.01 and given.mean() < 0.88:
                     yield f"the {kind} of {outcome}, at {size} units"
             print_row(f"{outcome} | {kind}", cells)
 
