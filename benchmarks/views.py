@@ -111,6 +111,10 @@ QUERIES = {
         "SELECT episode, step, effect FROM effects WHERE effect > 20",
         lambda view: view("effects").filter(col("effect") > 20).select("episode", "step", "effect"),
     ),
+    "count of sizeable effects": (
+        "SELECT count(*) FROM effects WHERE effect > 3",
+        lambda view: view("effects").filter(col("effect") > 3).select(pl.len()),
+    ),
     "episodes with the largest effect": (
         "SELECT episode, max(abs(effect)) AS top FROM effects GROUP BY ALL "
         "ORDER BY top DESC NULLS LAST, episode LIMIT 5",

@@ -46,7 +46,6 @@ class Catalog:
             if view in self._made:
                 continue
             if view in CELL_VIEWS:
-                self._prepare_checked_cells()
                 self._define_cells(view)
                 select = f"FROM stored.{view}"
             else:
@@ -83,13 +82,6 @@ class Catalog:
     def close(self) -> None:
         self.connection.close()
         self.definitions.close()
-
-    def _prepare_checked_cells(self) -> None:
-        """Local copies that this process has checked cost little, and may save the planning."""
-        sources = zip(self.definitions.sources, self.definitions.cells, strict=True)
-        self.prepare_cells(
-            [[] if cells.is_remote else cells.checked_before(one.shards) for one, cells in sources]
-        )
 
     def _define_cells(self, view: str) -> None:
         sources = zip(self.definitions.sources, self.definitions.cells, strict=True)

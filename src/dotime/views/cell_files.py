@@ -53,11 +53,6 @@ class CellFiles:
                 files.setdefault(table, []).append(f"{folder}{os.sep}{name}")
         return files
 
-    def checked_before(self, shards: Iterable[int]) -> list[int]:
-        """Those whose copies this process has read already, so that they are quick to prepare."""
-        derived = self.root / DERIVED
-        return [shard for shard in shards if was_checked(derived / self._name(shard))]
-
     def prepare(self, suite: Admitted, shards: Iterable[int]) -> None:
         """Check each shard's copy, or make it. Afterwards it is in `folders` or in `streamed`."""
         shards = list(shards)

@@ -84,7 +84,9 @@ class Definitions:
         self._stamps |= {folder: stamps_of(folder) for folder in cells.folders.values()}
         files = cells.tables(source.shards)
         for table, select in selects(view, files):
-            yield cell_sql(table, select, read_parquet(*files[table]))
+            # These let DuckDB skip rows by the files' statistics, as it would in a single file.
+            options = {"can_have_nan": False, "maximum_files_for_stats": len(files[table])}
+            yield cell_sql(table, select, read_parquet(*files[table], **options))
         if cells.streamed:
             from dotime.views.cell_stream import CellStream  # which imports pyarrow
 

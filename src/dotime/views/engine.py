@@ -100,9 +100,11 @@ def file_literal(path: Path | str) -> str:
     return literal(pattern)
 
 
-def read_parquet(*paths: Path | str) -> str:
+def read_parquet(*paths: Path | str, **options: object) -> str:
     """SQL that reads these files as one table, whatever their folders are called."""
-    return f"read_parquet([{', '.join(map(file_literal, paths))}], hive_partitioning = false)"
+    settings = "".join(f", {name} = {literal(value)}" for name, value in options.items())
+    files = ", ".join(map(file_literal, paths))
+    return f"read_parquet([{files}], hive_partitioning = false{settings})"
 
 
 @cache
