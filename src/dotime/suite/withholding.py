@@ -107,6 +107,9 @@ def _episode(problem: Problem, facts: Facts, *, has_state: bool) -> Episode:
 def _clock(problem: Problem) -> Array | None:
     """Return None where time is the step. The empty rows get times that merely count down."""
     first, times = problem.first_step, problem.times
+    if not first:
+        own: Array | None = problem.obs_times
+        return own
     if np.array_equal(times, first + np.arange(len(times))):
         return None
     tick = max(1, 2 * np.spacing(abs(times[0])))  # a huge time would absorb a tick of 1
