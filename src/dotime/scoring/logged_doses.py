@@ -44,12 +44,12 @@ def _with_logged_doses(index: Columns, scales: Scales, ids: Array) -> Array:
     ids = ids[is_suspect[ids] & (index.onset_step[ids] >= 0)]
     ids = ids[(index.n_queries[ids] > 0) & ~index.take(ids).self_query]
     if not len(ids):
-        return ids
+        return np.empty(0, np.int64)
     is_excused = is_unstated[ids]
     if is_excused.any():
         is_excused[is_excused] = _has_another_plan(index, scales, ids[is_excused])
     if is_excused.all():
-        return ids[:0]
+        return np.empty(0, np.int64)
     logged: Array = ids[~is_excused & _dose_changes(index.take(ids))]
     return logged
 
