@@ -13,3 +13,12 @@ class AdaptDocstrings(griffe.Extension):
             # Griffe shows `>>>` lines as code only under the plural heading.
             text = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
             obj.docstring.value = PRIVATE_ATTRIBUTE.sub("", text)
+
+    def on_class_members(self, *, cls, **_):
+        for name, member in list(cls.members.items()):
+            if not member.is_alias and member.docstring and is_internal(member.docstring.value):
+                cls.del_member(name)
+
+
+def is_internal(docstring):
+    return docstring.startswith("For dotime's own use")

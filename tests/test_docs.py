@@ -29,6 +29,8 @@ pytestmark = pytest.mark.slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 REAL = SHARED / "released" / "dot-Continuous-v1-1.0.0"
+# A text block that directly follows a Python block shows what that code prints.
+SHOWN_OUTPUT = re.compile(r"(?m)^```python\n(?:(?!```).*\n)*```\n\n```text\n((?:(?!```).*\n)*)")
 ABSENT_PEERS = [
     name for name in ("torch", "interfere", "lightgbm") if not importlib.util.find_spec(name)
 ]
@@ -95,7 +97,10 @@ def test_a_pages_examples_run(page):
     """Its Python runs first, as one program, and then its commands."""
     absent = tuple(f"import {name}" for name in ABSENT_PEERS)
     code = [block for block in blocks(page, "python") if not any(line in block for line in absent)]
-    run_python(same_registry("dot-Continuous-v1") + "\n".join(code))
+    printed = run_python(same_registry("dot-Continuous-v1") + "\n".join(code)).splitlines()
+    if SHARED.exists() or not re.search(r"dot-Continuous|\.zip|\.npz", "\n".join(code)):
+        for output in re.findall(SHOWN_OUTPUT, page.read_text()):
+            assert [line for line in output.splitlines() if line not in printed] == []
     for session in blocks(page, "console"):
         for command, shown in re.findall(
             r'^\$ dotime ((?:[^"\n]|"[^"]*")*)\n([^$]*)', session, re.M

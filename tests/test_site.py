@@ -17,7 +17,9 @@ from tests.test_help import PUBLIC
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 API_PAGE = ROOT / "docs" / "reference" / "api.md"
 MODULES = (dotime, dotime.baselines, dotime.benchmarks, dotime.interfere, dotime.schemas)
-API_ANCHORS = {*PUBLIC, *(f"{one.__name__}.{name}" for one in MODULES for name in one.__all__)}
+API_ANCHORS = {f"{module.__name__}.{name}" for module in MODULES for name in module.__all__} | {
+    name for name, thing in PUBLIC.items() if not thing.__doc__.startswith("For dotime's own use")
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 

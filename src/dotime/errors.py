@@ -6,11 +6,11 @@ from typing import Any
 
 
 class DotimeError(Exception):
-    """Base of every error that dotime raises on purpose."""
+    """The base class of every error that dotime raises on purpose."""
 
 
 class DataError(DotimeError, ValueError):
-    """A file or table is damaged, or breaks its format."""
+    """A file or table is damaged or invalid. The message gives the file, episode and cause."""
 
 
 class UsageError(DotimeError, ValueError):
@@ -24,11 +24,11 @@ class NotFoundError(UsageError, KeyError):
 
 
 class DownloadError(DotimeError, OSError):
-    """A published suite could not be fetched."""
+    """A published suite could not be fetched, or a URL could not be read or written."""
 
 
 class StorageError(DotimeError, OSError):
-    """A file could not be stored on this machine, as when the disk is full."""
+    """A file could not be stored on this machine, as on a full disk. The message has the path."""
 
 
 class ModelError(DotimeError):
@@ -36,7 +36,10 @@ class ModelError(DotimeError):
 
 
 class InstallError(DotimeError, ImportError):
-    """The installed packages do not work together."""
+    """The installed packages do not work together, such as pyarrow 26 and NumPy 1.
+
+    The message says what to install.
+    """
 
 
 def first_few(items: Sequence[object], limit: int = 5) -> str:

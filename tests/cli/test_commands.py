@@ -226,4 +226,4 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(benchmark_folder):
 @pytest.mark.parametrize("name", main.commands)
 def test_every_command_is_documented_and_has_an_example(name):
     assert f"  dotime {name}" in run(name, "--help").stdout
-    assert f"dotime {name}" in (ROOT / "docs/reference/command-line.md").read_text()
+    assert f"dotime {name}" in (ROOT / "docs/reference/commands.md").read_text()
