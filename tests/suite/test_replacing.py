@@ -197,9 +197,16 @@ def test_a_damaged_suite_that_was_made_on_the_way_is_rebuilt(cache, benchmark_fo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid these names")
-@pytest.mark.parametrize(("name", "cause"), [("caf\udce9", "not UTF-8"), ("a\\[b]", "backslash")])
-def test_a_folder_name_that_the_engines_cannot_take_is_named(demo, tmp_path, name, cause):
-    copy = shutil.copytree(demo.path, tmp_path / name)
+def test_a_folder_name_that_is_not_utf8_is_named(demo, tmp_path):
+    copy = shutil.copytree(demo.path, tmp_path / "caf\udce9")
     for act in (lambda: dotime.open_suite(copy), lambda: demo[:2].save(copy / "below")):
-        with pytest.raises(dotime.UsageError, match=cause):
-            act().query("FROM observations")
+        with pytest.raises(dotime.UsageError, match="not UTF-8"):
+            act()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid these names")
+def test_a_name_that_duckdb_cannot_take_matters_only_for_the_cache(demo, tmp_path):
+    saved = demo[:2].save(tmp_path / "a\\[b]")
+    assert saved.query("FROM observations").height == demo[:2].query("FROM observations").height
+    with pytest.raises(dotime.UsageError, match="backslash"):
+        dotime.open_suite(saved.path, cache_dir=tmp_path / "c\\[d]").query("FROM observations")
