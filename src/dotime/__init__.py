@@ -1,4 +1,8 @@
-"""SQL, Polars and NumPy over the DoTime and Interfere causal time-series benchmarks."""
+"""Query causal time-series benchmarks with SQL, Polars and NumPy, and score models on them.
+
+A benchmark is called a suite. Open a published one with `load_benchmark`, or your own with
+`open_suite`. Then use `query` or `scan` to explore it, and `evaluate` to score a model.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -42,7 +46,7 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 
-# Each name is imported when first used, so that `import dotime` loads no engine.
+# Each name is imported on first use, so `import dotime` does not load DuckDB, Polars or NumPy.
 _HOMES = {
     "BenchmarkSuite": "suite.benchmark_suite",
     "Episode": "core.episode",
@@ -121,7 +125,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'dotime' has no attribute {name!r}")
-    import_module("dotime.core")  # first, since it says what to do if pyarrow cannot be imported
+    import_module("dotime.core")  # This comes first because it explains a broken pyarrow install.
     if name in ("baselines", "benchmarks", "interfere", "schemas"):
         return import_module(f"dotime.{name}")
     return getattr(import_module(f"dotime.{_HOMES[name]}"), name)

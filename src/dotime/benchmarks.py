@@ -1,4 +1,7 @@
-"""The reference loader's consumer API, under the same names and signatures."""
+"""The names that programs import from DoTime's reference loader, with the same signatures.
+
+A program that reads suites with that loader can keep its `dotime.benchmarks` imports.
+"""
 
 from dotime.core.episode import Episode
 from dotime.core.intervention import InterventionSpec, InterventionType

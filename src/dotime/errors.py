@@ -43,13 +43,13 @@ class InstallError(DotimeError, ImportError):
 
 
 def first_few(items: Sequence[object], limit: int = 5) -> str:
-    """List the start of `items` and count the rest."""
+    """Join the first `limit` items for a message, and say how many more there are."""
     shown = ", ".join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> NotFoundError:
-    """An error that offers the nearest names, or else the valid ones."""
+    """Make the error for an unknown name. It suggests similar names, or else lists valid ones."""
     by_folded = {choice.casefold(): choice for choice in choices}
     wanted = str(name).casefold()
     near = [folded for folded in by_folded if wanted and wanted in folded]
@@ -64,12 +64,12 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> NotFoundError:
 
 
 def wrong_kind(name: str, wanted: str, value: object) -> UsageError:
-    """An error for an argument of the wrong type. It omits the value, which may be large."""
+    """Make the error for an argument of the wrong type. It omits the value, which may be large."""
     given = "None" if value is None else type(value).__name__
     return UsageError(f"{name} must be {wanted}, not {given}")
 
 
 def describe_fault(error: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, as in `.times[3]: Input should be a valid integer`."""
+    """Format one of pydantic's errors, as in `.times[3]: Input should be a valid integer`."""
     place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in error["loc"])
     return f"{place}: {error['msg']}"

@@ -1,4 +1,7 @@
-"""Atomic writes, locks and stamps, for every layer."""
+"""File helpers that every layer uses: atomic writes, locks and detecting changed files.
+
+A file or folder is first written under a hidden name, as a draft, and then renamed into place.
+"""
 
 import errno
 import hashlib
@@ -20,7 +23,8 @@ StrPath: TypeAlias = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".dotime-partial"
 LOCK_SUFFIX = ".lock"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-NAMES_PER_WRITE = 50  # how much of a folder one write may list, on average
+# On average, one write may list this many of its folder's entries to look for dead drafts.
+NAMES_PER_WRITE = 50
 
 _writes_until_sweep: dict[Path, int] = {}
 
@@ -42,7 +46,7 @@ def needing_room(path: StrPath) -> Iterator[None]:
 
 @contextmanager
 def aside(path: Path) -> Iterator[Path]:
-    """Yield an unused hidden name beside `path`, and delete what is there after the block.
+    """Yield an unused hidden path beside `path`, and delete anything at it when the block ends.
 
     The name is locked meanwhile, which tells `remove_abandoned` that its writer is alive.
     """
@@ -58,7 +62,7 @@ def aside(path: Path) -> Iterator[Path]:
 
 
 def _sweep_when_due(folder: Path) -> None:
-    """Sweep a large folder only now and then, or filling it would take quadratic time."""
+    """Delete dead drafts, but rarely in a large folder, or filling it would take quadratic time."""
     remaining = _writes_until_sweep.pop(folder, 0) - 1
     if remaining < 0:
         names = _names_in(folder)
@@ -86,7 +90,7 @@ def _remove_drafts(folder: Path, names: list[str]) -> int:
 
 
 def delete_if_abandoned(path: Path) -> int:
-    """Delete what a process made under a lock of the same name, if that process has ended."""
+    """Delete `path` if the process that locked it has ended, and return the bytes freed."""
     with suppress(OSError), locked(path, wait=False) as is_free:
         if is_free and _lock_excludes_others(path):
             size = size_of(path)
@@ -96,7 +100,7 @@ def delete_if_abandoned(path: Path) -> int:
 
 
 def _lock_excludes_others(path: Path) -> bool:
-    """Some file systems grant every lock. There a file with a living owner looks abandoned."""
+    """Test that locks work here. Where every lock is granted, a file in use looks abandoned."""
     with locked(path, wait=False) as is_granted_twice:
         return not is_granted_twice
 
@@ -106,7 +110,7 @@ def is_draft(name: str) -> bool:
 
 
 def size_of(path: Path) -> int:
-    """The bytes in a file, or in all the files below a folder."""
+    """Count the bytes in a file, or in all the files below a folder."""
     files = filter(Path.is_file, [path, *path.rglob("*")])
     return sum(found[0] for found in map(stamp, files) if found)
 
@@ -126,7 +130,7 @@ def _delete(path: Path) -> None:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` if the block succeeds.
 
-    A file that is replaced keeps its mode, and a link is written through.
+    A replaced file keeps its permissions. If `path` is a symbolic link, its target is replaced.
     """
     require_local(path)
     target = _file_behind(path)
@@ -151,7 +155,7 @@ def _file_behind(path: Path) -> Path:
 
 
 def prepare_to_replace(new: Path, old: Path) -> None:
-    """If `old` exists, see that `new` is on the disk, and give it the same group and mode."""
+    """If `old` exists, flush `new` to disk and give it the same group and permissions."""
     try:
         status = old.stat()
     except FileNotFoundError:
@@ -174,7 +178,7 @@ def staging_folder(destination: Path) -> Iterator[Path]:
 
 
 def discard(folder: Path) -> None:
-    """Delete a folder, under another name so that no part of it is left under its own."""
+    """Delete a folder. It is renamed first, so a kill cannot leave half of it under its name."""
     if os.path.lexists(folder):
         with suppress(FileNotFoundError), aside(folder) as hidden:
             folder.rename(hidden)
@@ -184,8 +188,8 @@ def discard(folder: Path) -> None:
 def new_files(folder: Path, *, overwrite: bool, last: str = "") -> Iterator[Path]:
     """Yield a folder to fill, whose files move into `folder` if the block succeeds.
 
-    All the old files go before any new one comes, so a kill never leaves some of each. The file
-    named `last` goes first and comes last: if it is there, so are the others.
+    All the old files are removed before any new one arrives, so a kill never leaves a mixture. The
+    file named `last` is removed first and added last, so its presence means the set is complete.
     """
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} exists and is not a folder")
@@ -209,9 +213,9 @@ def new_files(folder: Path, *, overwrite: bool, last: str = "") -> Iterator[Path
 
 
 def _replace_together(sources: dict[Path, Path]) -> None:
-    """Give each path its new file. After an error, each has its old one again."""
+    """Replace each key's file with its value's. After an error, all the old files are restored."""
     with ExitStack() as stack:
-        # A link can lead to another disk, so each file first moves next to its place.
+        # A link can lead to another disk, so each file first moves next to its target.
         parents = {target.parent for target in sources}
         near = {parent: stack.enter_context(staging_folder(parent / "files")) for parent in parents}
         removals, arrivals = [], []
@@ -249,7 +253,7 @@ def path_of_file_url(url: str) -> str:
 
 
 def require_local(path: Path) -> None:
-    """Refuse a URL that was made a Path. The error omits the rest, which may hold a password."""
+    """Refuse a Path made from a URL. The error omits the URL, which may hold a password."""
     first = path.parts[0] if path.parts else ""
     if re.fullmatch(r"[A-Za-z][\w+.-]+:", first) and not Path(first).exists():
         raise UsageError(
@@ -259,7 +263,7 @@ def require_local(path: Path) -> None:
 
 
 def require_utf8(path: Path) -> None:
-    """Arrow, Polars and DuckDB take paths only as UTF-8."""
+    """Refuse a path that is not UTF-8, because Arrow, Polars and DuckDB cannot open it."""
     if re.search("[\ud800-\udfff]", str(path)):
         raise UsageError(f"{str(path)!a}: this path is not UTF-8 text; rename it")
 
@@ -269,7 +273,10 @@ def digest(*parts: object) -> str:
 
 
 def stamp(path: StrPath) -> list[int]:
-    """What changes when a file does. The ctime catches an edit that restored the mtime."""
+    """Return a file's size, mtime and ctime, to detect changes, or [] if it is missing.
+
+    The ctime catches an edit that restored the mtime.
+    """
     try:
         status = os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
@@ -288,11 +295,11 @@ def ends_with(path: Path, magic: bytes) -> bool:
 
 @cache
 def scratch() -> Path:
-    """A private temporary folder that goes when the process that made it ends."""
+    """Return a private temporary folder, which is deleted when the process that made it ends."""
     from multiprocessing.util import Finalize
 
     folder = Path(tempfile.mkdtemp(prefix="dotime-"))
-    # Unlike atexit, this runs in a forked worker, and never there for its parent's folder.
+    # Unlike atexit, this also runs in a forked worker, and only for the worker's own folder.
     Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
     return folder
 
@@ -301,8 +308,8 @@ def scratch() -> Path:
 def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
     """Hold a lock that leaves no file behind, and yield whether it is held.
 
-    It is not where the file system has no locks, so no result may depend on it. Nor is it, without
-    `wait`, when someone else has it.
+    It yields False if the file system has no locks, so correctness must not depend on the lock.
+    With `wait=False`, it also yields False if someone else holds the lock.
     """
     from filelock import FileLock
 
@@ -321,4 +328,5 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
             yield is_held
         finally:
             if is_held or wait:
-                _delete(file)  # while it is held: filelock starts again on a deleted file
+                # Deleting it while it is held is safe: filelock retries on a deleted file.
+                _delete(file)

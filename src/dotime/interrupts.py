@@ -1,10 +1,10 @@
-"""Ctrl-C as a prompt KeyboardInterrupt, whichever engine is at work.
+"""Make Ctrl-C raise KeyboardInterrupt promptly, even while DuckDB or Polars is working.
 
-The engines get in the way. DuckDB notices a signal only in some stages of a query, and then raises
-a RuntimeError. Polars, once imported, has the system resume any wait that has no time limit.
+DuckDB notices a signal only in some stages of a query, and then raises a RuntimeError. Importing
+Polars makes the operating system resume any interrupted wait that has no time limit.
 
-Only the main thread hears Ctrl-C. It passes the news on by marking the work of its helper threads
-as abandoned, and their waits then raise `Abandoned`.
+Only the main thread receives Ctrl-C. It then marks the work of its helper threads as abandoned, and
+their waits raise `Abandoned`.
 """
 
 import math
@@ -29,7 +29,7 @@ _this_thread = threading.local()
 
 
 class Abandoned(BaseException):
-    """Ends the work of a helper thread when nobody wants its result any more."""
+    """Raised in a helper thread to stop it when its result is no longer wanted."""
 
 
 def watch(abandoned: threading.Event) -> None:
@@ -48,7 +48,7 @@ def raise_if_abandoned() -> None:
 
 
 def is_interrupt(error: BaseException | None) -> bool:
-    """Whether an error is Ctrl-C, as it is or as a library passed it on."""
+    """Return whether an error is a KeyboardInterrupt, or a library's wrapper around one."""
     while error is not None:
         is_from_duckdb = type(error) is RuntimeError and str(error) == "Query interrupted"
         if is_from_duckdb or isinstance(error, KeyboardInterrupt):
@@ -59,7 +59,7 @@ def is_interrupt(error: BaseException | None) -> bool:
 
 @contextmanager
 def plain_interrupts() -> Iterator[None]:
-    """Raise KeyboardInterrupt in place of any error that stands for one."""
+    """Turn any error that was caused by Ctrl-C into a plain KeyboardInterrupt."""
     try:
         yield
     except Exception as error:
@@ -69,10 +69,10 @@ def plain_interrupts() -> Iterator[None]:
 
 
 def spare_imports() -> None:
-    """For a command: from now on, Ctrl-C waits a moment for an import to end.
+    """Make Ctrl-C wait briefly for a running import to finish. The command line calls this.
 
-    Cut short, an import leaves its module broken. When pyarrow imports pandas, it also swallows
-    the KeyboardInterrupt, and the command would go on.
+    An interrupted import leaves its module broken. When pyarrow imports pandas, it also swallows
+    the KeyboardInterrupt, so the command would keep running.
     """
     deadline = math.inf
 
@@ -85,7 +85,7 @@ def spare_imports() -> None:
         again.daemon = True
         again.start()
 
-    # Polars adds its own handler to the one that it finds, and a later one would replace both.
+    # Polars chains its handler to the existing one. Installing ours later would replace both.
     is_free = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     is_main = threading.current_thread() is threading.main_thread()
     if is_free and is_main and "polars" not in sys.modules:
@@ -99,7 +99,7 @@ def _is_importing(frame: FrameType | None) -> bool:
 
 
 def result_of(task: "Future[T]") -> T:
-    """Like `task.result()`, but Ctrl-C ends the wait."""
+    """Wait for a task's result, like `task.result()`, but let Ctrl-C end the wait."""
     while not task.done():
         raise_if_abandoned()
         with suppress(TimeoutError):
@@ -108,14 +108,14 @@ def result_of(task: "Future[T]") -> T:
 
 
 def stoppable(work: Callable[[], T], stop: Callable[[], object]) -> T:
-    """Do `work` on another thread, so that this one stays free to hear Ctrl-C and call `stop`."""
+    """Run `work` on another thread, so that this one can receive Ctrl-C and call `stop`."""
     if threading.current_thread() is not threading.main_thread():
-        return work()  # only the main thread hears signals
+        return work()  # only the main thread receives signals
     return _on_helper_thread(work, stop)
 
 
 def abandonable(work: Callable[[], T]) -> T:
-    """Do `work`, which may block for ever, on a thread that Ctrl-C can leave behind."""
+    """Run `work`, which may block for ever, on a daemon thread that Ctrl-C does not wait for."""
     raise_if_abandoned()
     return _on_helper_thread(work, stop=None)
 
@@ -141,14 +141,15 @@ def _on_helper_thread(work: Callable[[], T], stop: Callable[[], object] | None) 
         abandoned.set()
         task.cancel()
         while stop and not task.done():
-            stop()  # again and again, since the work may have been between two statements
+            stop()  # Repeated, since a call that falls between two statements has no effect.
             time.sleep(POLL_SECONDS)
 
 
 def start_deaf(start: Callable[[], T]) -> T:
-    """Call `start`, whose new processes do not hear Ctrl-C, and should call `leave_to_parent`.
+    """Call `start` so that the processes it creates begin with Ctrl-C blocked.
 
-    A terminal sends it to them all, and each would print a traceback, even while it starts up.
+    A terminal sends Ctrl-C to every process, and each would print a traceback, even during
+    start-up. The new processes should call `leave_to_parent`.
     """
     if not hasattr(signal, "pthread_sigmask"):
         return start()
@@ -162,13 +163,14 @@ def start_deaf(start: Callable[[], T]) -> T:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    # It is left to finish, or there could be a process that nobody knows to end.
+    # Let it finish even after Ctrl-C, or it could leave a process that is never stopped.
     return stoppable(start_with_signal_blocked, stop=lambda: None)
 
 
 def leave_to_parent() -> None:
-    """In a worker: do nothing on Ctrl-C, since the parent ends its workers."""
-    # Neither ignored nor blocked, which the programs that a model starts would inherit.
+    """Make a worker process do nothing on Ctrl-C, since the parent stops its workers."""
+    # Use a handler, because a program that a model starts would inherit an ignored or blocked
+    # signal.
     signal.signal(signal.SIGINT, lambda *_: None)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])

@@ -1,4 +1,5 @@
-"""The package version, apart so that every layer can read it."""
+"""The package version. It has its own module so that every layer can import it."""
 
-# The reference loader is also called dotime. The label keeps a pin of ours from installing it.
+# The reference loader is also called dotime. With the label, pinning this version cannot install
+# that package by mistake.
 VERSION = "0.6.0+data"

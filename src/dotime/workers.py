@@ -24,10 +24,11 @@ R = TypeVar("R")
 Mapper = Callable[[Iterable[Any], int], Iterator[Any]]
 
 _sent_at_start: dict[str, bytes] = {}  # in a worker of our own pool: the pickled work
-# In any worker: the work of the latest job, by the job's key, and the lock for calling it.
+# Each worker keeps the latest job's function, and a lock for calling it, under the job's key.
 _loaded: dict[str, tuple[Callable[[Any], Any], threading.Lock]] = {}
 _loading = threading.Lock()
-_looking_ahead: set[threading.Event] = set()  # each abandons the threads of one `look_ahead`
+# Setting one of these stops the threads of one `look_ahead`.
+_looking_ahead: set[threading.Event] = set()
 
 
 def usable_cores() -> int:
@@ -40,7 +41,7 @@ def usable_cores() -> int:
 def look_ahead(
     work: Callable[[T], R], items: Iterable[T], *, threads: int, ahead: int
 ) -> Generator[R, None, None]:
-    """Like `map`, but threads work on the next `ahead` items meanwhile, and on no more."""
+    """Yield results in order, like `map`, while threads work on at most `ahead` later items."""
     abandoned = threading.Event()
     pool = ThreadPoolExecutor(threads, initializer=watch, initargs=(abandoned,))
     _looking_ahead.add(abandoned)
@@ -72,7 +73,8 @@ def _in_order(submit: Callable[[T], "Future[R]"], items: Iterable[T], ahead: int
 
 @contextmanager
 def mapping(work: Callable[[Any], Any], workers: int, executor: Any, what: str) -> Iterator[Mapper]:
-    """Yield a function that maps `work` over items, and starts a given number of them early.
+    """Yield a function `(items, ahead)` that maps `work` over items, starting `ahead` of them
+    early.
 
     With one worker and no executor, the work runs in this process.
     """
@@ -150,7 +152,7 @@ def _start_worker(parent: "Connection", key: str, pickled: bytes) -> None:
 
     leave_to_parent()
     threading.Thread(target=end_with_parent, daemon=True).start()
-    sys.stdout = sys.stderr  # the parent's may be carrying results
+    sys.stdout = sys.stderr  # the parent's stdout may be carrying results
     _sent_at_start[key] = pickled
 
 

@@ -1,4 +1,7 @@
-"""Plain values with no I/O: episodes, interventions and the facts about them."""
+"""The basic values that all other packages use: episodes, interventions and their metadata.
+
+Nothing here reads or writes files. Start at `episode.py`.
+"""
 
 from importlib import import_module, metadata
 
@@ -6,10 +9,10 @@ from dotime.errors import InstallError
 
 
 def _require_working_pyarrow() -> None:
-    """pyarrow 26 and later need NumPy 2 but do not declare it, so pip may keep NumPy 1."""
+    """Explain a broken install: pyarrow 26 and later need NumPy 2, but do not tell pip so."""
     try:
         numpy_version = metadata.version("numpy")
-        # Otherwise it is not imported here, since a query does without it.
+        # Import pyarrow only if the versions conflict, because a SQL query does not need it.
         if (
             not numpy_version.startswith("1.")
             or int(metadata.version("pyarrow").split(".")[0]) < 26

@@ -1,6 +1,7 @@
-"""What the stored values of many episodes show, and the repair of misordered columns.
+"""Vectorised checks and repairs of the stored values of many episodes.
 
-An arm is a Ragged with a row an episode, which holds its (length, n_vars) cells row by row.
+An arm is one of an episode's two runs. Here it is a Ragged with one row for each episode, which
+holds that episode's (length, n_vars) array in row-major order.
 """
 
 import numpy as np
@@ -9,13 +10,13 @@ from dotime.core.ragged import Array, Ragged, spans
 
 
 def column_cells(arm: Ragged, n_vars: Array, columns: Ragged) -> Ragged:
-    """For each of the variables that `columns` lists, the positions of its cells in `arm`."""
+    """Return the positions in `arm.values` of the cells of each variable that `columns` lists."""
     width = columns.each(n_vars)
     return spans(columns.each(arm.starts) + columns.values, columns.each(arm.sizes) // width, width)
 
 
 def blank_columns(arm: Ragged, n_vars: Array, among: Array) -> Ragged:
-    """The variables with nothing but zeros and missing cells, in the episodes marked in `among`."""
+    """Find the variables that hold only zeros and NaN, in the episodes that `among` marks."""
     variables = spans(0, n_vars * among)
     last_row = arm.values[variables.each(arm.offsets[1:] - n_vars) + variables.values]
     candidates = variables.keep(~(np.abs(last_row) > 0))
@@ -24,11 +25,14 @@ def blank_columns(arm: Ragged, n_vars: Array, among: Array) -> Ragged:
 
 
 def shares_noise(x_obs: Ragged, x_int: Ragged, n_cells: Array) -> list[bool | None]:
-    """Whether the arms agree in their first `n_cells`; None if one has no value among them."""
+    """Say for each episode whether its arms agree in their first `n_cells` cells.
+
+    The answer is None if either arm has no value there.
+    """
     first, other = x_obs.values[x_obs.starts], x_int.values[x_int.starts]
     differs = (first < other) | (first > other)
     is_known = n_cells > 0
-    if (is_known & ~differs).any():  # otherwise the first cell has settled all of them
+    if (is_known & ~differs).any():  # otherwise the first cells show that all the arms differ
         in_obs, in_int = ~np.isnan(x_obs.values), ~np.isnan(x_int.values)
         differs = x_obs.any((x_obs.values != x_int.values) & (in_obs | in_int), n_cells)
         is_known = x_obs.any(in_obs, n_cells) & x_int.any(in_int, n_cells)
@@ -37,7 +41,10 @@ def shares_noise(x_obs: Ragged, x_int: Ragged, n_cells: Array) -> list[bool | No
 
 
 def repaired(x_obs: Ragged, obs_columns: Ragged, hidden: Ragged) -> Ragged:
-    """x_obs in the order of x_int, hidden variables zeroed, where `obs_columns` has an order."""
+    """Reorder the columns of x_obs to match x_int, and set its hidden variables to zero.
+
+    Episodes that have no `obs_columns` are left as they are.
+    """
     if not len(obs_columns.values):
         return x_obs
     values, n_vars = x_obs.values.copy(), obs_columns.sizes
@@ -48,7 +55,7 @@ def repaired(x_obs: Ragged, obs_columns: Ragged, hidden: Ragged) -> Ragged:
 
 
 def filled(x: Array, onset: int) -> Array:
-    """Missing cells filled forward, then with the column's pre-onset mean, then with 0."""
+    """Fill missing cells forward. Fill any before that with the mean before the onset, or 0."""
     seen = np.isfinite(x)
     latest = np.maximum.accumulate(np.where(seen, np.arange(len(x))[:, None], -1))
     total = x[:onset].sum(axis=0, where=seen[:onset], dtype=np.float64)

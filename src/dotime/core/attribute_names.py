@@ -1,4 +1,4 @@
-"""The column names that users' attributes get in a table that has columns of its own."""
+"""Name the columns for users' attributes so that they do not clash with a table's own."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from dotime.core.text import one_line
 
 
 def column_names(keys: Sequence[str], taken: Iterable[str]) -> dict[str, str]:
-    """A name for each key. No two differ only in case, since SQL could not tell them apart.
+    """Choose a column name for each key. No two differ only in case, since SQL ignores case.
 
     A key that is taken gets the prefix `attribute_`. Keys such as `K` and `k` become `K_1` and
     `k_2`. Both are renamed, because a query of `k` would otherwise read `K` without an error.

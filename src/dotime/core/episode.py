@@ -1,4 +1,4 @@
-"""One pair of runs, with and without an intervention, and the questions asked about it."""
+"""The Episode class: two runs of a system, with and without an intervention, and its queries."""
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -24,23 +24,25 @@ if TYPE_CHECKING:
 class Episode:
     """One pair of runs, with and without an intervention, and the queries asked about it.
 
-    An Episode holds the answers. To train or predict, use `suite.batches` or `suite.problems`.
-    Its arrays are yours to change, and each `suite[i]` makes new ones.
+    A query asks for the value of one variable at one step of the run with the intervention. An
+    Episode includes the answers, so use `suite.batches` or `suite.problems` to train or predict.
+    You may change its arrays, because each `suite[i]` makes new ones.
 
     Attributes:
-        x_obs: (length, n_vars), the run without the intervention, placeholders included.
-        x_int: (length, n_vars), the run with it.
+        x_obs: The run without the intervention, of shape (length, n_vars). It can hold values that
+            are not real data, such as the zeros of a hidden variable or of a diverged run.
+        x_int: The run with the intervention, of the same shape.
         intervention: What was done, to which variables, and when.
         y_true: Each query's answer.
-        query_target: Each query's variable.
+        query_target: The variable that each query asks for.
         query_time: Each query's time, in the suite's own encoding. `query_time_idx` has the rows.
         structure: The name of the causal structure, or None.
-        scm_id: The id that the generator gave it, or None.
-        metadata: What is stored with it, and what dotime worked out. `facts` reads it.
-        obs_times: (length,), or None if time is the row index.
-        obs_mask: (length, n_vars), True where `x_obs` was observed, or None.
-        id: Its `episode` in the views.
-        input_limits: What its suite's `with_inputs` asked for, which `collate` applies.
+        scm_id: The id that the generator gave the causal model, or None.
+        metadata: The stored metadata, plus what dotime inferred. `facts` gives it as typed fields.
+        obs_times: The time of each row, or None if time is the row index.
+        obs_mask: A boolean array that is True where `x_obs` was observed, or None.
+        id: The episode's position in its stored suite, which is the `episode` column in SQL.
+        input_limits: The limits set by the suite's `with_inputs`, which `collate` applies.
 
     Example:
         >>> episode = dotime.load_benchmark("demo")[7]
@@ -70,12 +72,12 @@ class Episode:
 
     @property
     def length(self) -> int:
-        """The number of rows in each arm."""
+        """The number of steps in each of the two runs."""
         return int(self.x_obs.shape[0])
 
     @property
     def facts(self) -> Facts:
-        """What dotime reads from `metadata`, as typed fields."""
+        """The values that dotime reads from `metadata`, as a named tuple."""
         try:
             return read_facts(self.metadata)
         except DataError:
@@ -83,12 +85,12 @@ class Episode:
 
     @property
     def name(self) -> str | None:
-        """The file or the id of your own that it came from, or None."""
+        """The name of the file that the episode came from, your own id for it, or None."""
         return self.facts.name
 
     @property
     def times(self) -> ArrayOrTensor:
-        """The clock at each row: `obs_times`, or else the row index."""
+        """The time of each row: `obs_times` if there are any, and otherwise the row index."""
         if self.obs_times is not None:
             return self.obs_times
         return like(self.x_obs, np.arange(self.length, dtype=np.float64))
@@ -97,8 +99,9 @@ class Episode:
     def interpolator(self) -> Interpolator:
         """The intervention as a function of the time on this episode's clock, `times`.
 
-        Call it with a time or an array of times. It is linear between adjacent driven steps, and
-        NaN where nothing is driven. Its result has the shape that `intervention` gives for steps.
+        Call it with a time or an array of times. It is linear between adjacent steps at which the
+        intervention acts, and NaN where it does not act. The result has the shape of the times,
+        with one more axis if each target has its own values.
         """
         return Interpolator(self.intervention, self.times)
 
@@ -112,7 +115,11 @@ class Episode:
 
     @property
     def is_self_query(self) -> bool:
-        """Whether a model's inputs hold every answer: a dose, a driver or the history."""
+        """Whether all answers are among a model's inputs, so that nothing is left to predict.
+
+        That is so if each query asks for a treated variable, for a driver (a variable whose future
+        is given), or for a step in the history.
+        """
         facts, spec = self.facts, self.intervention
         history_rows = spec.window.start + (facts.state_at_onset is not None)
         return asks_only_self_queries(
@@ -122,16 +129,16 @@ class Episode:
     @cached_property
     def scenario(self) -> "Scenario":
         """The episode as the Interfere file that it was converted from."""
-        from dotime.interfere.episodes import scenario_of  # it builds on Episode
+        from dotime.interfere.episodes import scenario_of  # imported late to avoid a cycle
 
         return scenario_of(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # As a plain Episode, whatever a subclass reads its fields from.
+        # A subclass that reads its fields lazily is pickled as a plain Episode.
         return object.__new__, (Episode,), {f.name: getattr(self, f.name) for f in fields(self)}
 
     def __eq__(self, other: object) -> bool:
-        """Equal in data, NaN included. Identity and metadata are not compared."""
+        """Compare the data, with NaN equal to NaN. `id` and `metadata` are not compared."""
         if not isinstance(other, Episode):
             return NotImplemented
         labels = ("structure", "scm_id", "intervention")

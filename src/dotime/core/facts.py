@@ -1,11 +1,11 @@
-"""What is known of an episode beyond its arrays."""
+"""Facts: the typed values that describe an episode, besides its arrays."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 
 class Facts(NamedTuple):
-    """`dotime.core.metadata` reads these from an episode's metadata, and writes them to it."""
+    """An episode's facts. `dotime.core.metadata` reads and writes them in its metadata."""
 
     name: str | None = None
     variant: str | None = None
@@ -14,27 +14,29 @@ class Facts(NamedTuple):
     source_episode: int | None = None  # its id in the suite that it was saved from
 
     query_steps: tuple[int, ...] | None = None  # the row of each query
-    clean_y_obs: tuple[float | None, ...] | None = None  # at each query, if x_obs does not have it
-    last_step: int | None = None  # of a window that is stored as its onset alone
-    own_schedules: bool = False  # a NaN among the intervention's values means "not driven here"
+    # Each query's value without the intervention, if x_obs does not hold it.
+    clean_y_obs: tuple[float | None, ...] | None = None
+    last_step: int | None = None  # the window's end, if only its onset is stored
+    own_schedules: bool = False  # a NaN value means that the target is untreated at that step
     planned: bool | None = None  # the doses were fixed before the onset, or drawn at random
 
     diverged: bool | None = None
-    absent_arm: Literal["obs", "int"] | None = None  # never run, and stored as NaN
-    shared_noise: bool | Literal["unknown"] | None = None  # None lets the arms' history decide
-    measurement_noise: bool = False  # x_obs is a noisy reading, and x_int from the onset on is not
+    # an arm that was never run, and is stored as NaN
+    absent_arm: Literal["obs", "int"] | None = None
+    shared_noise: bool | Literal["unknown"] | None = None  # None: infer it from the histories
+    measurement_noise: bool = False  # x_obs has measurement noise; x_int from the onset on does not
 
     var_names: tuple[str, ...] | None = None
     latent_names: tuple[str, ...] = ()  # nodes with no column, numbered after the variables
     edges: tuple[tuple[int, int, int], ...] | None = None  # (source, destination, lag)
-    is_drawn_graph: bool = False  # the publisher's generator drew it; nobody declared it
+    is_drawn_graph: bool = False  # the publisher's generator sampled the graph; it was not declared
     hidden: tuple[int, ...] = ()
-    drivers: tuple[int, ...] = ()  # driven from outside, so a model may know their future
+    drivers: tuple[int, ...] = ()  # external inputs, whose future a model may know
 
-    obs_columns: tuple[int, ...] | None = None  # x_obs awaits its repair: where each variable is
+    obs_columns: tuple[int, ...] | None = None  # each variable's column, if x_obs is misordered
     repaired: bool = False
 
-    initial_steps: int = 0  # rows of an initial condition, before the history proper
+    initial_steps: int = 0  # the rows of an initial condition, which come before the history
     state_at_onset: tuple[float, ...] | None = None  # observed just before the intervention began
     default_metric: str | None = None
 

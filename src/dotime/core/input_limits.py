@@ -1,11 +1,11 @@
-"""How much a model is shown, as `suite.with_inputs` sets it."""
+"""The limits that `suite.with_inputs` puts on what a model is shown."""
 
 from typing import NamedTuple
 
 
 class InputLimits(NamedTuple):
-    history: int | None = None  # only this many last rows of history, or all of them
-    graph: bool = True  # the graph and the structure's name
+    history: int | None = None  # how many of the history's last rows to show; None shows all
+    graph: bool = True  # whether to show the graph and the structure's name
 
 
 NO_LIMITS = InputLimits()

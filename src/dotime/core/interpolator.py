@@ -1,4 +1,4 @@
-"""An intervention's value as a function of clock time."""
+"""Evaluate an intervention at any time on an episode's clock, including between two steps."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from dotime.errors import DataError, UsageError
 
 
 class Interpolator:
-    """Call it with a time, or an array of times, for the intervention's value there.
+    """An intervention as a function of time. Call it with a time or an array of times.
 
-    The value is linear between two adjacent steps that are both driven. It is NaN wherever nothing
-    is driven: before the onset, after the last step, and across a gap. For a soft intervention it
-    is the amount that is added.
+    The value is linear between two adjacent steps at which the intervention acts. It is NaN where
+    the intervention does not act: before the onset, after the last step, and across a gap. For a
+    soft intervention it is the amount that is added.
 
     The result has the shape of the times. If each target has its own values, the result has one
     more axis, in the order of `targets`.
@@ -48,7 +48,7 @@ class Interpolator:
             return self._values_at(given.ravel()).reshape(shape)[()]
 
     def _values_at(self, given: NDArray[Any]) -> NDArray[np.float64]:
-        """A row for each time, and a column for each target that has its own values."""
+        """Return a row for each time, with a column for each target that has its own values."""
         t, times = given.astype(np.float64), self._times
         levels = self._levels.reshape(len(times), -1)
         before = np.maximum(np.searchsorted(times, t, side="right") - 1, 0)

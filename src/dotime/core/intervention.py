@@ -1,4 +1,8 @@
-"""What was done, to which variables, and when."""
+"""Interventions: which variables are treated, at which steps, and with which values.
+
+The four small classes are the named profiles, or functions of the step, that published suites
+store.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -60,7 +64,9 @@ PROFILES: dict[str, type] = {
 
 
 class InterventionType(StrEnum):
-    """How an intervention acts: HARD sets a constant, SOFT adds, TIME_VARYING sets a value a step.
+    """How an intervention acts on a variable.
+
+    HARD sets it to a constant, SOFT adds to it, and TIME_VARYING sets a value for each step.
 
     Example:
         >>> dotime.InterventionType.SOFT == "soft"
@@ -74,17 +80,18 @@ class InterventionType(StrEnum):
 
 @dataclass(eq=False, repr=False)
 class InterventionSpec:
-    """An intervention. Call it with a step, or an array of steps, for its value there.
+    """An intervention. Call it with a step, or an array of steps, to get its value there.
 
     Attributes:
-        targets: The treated variables.
-        times: The driven rows. A stored episode may have only the onset here; `steps` has all.
+        targets: The positions of the treated variables.
+        times: The steps at which it acts. A stored episode may list only the first one here, so
+            use `steps` to get them all.
         intervention_type: "hard", "soft" or "time_varying".
-        values: A number, an array of (times,) or (times, targets), or a function of the step.
-        last_step: The window's end, where `times` holds only its onset.
+        values: A number, an array of shape (times,) or (times, targets), or a function of the step.
+        last_step: The last step at which it acts, if `times` lists only the first.
 
     Raises:
-        DataError: The values could be one a time or one a target.
+        DataError: It is unclear whether there is one value for each time or for each target.
 
     Example:
         >>> spec = dotime.InterventionSpec([0], [5, 6], "hard", 2.0)
@@ -108,17 +115,17 @@ class InterventionSpec:
 
     @property
     def window(self) -> range:
-        """The steps from the onset to the last driven one."""
+        """The steps from the intervention's first to its last, including any gaps."""
         steps = self.steps
         return range(steps[0], steps[-1] + 1) if steps else range(0)
 
     @property
     def steps(self) -> Sequence[int]:
-        """The driven steps in order: the window, less any gaps."""
+        """The steps at which the intervention acts, in order. This is `window` without its gaps."""
         return driven_steps(self.times, self.last_step)
 
     def __call__(self, t: ArrayLike) -> Any:
-        """The value at step `t`, NaN where nothing is driven.
+        """Return the value at step `t`, or NaN if the intervention does not act there.
 
         The result has the shape of `t`, and one more axis if each target has its own value.
         A fraction of a step is refused. For times on the clock, use the episode's `interpolator`.
@@ -136,10 +143,10 @@ class InterventionSpec:
         return result[()]
 
     def levels(self) -> NDArray[np.float64]:
-        """The value at each of `steps`.
+        """Return the intervention's value at each of `steps`.
 
         Returns:
-            An array of (steps,), or of (steps, targets) if each target has its own values.
+            An array of shape (steps,), or (steps, targets) if each target has its own values.
 
         Raises:
             DataError: The values fit neither the times nor the targets.
@@ -172,10 +179,10 @@ class InterventionSpec:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The form in which a shard stores it.
+        """Convert the intervention to the dict that a suite stores.
 
         Returns:
-            A dict of JSON values. A function that is no named profile is stored as its values.
+            A dict of JSON values. A function of your own is stored as its value at each step.
 
         Example:
             >>> dotime.InterventionSpec([0], [5], "hard", 2.0).to_dict()["values"]
@@ -204,11 +211,11 @@ class InterventionSpec:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], *, last_step: int | None = None) -> Self:
-        """Read the form that `to_dict` gives.
+        """Make an intervention from the dict that `to_dict` returns.
 
         Args:
-            stored: That dict.
-            last_step: The window's end, where the dict holds only its onset.
+            stored: A dict from `to_dict`.
+            last_step: The last step at which it acts, if the dict lists only the first.
 
         Returns:
             The intervention.
@@ -224,7 +231,8 @@ class InterventionSpec:
         elif values["kind"] == "tensor":
             decoded = np.array(values["data"], dtype=np.float64)
             if doubt_about_shape(decoded, stored["times"], stored["targets"]):
-                decoded = _for_each_target(decoded, stored["targets"])  # as suites stored it once
+                # Older suites stored such values, and meant one for each time.
+                decoded = _for_each_target(decoded, stored["targets"])
         else:
             decoded = PROFILES[values["name"]](**values["params"])
         kind = stored["intervention_type"]
@@ -249,9 +257,10 @@ class InterventionSpec:
 
 
 def spelled_out(spec: InterventionSpec, first_step: int = 0) -> InterventionSpec:
-    """The intervention with every driven step in `times`, in order and from `first_step` on.
+    """Return the intervention with every step at which it acts listed in `times`, in order.
 
-    Steps count from `first_step`. A function of the step then becomes its values.
+    If `first_step` is given, earlier steps are dropped, the rest are renumbered from it, and a
+    function of the step is replaced by its values.
     """
     times = list(spec.steps)
     if not first_step and times == spec.times:
@@ -267,7 +276,7 @@ def spelled_out(spec: InterventionSpec, first_step: int = 0) -> InterventionSpec
 
 
 def driven_steps(times: Sequence[int], last_step: int | None) -> Sequence[int]:
-    """The distinct times in order, as a range if they have no gaps."""
+    """Return the steps at which an intervention acts, in order, as a range if there is no gap."""
     if len(times) == 1 and last_step is not None:
         return range(times[0], max(times[0], last_step) + 1)
     unbroken = range(times[0], times[0] + len(times)) if times else range(0)
@@ -275,7 +284,7 @@ def driven_steps(times: Sequence[int], last_step: int | None) -> Sequence[int]:
 
 
 def doubt_about_shape(values: Any, times: Sequence[int], targets: Sequence[int]) -> str | None:
-    """A complaint if the values could be one a time or one a target, and that matters."""
+    """Return an error message if it is unclear whether the values are per time or per target."""
     n = len(targets)
     if n > 1 and len(times) == n and np.shape(values) == (n,) and np.ptp(real_array(values)):
         return (

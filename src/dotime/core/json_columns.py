@@ -1,6 +1,6 @@
-"""JSON text for a whole column at once, since Python takes microseconds for each episode.
+"""Build JSON text for a whole Arrow column at once, which is much faster than row by row.
 
-It has no spaces, and equal values always have equal text. A null stands for no value.
+The text has no spaces, and equal values always give equal text. An Arrow null means no value.
 """
 
 import gc
@@ -17,7 +17,7 @@ from dotime.core.ragged import Array, Ragged
 
 
 def joined(*pieces: pa.Array | str) -> pa.Array:
-    """Null where any of the pieces is."""
+    """Concatenate the pieces row by row. A row is null if any of its pieces is null."""
     return pc.binary_join_element_wise(*pieces, "")
 
 
@@ -43,7 +43,7 @@ def json_values(column: pa.Array) -> pa.Array:
 
 
 def json_floats(values: Array) -> pa.Array:
-    """Null for a value that is not finite."""
+    """Convert floats to JSON text, with an Arrow null for each value that is not finite."""
     values = values.astype(np.float64, copy=False)
     texts = pa.array(values, mask=~np.isfinite(values)).cast(pa.string())
     # Arrow spells 2.0 as 2, which would come back as an integer. From 1e10 on it has an exponent.
@@ -52,21 +52,22 @@ def json_floats(values: Array) -> pa.Array:
 
 
 def json_lists(items: pa.Array, sizes: Array) -> pa.Array:
-    """A list of the next so many `items`, for each of the `sizes`."""
+    """Group consecutive `items` into JSON lists of the given `sizes`."""
     offsets = np.append(0, sizes.cumsum()).astype(np.int32)
     return joined("[", pc.binary_join(pa.ListArray.from_arrays(offsets, items), ","), "]")
 
 
 def json_indices(lists: Ragged) -> pa.Array:
-    """Looking up small numbers is faster than spelling each one."""
+    """Convert lists of small integers to JSON. A lookup table is faster than formatting each."""
     spellings = pa.array(np.arange(lists.values.max(initial=0) + 1)).cast(pa.string())
     return json_lists(spellings.take(lists.values), lists.sizes)
 
 
 def json_objects(members: Mapping[str, Any], count: int) -> pa.Array:
-    """`count` objects. Each member is a column of JSON, one text for all, or more members.
+    """Build `count` JSON objects from their members.
 
-    An object leaves out its null members, and the objects inside it that are empty.
+    A member is a column of JSON, one JSON text for all the objects, or a mapping of nested members.
+    Null members and empty nested objects are left out.
     """
     pieces: list[Any] = [pa.repeat("", count)]
     for key, texts in members.items():
@@ -85,7 +86,7 @@ def json_objects(members: Mapping[str, Any], count: int) -> pa.Array:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Thousands of short-lived lists would make it scan the whole heap again and again."""
+    """Pause the garbage collector, which many short-lived lists would trigger again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

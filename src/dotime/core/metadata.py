@@ -1,6 +1,7 @@
-"""An episode's metadata: the only module that knows its keys.
+"""Read and write an episode's metadata. No other module knows its keys.
 
-Metadata is free-form. The keys that dotime adds are under "dotime", and overrule the publisher's.
+Metadata is free-form JSON. `read_facts` turns it into typed `Facts`, and `with_facts` writes them
+back. The keys that dotime adds are under "dotime", and override those of DoTime's publisher.
 """
 
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from dotime.errors import DataError, describe_fault
 Metadata = Mapping[str, Any]
 T = TypeVar("T")
 Index = Annotated[StrictInt, Field(ge=0, lt=2**31)]
-# A publisher's key, which a user may have used for something else.
+# A user may have used a publisher's key for something else, so ignore it unless it is an object.
 IfObject = Annotated[T | None, BeforeValidator(lambda v: v if isinstance(v, dict) else None)]
 
 
@@ -78,7 +79,7 @@ _GRAPH_KEYS = {
     "hidden": "hidden",
     "edges": "edges",
 }
-# Everyday words, which mean a fact only in the publisher's files.
+# These keys are common words, so they count as facts only when they are read from a shard.
 _EVERYDAY_KEYS = {"schedule": "variant", "observation": "measurement_noise"}
 # Only the publisher's generator writes this key in a graph.
 _DRAWN_GRAPH_KEY = "k_sampled"
@@ -87,9 +88,9 @@ _QUERY_NOTES = ("y_causal_effect", "self_query", "query_in_window")
 
 # A user's attribute cannot have one of these names.
 RESERVED_KEYS = frozenset({"dotime", "graph", *_TOP_KEYS.values()})
-# What an Interfere file holds besides the two arms. Only `dotime.interfere` writes it.
+# This key keeps the rest of an Interfere file, besides the arms. `dotime.interfere` writes it.
 FILE_LAYOUT = "interfere"
-# An attribute may have one of these names, but `with_facts` must then say that it is no fact.
+# An attribute may have one of these names. `with_facts` then stops it being read as a fact.
 AMBIGUOUS_KEYS = frozenset({*_EVERYDAY_KEYS, "obs_cell", "latent_row", "driver"})
 
 
@@ -105,7 +106,7 @@ def metadata_json(metadata: Metadata) -> str:
 
 
 def plain_metadata(metadata: Metadata) -> dict[str, Any]:
-    """A copy with JSON's types only, where a user may have put NumPy's or torch's."""
+    """Copy metadata with JSON types only, converting any NumPy or torch values."""
     try:
         plain: dict[str, Any] = from_json(metadata_json(metadata))
     except ValueError as error:
@@ -114,7 +115,10 @@ def plain_metadata(metadata: Metadata) -> dict[str, Any]:
 
 
 def read_facts(metadata: Metadata, *, stored: bool = False) -> Facts:
-    """`stored` says that the metadata comes from a shard, and not from a user's own Episode."""
+    """Read the facts from metadata, or raise DataError if one has the wrong type.
+
+    `stored` says that the metadata comes from a shard, and not from a user's own Episode.
+    """
     try:
         typed = _VALIDATOR.validate_python(metadata)
     except ValidationError as error:
@@ -174,7 +178,7 @@ def _attributes(metadata: object) -> dict[str, Any]:
 
 
 def _descriptive_keys(layout: dict[str, Any]) -> dict[str, Any]:
-    """The numbers and texts of an Interfere file, at its top level and in its own `metadata`."""
+    """Collect the scalar values at the top level of an Interfere file and in its `metadata`."""
     if not isinstance(layout["document"], dict):
         return {}
     top = _attributes(layout["document"])
@@ -182,9 +186,9 @@ def _descriptive_keys(layout: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) -> dict[str, Any]:
-    """A copy of `metadata` that states `facts`, whatever its other keys seem to say.
+    """Return a copy of `metadata` from which `read_facts` reads exactly `facts`.
 
-    `stated` is what it states already, if the caller has read that.
+    If the caller has already read the facts of `metadata`, it can pass them as `stated`.
     """
     stated = stated or read_facts(metadata, stored=True)
     changed = {
@@ -197,7 +201,7 @@ def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) ->
         changed.add("query_steps")  # as a list, even where it was one number
     is_new_graph = facts.var_names and facts.edges and not metadata.get("graph")
     if is_new_graph:
-        changed |= _GRAPH_KEYS.keys()  # whole, as the newer published suites have it
+        changed |= _GRAPH_KEYS.keys()  # write all of it, as the newer published suites do
     values = {name: _as_lists(getattr(facts, name)) for name in changed}
     if values.get("shared_noise") == "unknown":
         values["shared_noise"] = None
@@ -214,7 +218,7 @@ def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) ->
 
 
 def under_their_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Values for some of the fields of Facts, nested as metadata has them."""
+    """Arrange values for fields of Facts under the nested keys that metadata uses for them."""
     top, graph, section = {}, {}, {}
     for name in sorted(values, key=Facts._fields.index):  # the same text in every process
         if name in _TOP_KEYS:
@@ -227,12 +231,12 @@ def under_their_keys(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_state_at_onset(metadata: Metadata, state: list[float]) -> dict[str, Any]:
-    """Add the state just before the intervention, which otherwise only an Interfere layout has."""
+    """Record the state just before the intervention, for an episode with no Interfere layout."""
     return {**metadata, "dotime": metadata.get("dotime", {}) | {"last_state": state}}
 
 
 def with_source_episodes(texts: list[str], episodes: list[int]) -> list[str]:
-    """Each metadata as JSON, with the id that its episode had in the suite that is being copied."""
+    """Add to each metadata text the id that its episode has in the suite being copied."""
     key = _TOP_KEYS["source_episode"]
     openings = {}  # each distinct text, up to where the id goes
     for text in set(texts):
@@ -242,12 +246,12 @@ def with_source_episodes(texts: list[str], episodes: list[int]) -> list[str]:
 
 
 def without_query_notes(metadata: Metadata) -> dict[str, Any]:
-    """The metadata without the publisher's notes on queries that are being replaced."""
+    """Drop the publisher's notes on the stored queries, for use when those are replaced."""
     return {key: value for key, value in metadata.items() if key not in _QUERY_NOTES}
 
 
 def published_effect(metadata: Metadata) -> Any:
-    """What the publisher recorded as the effect. It is unreliable, but identifies a build."""
+    """Return the effect that the publisher recorded. It is unreliable, but identifies a build."""
     return metadata.get("y_causal_effect")
 
 
@@ -258,7 +262,7 @@ def file_layout(metadata: Metadata) -> dict[str, Any] | None:
 
 
 def with_onset(metadata: Metadata, onset: int | None) -> dict[str, Any]:
-    """The metadata, without its Interfere file's layout if an edit has moved the onset."""
+    """Drop the layout of the Interfere file from the metadata if an edit has moved the onset."""
     layout = file_layout(metadata)
     is_stale = layout and sum(layout["rows"].values()) != onset
     return {key: value for key, value in metadata.items() if not (is_stale and key == FILE_LAYOUT)}

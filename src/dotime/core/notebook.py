@@ -17,7 +17,7 @@ def html_table(
     headers: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> str:
-    """A table under a title, with notes below it. Every value is escaped, and shown as text."""
+    """Make a table with a title above it and notes below it. Every value is escaped."""
     lines = [_row("th", headers)] if headers else []
     lines += [_row("td", row) for row in rows[:MAX_ROWS]]
     if len(rows) > MAX_ROWS:

@@ -1,4 +1,7 @@
-"""The numbers and arrays that callers and their models hand over. torch is never a dependency."""
+"""Check and convert the numbers and arrays that users and their models pass in.
+
+Tensors are accepted, but torch is imported only when a user asks for them.
+"""
 
 import reprlib
 from dataclasses import fields, replace
@@ -28,38 +31,38 @@ def is_tensor(values: Any) -> bool:
 
 
 def to_tensors(batch: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a batch whose NumPy arrays are Tensors."""
+    """Copy a batch, converting its NumPy arrays to Tensors."""
     arrays = {key: value for key, value in batch.items() if isinstance(value, np.ndarray)}
     nested = {key: to_tensors(value) for key, value in batch.items() if isinstance(value, dict)}
     return batch | nested | {key: torch().from_numpy(array) for key, array in arrays.items()}
 
 
 def like(model: ArrayOrTensor, array: ArrayOrTensor) -> ArrayOrTensor:
-    """`array` as a Tensor if `model` is one."""
+    """Convert `array` to a Tensor if `model` is one."""
     return torch().from_numpy(array) if is_tensor(model) else array
 
 
 def with_tensors(record: T) -> T:
-    """A copy of a dataclass whose NumPy fields are Tensors."""
+    """Copy a dataclass, converting its NumPy fields to Tensors."""
     values = {field.name: getattr(record, field.name) for field in fields(record)}
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     return replace(record, **{name: torch().from_numpy(array) for name, array in arrays.items()})
 
 
 def to_numpy(values: Any) -> ArrayOrTensor:
-    """Any array-like as NumPy, including a Tensor that has a gradient or lives on a GPU."""
+    """Convert any array-like to NumPy, including a Tensor that has a gradient or is on a GPU."""
     return np.asarray(values.detach().cpu() if is_tensor(values) else values)
 
 
 def whole_number(name: str, value: Any, minimum: int = 0) -> int:
-    """An argument as a plain int, which JSON can hold where a NumPy integer fails."""
+    """Check an integer argument and return a plain int, since JSON cannot hold NumPy's."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise UsageError(f"{name} must be a whole number, {minimum} or more, not {value!r}")
     return int(value)
 
 
 def flag(name: str, value: Any) -> bool:
-    """An argument as a bool. Text such as "false" is refused, since Python takes it for True."""
+    """Check a boolean argument. Text such as "false" is refused, since Python treats it as True."""
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise UsageError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
@@ -70,7 +73,7 @@ def generator(seed: int | None) -> np.random.Generator:
 
 
 def real_array(values: Any) -> NDArray[Any]:
-    """An array of floats, with NaN for masked cells.
+    """Convert values to an array of floats, with NaN for masked cells.
 
     Raises ValueError for text, dates and complex numbers, all of which NumPy would convert.
     """
@@ -88,7 +91,7 @@ def real_array(values: Any) -> NDArray[Any]:
 
 
 def one_per_query(values: Any, n_queries: int) -> NDArray[np.float64]:
-    """Predictions as a flat array. A grid is refused, since it may be transposed."""
+    """Check predictions and flatten them. A matrix is refused, since it may be transposed."""
     array = real_array(values)
     if array.size != n_queries:
         raise ValueError(f"it returned {array.size} predictions for {n_queries} queries")
@@ -100,7 +103,7 @@ def one_per_query(values: Any, n_queries: int) -> NDArray[np.float64]:
 
 
 def scrambled(bits: NDArray[Any]) -> NDArray[Any]:
-    """SplitMix64's last step. Each bit then depends on all the others, so sums are hashes too."""
+    """Mix the bits with SplitMix64's finaliser, so that a sum of the results is a good hash."""
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     mixed: NDArray[Any] = bits ^ (bits >> 31)

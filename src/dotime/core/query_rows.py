@@ -1,4 +1,7 @@
-"""Which row a `query_time` means. Suites encode it in four ways, and the value does not say."""
+"""Convert between a query's `query_time` and its row in the episode.
+
+Suites encode the time in one of four ways, and the value alone does not say which.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +27,7 @@ class EpisodeQueries(NamedTuple):
     obs_times: NDArray[Any] | None
 
     def rows(self, encoding: str) -> list[int] | None:
-        """The rows under `encoding`, or None if one falls between rows or outside them."""
+        """Decode the rows with `encoding`. Return None if a time does not fall on a row."""
         length = len(self.x_int)
         if encoding == "time/span" and self.obs_times is not None and length > 1:
             return _rows_on_clock(np.array(self.query_time), self.obs_times)
@@ -40,7 +43,7 @@ class EpisodeQueries(NamedTuple):
 
 
 def rows_on_grid(times: NDArray[Any], length: Any, encoding: str) -> NDArray[np.int64]:
-    """The row of each time where there is no clock, or -1 if it is between rows or outside them."""
+    """Find the row of each time, for an episode without a clock. It is -1 if no row fits."""
     scale = _rows_per_unit(encoding, length)
     with np.errstate(all="ignore"):
         positions = times * scale
@@ -51,7 +54,7 @@ def rows_on_grid(times: NDArray[Any], length: Any, encoding: str) -> NDArray[np.
 
 
 def encoded(rows: NDArray[Any], clock: NDArray[Any], encoding: str) -> NDArray[np.float64]:
-    """The `query_time` that stands for each of these rows. `clock` has the time of every row."""
+    """Encode rows as `query_time` values. `clock` has the time of every row."""
     if encoding == "time/span":
         elapsed = clock - clock[0]
         return np.asarray(elapsed[rows] / (elapsed[-1] or 1), np.float64)
@@ -63,7 +66,7 @@ def _rows_per_unit(encoding: str, length: Any) -> Any:
 
 
 def _rows_on_clock(fractions: NDArray[Any], times: NDArray[Any]) -> list[int] | None:
-    """The rows at these fractions of the time span, or None if one falls between rows."""
+    """Find the rows at these fractions of the time span, or None if one falls between rows."""
     elapsed = times - times[0]
     clock = elapsed / elapsed[-1] if elapsed[-1] > 0 else np.zeros(len(times))
     after = np.searchsorted(clock, fractions).clip(max=len(clock) - 1)
@@ -73,7 +76,7 @@ def _rows_on_clock(fractions: NDArray[Any], times: NDArray[Any]) -> list[int] | 
 
 
 def settle_encoding(episodes: Iterable[EpisodeQueries]) -> str:
-    """The one encoding that fits, reading no more episodes than it takes to tell."""
+    """Infer the encoding that fits the episodes, reading only as many of them as it takes."""
     on_grid, confirmed = set(ENCODINGS), set(ENCODINGS)
     differing: set[frozenset[str]] = set()
 
@@ -84,7 +87,7 @@ def settle_encoding(episodes: Iterable[EpisodeQueries]) -> str:
         readings = {name: queries.rows(name) for name in on_grid}
         rows = {name: found for name, found in readings.items() if found is not None}
         if not rows:
-            break  # a fault of this episode, which its decoding reports
+            break  # This episode is malformed, which decoding reports later.
         on_grid = set(rows)
         confirmed = {name for name in confirmed & on_grid if queries.confirms(rows[name])}
         differing |= {frozenset((a, b)) for a in rows for b in rows if rows[a] != rows[b]}
@@ -100,7 +103,7 @@ def settle_encoding(episodes: Iterable[EpisodeQueries]) -> str:
 
 
 def query_rows(queries: EpisodeQueries, encoding: str | None = None) -> list[int]:
-    """The rows of one episode's queries, under `encoding` or the one that its data settles."""
+    """Find the rows of one episode's queries. Without `encoding`, infer it from the data."""
     rows = queries.rows(encoding or settle_encoding([queries]))
     if rows is None:
         read_as = f", read as {encoding}," if encoding else ""
@@ -114,7 +117,7 @@ def query_rows(queries: EpisodeQueries, encoding: str | None = None) -> list[int
 def query_time_to_index(
     query_time: ArrayLike, length: int, encoding: str | None = None, times: ArrayLike | None = None
 ) -> list[int]:
-    """The rows that query times stand for, by the reference loader's rules.
+    """Convert encoded query times to row numbers, as the reference loader does.
 
     An episode of a suite has its rows already, in `query_time_idx`.
 
@@ -164,7 +167,7 @@ def query_time_to_index(
 def self_queries(
     asked: Ragged, steps: Ragged, treated: Ragged, drivers: Ragged, history_rows: Array
 ) -> Array:
-    """For each query, whether a model's inputs hold its answer: a dose, a driver or the history.
+    """Flag the queries whose answer is among a model's inputs: a dose, a driver or the history.
 
     With no intervention the history ends before the first query, so `history_rows` may be 0.
     """
@@ -176,7 +179,7 @@ def self_queries(
 def asks_only_self_queries(
     asked: Any, steps: Any, treated: Sequence[int], drivers: Sequence[int], history_rows: int
 ) -> bool:
-    """The same of one episode, which must have a query."""
+    """Return whether one episode has queries, and all of them are self-queries."""
     lists = [np.ravel(to_numpy(asked)), np.ravel(to_numpy(steps)), treated, drivers]
     asked, steps, known, given = (Ragged.from_lists([one]) for one in lists)
     found = self_queries(asked, steps, known, given, np.array([history_rows]))

@@ -1,4 +1,4 @@
-"""Episodes of different sizes, so that NumPy can work on all at once: flat, or padded."""
+"""Hold arrays of different sizes, flat or padded, so NumPy can work on many episodes at once."""
 
 from collections.abc import Iterable, Sequence, Sized
 from functools import cached_property
@@ -14,7 +14,10 @@ Floats = NDArray[np.float64]
 
 
 class Ragged:
-    """Row i is `values[offsets[i] : offsets[i + 1]]`. A null list is an empty one."""
+    """Rows of different lengths in one flat array: row i is `values[offsets[i] : offsets[i + 1]]`.
+
+    A null list becomes an empty row.
+    """
 
     def __init__(self, values: Array, sizes: Array) -> None:
         self.values, self.sizes = values, sizes
@@ -29,7 +32,10 @@ class Ragged:
 
     @classmethod
     def from_arrow(cls, column: pa.Array) -> Self:
-        """Null numbers become NaN, and null flags False. Other values are not copied."""
+        """Wrap an Arrow list column. Null numbers become NaN and null flags become False.
+
+        Numbers without nulls are not copied.
+        """
         offsets = column.offsets.to_numpy()
         values = column.values[offsets[0] : offsets[-1]]
         if values.null_count and pa.types.is_boolean(values.type):
@@ -65,16 +71,16 @@ class Ragged:
 
     @cached_property
     def is_blank(self) -> Array:
-        """For each row, whether it has nothing but zeros and NaN."""
+        """Whether each row holds only zeros and NaN."""
         blank: Array = ~self.any((self.values > 0) | (self.values < 0))
         return blank
 
     def each(self, per_row: Array) -> Array:
-        """One entry a row, repeated for each of the row's values."""
+        """Repeat each row's entry of `per_row` once for each of that row's values."""
         return np.repeat(per_row, self.sizes)
 
     def like(self, values: Array) -> "Ragged":
-        """The same rows, with other values."""
+        """Make a Ragged with the same row sizes and other values."""
         return Ragged(values, self.sizes)
 
     def take(self, rows: Array) -> "Ragged":
@@ -82,23 +88,23 @@ class Ragged:
         return positions.like(self.values[positions.values])
 
     def keep(self, wanted: Array) -> "Ragged":
-        """The values for which `wanted` is True, each in its row."""
+        """Keep the values for which `wanted` is True, each in its own row."""
         return Ragged(self.values[wanted], np.bincount(self.rows[wanted], minlength=len(self)))
 
     def at(self, places: "Ragged") -> Array:
-        """For each row, its values at the positions that `places` has for it."""
+        """Pick from each row the values at the positions in the same row of `places`."""
         found: Array = self.values[places.each(self.starts) + places.values]
         return found
 
     def any(self, flags: Array, first: Array | None = None) -> Array:
-        """For each row, whether one of its `flags` is set, or one of its `first` so many."""
+        """Say whether each row has a set flag. `first` limits how many of them are checked."""
         sizes = self.sizes if first is None else first
         edges = np.stack([self.starts, self.starts + sizes], axis=1).ravel()
         found: Array = np.logical_or.reduceat(np.append(flags, False), edges)[::2] & (sizes > 0)
         return found
 
     def contains(self, other: "Ragged") -> Array:
-        """For each of `other`'s indices, whether it is in the same row of this one."""
+        """Say for each index in `other` whether it occurs in the same row of this Ragged."""
         return np.isin(other.rows << 32 | other.values, self.rows << 32 | self.values)
 
     def tuples(self) -> list[tuple[Any, ...]]:
@@ -107,7 +113,7 @@ class Ragged:
 
 
 def spans(starts: Any, sizes: Array, strides: Any = 1) -> Ragged:
-    """Row i counts from `starts[i]`, `sizes[i]` times, in steps of `strides[i]`."""
+    """Make ranges: row i has `sizes[i]` numbers from `starts[i]`, `strides[i]` apart."""
     counting = Ragged(np.empty(sizes.sum(), np.int8), sizes)
     first, step = (counting.each(x) if np.ndim(x) else x for x in (starts, strides))
     return counting.like(first + counting.places * step)
@@ -138,16 +144,17 @@ def padded_lists(lists: Ragged, min_width: int = 0) -> Array:
 
 
 def flags(indices: Ragged, width: int) -> Array:
-    """(episodes, width), True at each episode's indices."""
+    """Make a boolean array of shape (episodes, width) that is True at each episode's indices."""
     marked = np.zeros((len(indices), width), bool)
     marked[indices.rows, indices.values] = True
     return marked
 
 
 def in_bands(length: int, *bands: tuple[Array, Array]) -> Array:
-    """(episodes, length, variables) flags, from bands of steps that follow one another.
+    """Make a mask of shape (episodes, length, variables) from consecutive bands of steps.
 
-    A band is each episode's step at which it ends, and the variables that are True in it.
+    A band is a pair: the step at which it ends in each episode, and a mask of the variables that
+    are True in it. Everything after the last band is False.
     """
     ends, patterns = zip(*bands, strict=True)
     n_episodes, width = patterns[0].shape

@@ -1,4 +1,4 @@
-"""Users' text, checked for storage or made fit to stand in a document."""
+"""Check that users' text can be stored, and escape it for display in a document."""
 
 import re
 import reprlib
@@ -19,15 +19,15 @@ def require_text(label: str, value: object) -> None:
 
 
 def one_line(text: str) -> str:
-    """With a space for what no document can show: control characters, and non-characters."""
+    """Replace control characters and others that a document cannot show with a space."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]+", " ", text)
 
 
 def plain_markdown(text: str) -> str:
-    """Markdown that shows this text, inside a line."""
+    """Escape text so that Markdown shows it literally within a line."""
     return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
 def markdown_paragraph(text: str) -> str:
-    """As `plain_markdown`, for the start of a line, where a list or a rule could begin."""
+    """Escape text like `plain_markdown`, and also where it could start a list or a rule."""
     return _STARTS_A_BLOCK.sub(r"\1\\", plain_markdown(text).strip())

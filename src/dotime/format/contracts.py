@@ -33,7 +33,7 @@ class Rule:
 
 
 def rules_of(contract: type[pa.DataFrameModel], without: Set[str] = frozenset()) -> list[pl.Expr]:
-    """Its rules as columns of flags. One select of them costs far less than a call to pandera.
+    """Return a contract's rules as boolean expressions, which run much faster than pandera.
 
     Rules that read one of the columns in `without` are left out.
     """
@@ -54,7 +54,7 @@ def _fills_shape(column: str) -> pl.Expr:
 
 
 def _below(limit: str, *columns: str) -> pl.Expr:
-    """Every entry of these lists is at least 0 and less than `limit`."""
+    """Check that every entry of these lists is at least 0 and less than the column `limit`."""
     lists = col(*columns).list
     return pl.all_horizontal((lists.min() >= 0) & (lists.max() < col(limit)))
 
@@ -109,7 +109,7 @@ class Schema1Rows(ReleaseRows):
 
 
 def _columns_of(view: str) -> Any:
-    """A model with a field for each column that is declared for the view."""
+    """Make a pandera model with a field for each column that is declared for the view."""
     description, columns = VIEW_COLUMNS[view]
     fields = {
         name: Field(

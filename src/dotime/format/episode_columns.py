@@ -1,7 +1,7 @@
-"""The columns of the `episodes` view, after its keys.
+"""Declare the columns of the `episodes` view, apart from `suite` and `episode`.
 
-The view's SQL, contract and documentation, the index, and the columns of results and exports all
-follow from this one declaration. It imports no engine, since every query reads it.
+The view's SQL, contract and documentation, the index, and the columns of results and exports are
+all made from this declaration. Every query reads it, so it must not import DuckDB or Polars.
 """
 
 from typing import Any, NamedTuple

@@ -1,8 +1,10 @@
-"""What it takes to open the suites that dotime 0.3.0 stored.
+"""Support for the suites that dotime 0.3.0 stored.
 
-That release let through a graph that fits no variable, and intervention values that can be read in
-two ways. It also put an episode in any unit that was named like its id. The index keeps both
-readings for its suites. And it moved a suite aside to replace it, where a kill could leave it.
+That release accepted a graph that does not match the variables, and intervention values that could
+be per time or per target. It also put an episode into any unit whose name equalled the episode's
+id. Its suites are still indexed as it read them.
+
+It also renamed a suite to a hidden folder while replacing it, and a kill could leave it there.
 """
 
 import os
@@ -23,7 +25,7 @@ def previous_copy(folder: Path) -> Path:
 
 
 def restore_interrupted(folder: Path) -> None:
-    """Put back a suite that was left aside, unless another has taken its place."""
+    """Restore a suite that was left in its hidden folder, unless another has taken its place."""
     if folder.name and not os.path.lexists(folder / MANIFEST):
         with suppress(OSError):
             previous_copy(folder).rename(folder)

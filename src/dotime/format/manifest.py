@@ -1,4 +1,4 @@
-"""A suite folder's `manifest.json`."""
+"""Read and check `manifest.json`, which names a suite and lists its shards."""
 
 import json
 import os
@@ -14,12 +14,13 @@ from dotime.core.text import require_text
 from dotime.errors import DataError, UsageError, describe_fault
 
 MANIFEST = "manifest.json"
-CARRIED_INDEX = "dotime-index.bin"  # Parquet, under a name that other programs take for no shard
+# The index is Parquet. Its suffix stops other programs from mistaking it for a shard.
+CARRIED_INDEX = "dotime-index.bin"
 SCHEMA_VERSIONS = ("1", "2")
-FORMAT_VERSION = 1  # of the "dotime" sections that are added to manifests and metadata
+FORMAT_VERSION = 1  # The version of the "dotime" sections that are added to manifests and metadata.
 STRUCTURE_ALIASES = {"rct_no_confounding": "bi_variate"}
 MAX_MANIFEST_BYTES = 16 << 20
-MAX_SHARDS = 50_000  # that dotime writes, which a manifest of that size has room for
+MAX_SHARDS = 50_000  # The most that dotime writes. A manifest of the largest size can list them.
 
 
 def _object(required: dict[str, Any], optional: dict[str, Any]) -> core_schema.CoreSchema:
@@ -33,7 +34,7 @@ def _object(required: dict[str, Any], optional: dict[str, Any]) -> core_schema.C
 
 _TEXT, _COUNT = core_schema.str_schema(), core_schema.int_schema()
 _TEXTS = core_schema.list_schema(_TEXT)
-# In pydantic's core form, since importing pydantic itself would slow every query by a fifth.
+# This uses pydantic_core, because importing pydantic itself would slow every query by a fifth.
 MANIFEST_SCHEMA = _object(
     {
         "name": _TEXT,
@@ -79,7 +80,7 @@ class Manifest:
 
     @property
     def dotime(self) -> dict[str, Any]:
-        """What dotime recorded; empty in a suite written by another program."""
+        """The section that dotime added. It is empty if another program wrote the suite."""
         return dict(self.document.get("dotime") or {})
 
     @property
@@ -95,7 +96,10 @@ class Manifest:
 
 
 def is_suite_folder(folder: Path) -> bool:
-    """Whether it is meant as a suite, sound or not: other programs write a manifest.json too."""
+    """Return whether a folder holds a suite, even a damaged one.
+
+    A manifest.json is not enough, because other programs write files of that name too.
+    """
     if not os.path.isfile(folder / MANIFEST):  # noqa: PTH113 (False, too, where access is denied)
         return False
     with suppress(DataError, OSError):
@@ -164,13 +168,13 @@ def manifest_text(document: dict[str, Any]) -> str:
 
 
 def stays_inside(relative: str) -> bool:
-    """Whether a path names something below the folder it is joined to, on any system."""
+    """Return whether a relative path stays inside its folder on every operating system."""
     path = PureWindowsPath(relative)  # splits at both kinds of slash
     return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in relative
 
 
 def folder_name(name: str, version: str) -> str:
-    """The name of a suite's folder in the cache."""
+    """Check a suite's name and version, and return the name of its folder in the cache."""
     for kind, text in (("name", name), ("version", version)):
         require_text(kind, text)
         if not re.fullmatch(r"[^./\\@\x00-\x1f][^/\\@\x00-\x1f]{0,99}", text):

@@ -1,4 +1,4 @@
-"""Running a contract, and saying what failed."""
+"""Check tables against their contracts, and collect the failures in a Report."""
 
 import threading
 from bisect import bisect_right
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
     Contract = type[pa.DataFrameModel]
 
 FIRST_EPISODES = 5
-_lock = threading.Lock()  # for reports, and for pandera, which fills its registries unguarded
+_lock = threading.Lock()  # This guards reports, and pandera, whose registries are not thread-safe.
 
 
 @dataclass
 class Failure:
     table: str  # "release" for the stored rows, "index", or a view's name
     rule: str
-    count: int  # of rows in that table
+    count: int  # the number of failing rows
     episodes: list[int]  # the first few, if the rows say which episode they belong to
-    file: str  # where the first one is
+    file: str  # the file that has the first failing episode
 
     def __str__(self) -> str:
         where = f", first in episode {first_few(self.episodes)}" if self.episodes else ""
@@ -40,14 +40,14 @@ class Failure:
 
 @dataclass(repr=False)
 class Report:
-    """What `validate` found. It is true if every rule held, and prints as a summary.
+    """The result of `validate`. It is true if every rule held, and prints as a summary.
 
     Attributes:
         suite: What was checked: a suite as name@version, an export's path, or "the frame".
-        shards: Its files.
-        starts: The first episode of each.
+        shards: The files that were checked.
+        starts: The id of the first episode in each of those files.
         rows_checked: The number of rows checked in each table. "release" is the stored episodes,
-            "index" is what was decoded from them, and any other key is a view.
+            "index" is the summary that dotime decoded from them, and any other key is a view.
         failures: Each rule that failed, with its `table`, `rule`, `count`, first `episodes` and
             their `file`.
 
@@ -110,11 +110,11 @@ class Report:
             failure.file = str(self.shards[bisect_right(self.starts, max(first, 0)) - 1])
             if not known:
                 self.failures.append(failure)
-            # Shards are checked side by side, and the report must not depend on which was first.
+            # Shards are checked in parallel, so sort to make the order reproducible.
             self.failures.sort(key=lambda one: one.episodes[:1])
 
     def check(self, table: str, contract: "Contract", rows: "pl.DataFrame") -> None:
-        """For dotime's own use: hold `rows` to a contract."""
+        """For dotime's own use: check `rows` against a contract, and record the failures."""
         unusable = set()
         for name, column in contract.to_schema().columns.items():
             expected, found = column.dtype.type, rows.schema.get(name)
@@ -128,7 +128,7 @@ class Report:
     def check_rules(
         self, table: str, contract: "Contract", rows: "pl.DataFrame", skip: Set[str] = frozenset()
     ) -> None:
-        """For dotime's own use: the part of `check` that looks inside lists and across columns."""
+        """For dotime's own use: check the rules that look inside lists and across columns."""
         from dotime.format.contracts import rules_of
 
         for holds in rows.select(rules_of(contract, without=skip)):
@@ -138,7 +138,7 @@ class Report:
     def check_columns(
         self, table: str, contract: "Contract", rows: "pl.DataFrame", skip: Set[str] = frozenset()
     ) -> None:
-        """For dotime's own use: the part of `check` for each column's type, nulls and range."""
+        """For dotime's own use: check each column's type, nulls and range."""
         from pandera.errors import SchemaErrors
         from pandera.polars import DataFrameSchema
 

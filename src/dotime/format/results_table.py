@@ -1,6 +1,6 @@
-"""The file of saved results, as far as it can be read without the code that scores.
+"""Open files of saved results without importing the scoring code, so that SQL can read them.
 
-It is Parquet, with the record of the run and a checksum as JSON in its metadata.
+Such a file is Parquet. Its metadata holds a record of the run and a checksum, as JSON.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from dotime.files import require_local
 
 FORMAT_VERSION = 4
 METADATA_KEY = "dotime_results"
-# The checksum covers every byte of the file, with this in its own place.
+# The checksum covers the whole file, with this placeholder where the checksum is stored.
 UNSIGNED = b"dotime-sha256:" + b"0" * 64
 RESULTS_SUFFIXES = (".parquet", ".pq")
 
@@ -57,7 +57,7 @@ def open_results(path: Path) -> tuple[pq.ParquetFile, dict[str, Any], int]:
 
 
 def results_files(path: Path) -> list[Path]:
-    """The Parquet files of a folder, or else the path itself."""
+    """List the Parquet files in a folder. A path that is not a folder is returned alone."""
     if not path.is_dir():
         return [path]
     files = [file for file in path.glob("[!.]*") if file.suffix.lower() in RESULTS_SUFFIXES]
@@ -83,10 +83,10 @@ def with_attributes(rows: pl.DataFrame, other_columns: Iterable[str] = ()) -> pl
 
 
 def _real(value: Any) -> Any:
-    """NaN and infinities are missing values, as they are in the `attributes` view."""
+    """Treat NaN and infinities as missing values, as the `attributes` view does."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def gathered(column: pl.Series, positions: Any) -> pl.Series:
-    """`column.gather`, which by itself would read a name such as "^a.*$" as a pattern."""
+    """Gather from a column. `Series.gather` alone would read a name like "^a.*$" as a pattern."""
     return column.alias("values").gather(positions).alias(column.name)

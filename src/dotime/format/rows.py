@@ -1,4 +1,4 @@
-"""A batch of a shard's rows as columns, each row checked against its own shape."""
+"""Parse a batch of a shard's rows into NumPy columns, and check that each row is well formed."""
 
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, TypeVar
@@ -54,7 +54,7 @@ T = TypeVar("T")
 
 
 class RowError(DataError):
-    """A fault in one row of a batch. The caller knows the file and the episode."""
+    """An error in one row of a batch. The caller adds the file and the episode to the message."""
 
     def __init__(self, row: int, cause: object) -> None:
         super().__init__(str(cause))
@@ -62,7 +62,7 @@ class RowError(DataError):
 
 
 def refuse(is_bad: Array, cause: Callable[[int], str]) -> None:
-    """Raise for the first row that `is_bad` marks."""
+    """Raise RowError for the first row that `is_bad` marks."""
     if is_bad.any():
         row = int(is_bad.argmax())
         raise RowError(row, cause(row))
@@ -76,7 +76,7 @@ def check_range(what: str, indices: Ragged, sizes: Array, unit: str) -> None:
 
 
 def map_rows(read: Callable[[Any], T], cells: Iterable[Any]) -> list[T]:
-    """`read` of each cell, with the row added to its DataError."""
+    """Apply `read` to each cell, and turn its DataError into a RowError for that row."""
     found: list[T] = []
     try:
         found.extend(map(read, cells))
@@ -91,7 +91,10 @@ def _texts(column: pa.Array) -> list[Any]:
 
 
 class Rows:
-    """`batch` has the columns of `shards.SCHEMA`. Rows with equal metadata share one parse."""
+    """The parsed columns of a batch that has the schema `shards.SCHEMA`.
+
+    Rows with the same metadata text share one parsed copy of it.
+    """
 
     def __init__(self, batch: pa.RecordBatch) -> None:
         self.batch = batch
@@ -117,7 +120,7 @@ class Rows:
 
     def _parse_metadata(self) -> None:
         texts = self.batch["metadata_json"].fill_null("").dictionary_encode()
-        self.metadata_kinds: Array = texts.indices.to_numpy()  # equal where the texts are
+        self.metadata_kinds: Array = texts.indices.to_numpy()  # equal for rows with equal text
         try:
             metadata = map_rows(parse_metadata, _texts(texts.dictionary))
             facts = map_rows(lambda one: read_facts(one, stored=True), metadata)
@@ -158,7 +161,8 @@ class Rows:
             self._check_size(name, getattr(self, name), length, n_vars)
 
     def _check_size(self, name: str, column: Ragged, *shape: Array) -> None:
-        is_wrong = column.sizes != np.prod(shape, axis=0, dtype=np.float64)  # which cannot overflow
+        # floats cannot overflow
+        is_wrong = column.sizes != np.prod(shape, axis=0, dtype=np.float64)
         if name.startswith("obs_"):
             is_wrong &= self.batch[name].is_valid().to_numpy(zero_copy_only=False)
         refuse(

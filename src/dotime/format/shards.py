@@ -1,4 +1,4 @@
-"""Reading shards a bounded number of bytes at a time, and refusing those past the limits."""
+"""Read shards in batches of bounded size, and refuse a shard that exceeds the size limits."""
 
 import hashlib
 from collections import Counter
@@ -39,7 +39,8 @@ SCHEMA = pa.schema(
 ARMS = ["x_obs", "x_int"]
 SCHEMA_2_COLUMNS = ("obs_times", "obs_mask")
 BATCH_BYTES = 8 << 20
-NARROWED_AT_ONCE = 1 << 20  # values; the first piece settles most float64 data
+# Values are narrowed in pieces, since the first piece rules out most float64 data.
+NARROWED_AT_ONCE = 1 << 20
 
 _reading_whole = Lock()
 
@@ -56,12 +57,12 @@ def open_shard(path: Path) -> Iterator[pq.ParquetFile]:
             yield shard
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):
-            raise  # the system's failure, not the file's
+            raise  # The operating system failed, so the file may be sound.
         raise DataError(f"{path}: truncated or damaged Parquet ({error})") from None
 
 
 def count_episodes(folder: Path, manifest: Manifest) -> tuple[list[int], bool]:
-    """The episodes in each shard, and whether the shards have schema 2's columns."""
+    """Count the episodes in each shard, and say whether the shards have schema 2's columns."""
     counts, extended = [], set()
     for shard in manifest.shards:
         count, has_columns = inspect_shard(folder / shard.file)
@@ -83,7 +84,7 @@ def count_episodes(folder: Path, manifest: Manifest) -> tuple[list[int], bool]:
 
 
 def inspect_shard(path: Path) -> tuple[int, bool]:
-    """Check the columns; return the number of episodes and whether schema 2's are there."""
+    """Check a shard's columns. Return its number of episodes and whether it has schema 2's."""
     with open_shard(path) as shard:
         schema, n_episodes = shard.schema_arrow, shard.metadata.num_rows
     extended = any(name in schema.names for name in SCHEMA_2_COLUMNS)
@@ -105,7 +106,7 @@ def inspect_shard(path: Path) -> tuple[int, bool]:
 def read_batches(
     path: Path, *, columns: Sequence[str] = SCHEMA.names, use_threads: bool = False
 ) -> Iterator[pa.RecordBatch]:
-    """The shard's rows in `SCHEMA`'s types, with nulls for the columns that schema 1 lacks."""
+    """Yield the shard's rows in `SCHEMA`'s types, with nulls for columns that schema 1 lacks."""
     schema = pa.schema(map(SCHEMA.field, columns))
     with open_shard(path) as shard:
         rows = rows_per_batch(path, shard, BATCH_BYTES)
@@ -115,10 +116,10 @@ def read_batches(
 
 
 def read_narrowed(path: Path, memory: int) -> Iterator[pa.RecordBatch]:
-    """As `read_batches`, but an arm is float32 where that changes none of its values.
+    """Yield batches like `read_batches`, but with an arm as float32 where that loses nothing.
 
-    Polars decodes lists in 60% of pyarrow's time, but only whole, and not in a forked process. So
-    it reads a shard that unpacks to no more than `memory`.
+    Polars decodes lists in 60% of pyarrow's time, but it reads whole columns and cannot run in a
+    forked process. So it is used only for a shard that unpacks to at most `memory` bytes.
     """
     with open_shard(path) as shard:
         rows, n_rows = rows_per_batch(path, shard, BATCH_BYTES), shard.metadata.num_rows
@@ -129,13 +130,13 @@ def read_narrowed(path: Path, memory: int) -> Iterator[pa.RecordBatch]:
             yield pa.record_batch({name: arms.get(name, batch[name]) for name in SCHEMA.names})
         return
     # One shard and one arm at a time, since Polars needs several times a column's size meanwhile.
-    with _reading_whole, open_shard(path):  # which reports a column of the wrong type
+    with _reading_whole, open_shard(path):  # open_shard reports a column of the wrong type
         others = _read_whole(path, [name for name in stored if name not in ARMS])
         columns = {field.name: _conformed(others, field) for field in SCHEMA}
         for name in ARMS:
             columns[name] = _narrowed(_conformed(_read_whole(path, [name]), SCHEMA.field(name)))
     whole = pa.record_batch(columns)
-    for start in range(0, n_rows, 3 * rows):  # longer, since they are only views
+    for start in range(0, n_rows, 3 * rows):  # Larger batches cost nothing, as they are views.
         yield whole.slice(start, 3 * rows)
 
 
@@ -163,12 +164,12 @@ def _narrowed(column: pa.Array) -> pa.Array:
 
 
 def _spare_float32(count: int) -> Array:
-    """A large array is cut from one of over 32 MiB, which glibc gives back once it is freed."""
+    """Allocate a float32 array. A large one gets over 32 MiB, so glibc releases it once freed."""
     return np.empty(max(count, 9 << 20) if count > 1 << 20 else count, np.float32)[:count]
 
 
 def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
-    """The batch's column in the field's type, or nulls if it lacks that column."""
+    """Cast the batch's column to the field's type, or return nulls if it lacks that column."""
     if field.name not in batch.schema.names:
         return pa.nulls(len(batch), field.type)
     column = batch[field.name]
@@ -177,7 +178,7 @@ def _conformed(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
 
 def md5_of(path: Path) -> str:
     md5 = hashlib.md5(usedforsecurity=False)
-    # Large reads, because after each one this thread waits its turn for the GIL.
+    # Read large blocks, because after each read this thread must wait for the GIL.
     with path.open("rb", buffering=0) as file:
         buffer = memoryview(bytearray(min(path.stat().st_size + 1, BATCH_BYTES)))
         while size := file.readinto(buffer):
@@ -198,14 +199,15 @@ def verify_md5(path: Path, expected: str | None) -> str:
 MAX_EPISODES = 5_000_000
 MAX_CELLS = 50_000_000  # of one arm of one episode
 MAX_TEXT_BYTES, MAX_TEXT_BYTES_AN_EPISODE = 256 << 20, 128 << 10  # the two are added
-# A shard with no more values than this beyond its shapes is read, so its error names the episode.
+# A shard may hold this many more values than its shapes need and still be read, so that the error
+# can name the faulty episode.
 SPARE_VALUES = 4_000_000
 LISTS = ("x_obs", "x_int", "obs_mask", "obs_times", "query_target", "query_time", "y_true")
 TEXTS = ("structure", "intervention_json", "metadata_json")
 
 
 def rows_per_batch(path: Path, shard: pq.ParquetFile, batch_bytes: int) -> int:
-    """How many rows take about `batch_bytes`. Raises DataError for a shard past the limits."""
+    """Estimate how many rows fit in `batch_bytes`. Raise DataError for a shard past the limits."""
     footer = shard.metadata
     if footer.num_rows > MAX_EPISODES:
         raise DataError(f"{path}: {footer.num_rows:,} episodes, over the limit of {MAX_EPISODES:,}")

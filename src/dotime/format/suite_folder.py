@@ -1,4 +1,4 @@
-"""Looking at the files of a suite in a folder, which a writer may be replacing meanwhile."""
+"""Inspect a suite's folder safely while another process may be replacing the suite."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +18,7 @@ def suite_files(folder: Path, manifest: Manifest) -> list[Path]:
 
 
 def suite_stamps(folder: Path, manifest: Manifest) -> list[list[int]]:
-    # Every query takes these, and joining text is several times faster than joining Paths.
+    # Every query calls this, and joining text is several times faster than joining Paths.
     names = [MANIFEST, *(shard.file for shard in manifest.shards)]
     return [stamp(f"{folder}/{name}") for name in names]
 
@@ -31,7 +31,7 @@ def shards_in(folder: Path) -> dict[str, Shard]:
 
 
 def read_steadily(folder: Path, read: Callable[[], T]) -> T:
-    """Call `read` again if the suite was replaced meanwhile, which can look like damage."""
+    """Call `read`, and retry if the suite was replaced meanwhile, which can look like damage."""
 
     def state() -> object:
         shards = shards_in(folder)
@@ -51,7 +51,10 @@ def read_steadily(folder: Path, read: Callable[[], T]) -> T:
 
 
 def missing_files(folder: Path) -> list[str]:
-    """What is absent or cut short. The reference loader downloads straight into the folder."""
+    """List the files that are absent or truncated.
+
+    The reference loader downloads straight into the folder, so it can leave such files.
+    """
 
     def look() -> list[str]:
         shards = read_manifest(folder).shards

@@ -1,7 +1,7 @@
 """The columns of every view, with their types, ranges and descriptions.
 
 The pandera contracts, the manual's reference, `dotime schema` and the comments in DuckDB are all
-made from this one declaration. It imports no engine, so reading it costs a query nothing.
+made from this declaration. Every query reads it, so it must not import DuckDB or Polars.
 """
 
 from typing import NamedTuple
@@ -182,11 +182,11 @@ def view_named(name: str) -> View:
 
 
 def descriptions(view: str) -> tuple[str, dict[str, str]]:
-    """The view's description, and the description of each of its columns."""
+    """Return the view's description, and the description of each of its columns."""
     description, columns = view_named(view)
     return description, {name: column.description for name, column in columns.items()}
 
 
 def sql_type(column: Column) -> str:
-    """The column's type in DuckDB."""
+    """Return the column's type in DuckDB."""
     return "JSON" if column is EPISODE_COLUMNS["metadata"] else SQL_TYPES[column.kind]

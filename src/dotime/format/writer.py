@@ -1,4 +1,7 @@
-"""Episodes as the rows, shards and manifest of the release format."""
+"""Encode episodes as the rows, shards and manifest of the release format.
+
+This module only makes the bytes. The `writing` package stores them.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,10 +27,10 @@ SHARD_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class RowBatches:
-    """Episodes that are shard rows already."""
+    """Episodes that are already encoded as the rows of a shard."""
 
     batches: Iterator[pa.RecordBatch]
-    dtype: Any  # that the arms were given in
+    dtype: Any  # the type in which the arms were given
     notes: Mapping[str, Any] = field(default_factory=dict)  # for the manifest's "dotime" section
 
 
@@ -36,11 +39,11 @@ Content: TypeAlias = Iterable[Episode] | RowBatches
 
 class ShardRows(NamedTuple):
     batches: list[pa.RecordBatch]  # each becomes a row group
-    is_float32: bool  # both arms of every episode were given so
+    is_float32: bool  # whether both arms of every episode were given as float32
 
 
 def cut_into_shards(content: Content) -> Iterator[ShardRows]:
-    """Cut by bytes as well as by count, so that memory does not depend on the episodes' size."""
+    """Split episodes into shards by size as well as by count, which bounds the memory used."""
     if isinstance(content, RowBatches):
         is_float32 = np.dtype(content.dtype) == np.float32
         return (ShardRows(batches, is_float32) for batches in _shards_of_batches(content.batches))
@@ -48,7 +51,7 @@ def cut_into_shards(content: Content) -> Iterator[ShardRows]:
 
 
 def encode_shard(batches: Iterable[pa.RecordBatch]) -> pa.Buffer:
-    """A shard's bytes. Splitting the arms' numbers into their bytes lets zstd shrink them."""
+    """Encode batches as Parquet. BYTE_STREAM_SPLIT helps zstd to compress the arms' numbers."""
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(
         sink,
@@ -72,7 +75,10 @@ def manifest_document(
     structures: Iterable[str],
     dtype: str,
 ) -> dict[str, Any]:
-    """`header` has the name, the version and any free keys. `section` goes under "dotime"."""
+    """Build the contents of a manifest.
+
+    `header` has the name, the version and any extra keys. `section` goes under "dotime".
+    """
     return {
         "license": "",
         "seed": None,
@@ -156,7 +162,7 @@ def _shards_of_batches(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.Re
 
 
 def _row_groups(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    """The groups of one shard. Rows that do not fit stay in `rows`."""
+    """Yield the row groups of one shard. Rows that do not fit stay in `rows`."""
     group: list[dict[str, Any]] = []
     total = flushed = 0
     for count, row in enumerate(rows, 1):

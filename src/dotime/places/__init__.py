@@ -1,6 +1,7 @@
 """The places where a suite can be stored: a folder on this machine, or a URL.
 
-`Place` is the interface. Other packages read and write through it, whichever kind they are given.
+`Place` is the interface, in `place.py`. Other packages read and write through it, so they need not
+know which kind they have. `place_of` makes one from a path or a URL.
 """
 
 from collections.abc import Mapping

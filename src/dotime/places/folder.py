@@ -1,4 +1,4 @@
-"""A suite's folder on this machine. A new suite is written aside and then moved into place."""
+"""A suite's folder on this machine. A new suite is written to a hidden folder, then moved."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -80,7 +80,7 @@ class Folder(Place):
     @contextmanager
     def draft(self) -> Iterator[Draft]:
         remove_abandoned(self.path.parent)
-        # It goes inside a folder that exists, whose parent may be read-only or on another disk.
+        # Put the draft inside an existing folder, whose parent may be read-only or on another disk.
         near = self.path / "new" if self.path.is_dir() else self.path
         with staging_folder(near) as folder, needing_room(self.path):
             yield FolderDraft(self, folder)
@@ -107,10 +107,10 @@ class Folder(Place):
 
 @dataclass(frozen=True)
 class FolderDraft(Draft):
-    """The shards wait in `folder` too.
+    """A draft in a hidden local folder, which holds its shards as well as its manifest.
 
-    If it is resumable, a task of an earlier run may still be writing there. So its shards are named
-    after their content, and each appears by a rename.
+    If it is resumable, a task from an earlier run may still be writing there. So its shards are
+    named after their content, and each is renamed into place once it is complete.
     """
 
     destination: Folder

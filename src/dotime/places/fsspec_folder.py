@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 RETRY_SECONDS = (0.2, 1.0, 3.0)  # the pause before each further try
 
-# The files that dotime writes at a URL, apart from the manifest. It deletes no others.
+# These are the files that dotime writes at a URL, besides the manifest. It deletes no others.
 _OURS = re.compile(r"(shard-[\d-]+|dotime-index)-[0-9a-f]{12}\.(parquet|bin)|\.dotime-.*")
 # For each group of schemes, the environment variables that choose the server or the account.
 _SERVER_VARIABLES = {
@@ -140,7 +140,7 @@ class FsspecFolder(Remote):
         pauses = iter(RETRY_SECONDS)
         while True:
             try:
-                fs.invalidate_cache()  # or a listing could be one from before another's write
+                fs.invalidate_cache()  # Otherwise a listing could predate another process's write.
                 return action(fs, path)
             except UsageError:
                 raise
@@ -148,7 +148,7 @@ class FsspecFolder(Remote):
                 if isinstance(error, FileNotFoundError) and verb != "write":
                     raise FileNotFoundError(self / name) from None
                 if isinstance(error, OSError) and error.errno in NO_ROOM:
-                    # The disk that filled up is ours in a read, and the caller names the file.
+                    # In a read, the full disk is the local one, and the caller names the file.
                     with needing_room(self / name) if verb == "write" else nullcontext():
                         raise
                 pause = None if isinstance(error, PermissionError) else next(pauses, None)
@@ -193,7 +193,10 @@ class FsspecFolder(Remote):
 
 @dataclass(frozen=True)
 class RemoteDraft(Draft):
-    """`folder` gets an empty file for each shard that this machine sent, to undo a failure."""
+    """A draft whose shards are uploaded directly to their destination.
+
+    `folder` gets an empty file for each shard that this machine sent, so a failure can delete them.
+    """
 
     destination: FsspecFolder
     folder: Path
@@ -241,14 +244,14 @@ def _delete_unlisted(remote: FsspecFolder, manifest: Manifest | None, only: set[
 
 
 def _with_parent(fs: Any, path: str) -> str:
-    """An object store has no folders, and would take this for a request to make a bucket."""
+    """Create the path's folder, except on an object store, where that would create a bucket."""
     if not fs.async_impl:
         fs.makedirs(path.rpartition("/")[0], exist_ok=True)
     return path
 
 
 def _copied(options: Mapping[str, Any]) -> dict[str, Any]:
-    """fsspec changes nested options in place, which would change the place's key."""
+    """Copy nested options. fsspec changes them in place, which would change the place's key."""
     return {
         name: _copied(value) if isinstance(value, dict) else value
         for name, value in options.items()

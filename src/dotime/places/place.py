@@ -12,7 +12,7 @@ from dotime.format.manifest import Manifest, Shard
 
 T = TypeVar("T")
 
-Stamps = list[list[int]]  # of the manifest and then of each shard; see `files.stamp`
+Stamps = list[list[int]]  # The stamps of the manifest and then of each shard. See `files.stamp`.
 UNFINISHED = ".dotime-build"  # the hidden folder of a build that can be resumed
 
 
@@ -24,7 +24,7 @@ class Published(NamedTuple):
 
 
 class Place(ABC):
-    """Where a suite is, or is to be. It can be pickled, and it prints without credentials."""
+    """A location that holds a suite, or will. It can be pickled, and prints without credentials."""
 
     path: Path | None  # the folder, if it is on this machine
 
@@ -59,7 +59,7 @@ class Place(ABC):
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
-        """Delete those of these files that exist."""
+        """Delete these files, skipping any that do not exist."""
 
     @abstractmethod
     def read_manifest(self) -> Manifest: ...
@@ -82,7 +82,7 @@ class Place(ABC):
 
     @abstractmethod
     def draft(self) -> AbstractContextManager["Draft"]:
-        """Start a new suite. If the block fails, nothing of it is left."""
+        """Start a new suite. If the block fails, its files are deleted."""
 
     @abstractmethod
     def resumable_draft(self) -> AbstractContextManager[tuple["Draft", "Place"]]:
@@ -115,13 +115,13 @@ class Draft(ABC):
 
 
 def shard_name(stem: str, md5: str | None = None) -> str:
-    """With `md5` the name depends on the content, so no writer can put other bytes under it."""
+    """Name a shard. With `md5` the name depends on the content, so writers cannot conflict."""
     return f"{stem}-{md5[:12]}.parquet" if md5 else f"{stem}.parquet"
 
 
 @contextmanager
 def cleaning_up(place: object) -> Iterator[None]:
-    """Only warn if the block fails. The new suite is in place by now, so the write succeeded."""
+    """Turn an OSError during clean-up into a warning, since the new suite is already in place."""
     try:
         yield
     except OSError as error:

@@ -1,6 +1,6 @@
-"""What all suites at a URL have in common, whichever protocol reaches them.
+"""The base class for suites at a URL, whichever protocol is used to read them.
 
-A URL and its storage options can hold secrets. Only a pickle may carry those on, so a `Remote`
+A URL and its storage options can hold secrets. A `Remote` keeps them when it is pickled, but it
 prints without them, and its key in the cache is a digest.
 """
 
@@ -26,18 +26,18 @@ from dotime.places.urls import (
 
 T = TypeVar("T")
 
-DOWNLOADS = 4  # of a file that keeps coming damaged
+DOWNLOADS = 4  # the most attempts for a file that keeps arriving damaged
 
 _PASSWORD_OPTION = re.compile("password|passphrase|secret", re.IGNORECASE)
 
 
 class AccessError(DownloadError):
-    """The host refused. S3 does so for a missing file too, if its folder may not be listed."""
+    """The host denied access. S3 also does so for a missing file in a folder it may not list."""
 
 
 @dataclass(frozen=True, repr=False)
 class Remote(Place):
-    """Each method raises FileNotFoundError if the file that it is asked for does not exist."""
+    """A suite at a URL. Each method raises FileNotFoundError if its file does not exist."""
 
     url: str
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -49,7 +49,7 @@ class Remote(Place):
 
     @property
     def key(self) -> str:
-        """A user name, a query or a setting can choose the place, so each of them counts.
+        """A digest of the URL and the settings, any of which can change where the URL leads.
 
         Passwords are left out, because a weak one could be guessed from the digest.
         """
@@ -74,7 +74,7 @@ class Remote(Place):
         return self._ask(name, lambda: self._size(name))
 
     def download(self, name: str, to: Path, check: Callable[[Path], object]) -> None:
-        """`check` raises DataError if the file came damaged, and then it is fetched again."""
+        """Download a file, and try again if `check` raises DataError because it is damaged."""
         for remaining in reversed(range(DOWNLOADS)):
             to.write_bytes(b"")
             self._ask(name, lambda: self._download(name, to))
@@ -111,7 +111,7 @@ class Remote(Place):
         return read()
 
     def _ask(self, name: str, request: Callable[[], T]) -> T:
-        """Make a request that changes nothing, so that Ctrl-C can leave it behind if it stalls."""
+        """Make a read-only request on a thread that Ctrl-C can abandon if it stalls."""
         self._require_online(name)
         return abandonable(request)
 
@@ -121,7 +121,7 @@ class Remote(Place):
 
     @abstractmethod
     def _settings(self) -> Mapping[str, Any]:
-        """Return all that decides where the URL leads, apart from the URL itself."""
+        """Return the settings that decide where the URL leads."""
 
     @abstractmethod
     def _read(self, name: str, limit: int | None) -> bytes: ...

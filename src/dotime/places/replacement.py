@@ -1,7 +1,7 @@
-"""Putting a finished suite in place, so that nobody sees half of it.
+"""Move a finished suite into its folder so that no reader ever sees half of it.
 
-A new folder is renamed into place. In a folder that exists, the new shards arrive beside the old
-under names of their own, one rename replaces the manifest, and then the old shards are deleted.
+A new folder is simply renamed into place. If the folder exists, the new shards are added under
+different names, one rename replaces the manifest, and then the old shards are deleted.
 """
 
 import dataclasses
@@ -41,7 +41,7 @@ from dotime.format.suite_folder import shards_in, suite_stamps
 from dotime.places.place import Published, cleaning_up, occupied
 
 LOCK = ".dotime"
-JOURNAL = ".dotime-replacing"  # the shards of a replacement under way, old and new
+JOURNAL = ".dotime-replacing"  # lists the old and new shards during a replacement
 
 
 def check_destination(destination: Path, *, overwrite: bool) -> None:
@@ -67,8 +67,8 @@ def publish(
 ) -> Published:
     """Move the suite in `staged` to `destination`, whose other files stay where they are.
 
-    Without `keep_names`, shards that replace a suite keep the names that they arrive under.
-    Raises FileExistsError if there is a suite already and `replace` is False.
+    Shards that replace a suite arrive under unique names. With `keep_names`, they then get their
+    original names back. Raises FileExistsError if there is a suite already and `replace` is False.
     """
     manifest = read_manifest(staged)
     restore_interrupted(destination)
@@ -98,7 +98,7 @@ def publish(
             raise
         _move_index(staged, destination)
         with cleaning_up(destination):
-            for shard in manifest.shards:  # before the stamps, since losing a link changes them
+            for shard in manifest.shards:  # Do this first, since unlinking changes the stamps.
                 (staged / shard.file).unlink()
             _finish(destination)
             if old and destination.name:
@@ -108,7 +108,7 @@ def publish(
 
 
 def _move_index(staged: Path, folder: Path) -> None:
-    """It may come last, since an index that does not fit the manifest is not used."""
+    """Move the index in. This can come last, since an index that does not fit is ignored."""
     if (staged / CARRIED_INDEX).exists():
         prepare_to_replace(staged / CARRIED_INDEX, folder / MANIFEST)
         (staged / CARRIED_INDEX).replace(folder / CARRIED_INDEX)
@@ -117,12 +117,12 @@ def _move_index(staged: Path, folder: Path) -> None:
 
 
 def _arriving_name(shard: Shard, old: dict[str, Shard]) -> str:
-    """A name that no reader of the old suite can take for other bytes."""
+    """Choose a name for a new shard that the old suite does not use for different content."""
     if not old or (shard.md5 and shard.file in old and old[shard.file].md5 == shard.md5):
         return shard.file
     path = Path(shard.file)
     if shard.md5 and path.stem.endswith(shard.md5[:12]):
-        return shard.file  # which is named after its content already
+        return shard.file  # It is already named after its content.
     return path.with_stem(f"{path.stem}-{digest(shard.md5 or os.urandom(8))[:12]}").as_posix()
 
 
@@ -134,9 +134,9 @@ def _renamed(manifest: Manifest, files: list[str]) -> Manifest:
 
 
 def _install(staged: Path, manifest: Manifest, folder: Path, files: list[str]) -> None:
-    """Make the staged suite the folder's, with its shards under these names.
+    """Add the staged shards to `folder` under the names in `files`, then replace the manifest.
 
-    Links among the old files are replaced, not written through: they lead to another suite's.
+    An old file that is a link is itself replaced, because its target belongs to another suite.
     """
     old = [folder / file for file in shards_in(folder) if (folder / file).exists()]
     with aside(staged / MANIFEST) as draft:

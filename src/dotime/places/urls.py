@@ -58,12 +58,12 @@ def without_credentials(text: str) -> str:
 
 
 def without_password(url: str) -> str:
-    """Unlike `without_credentials`, this removes nothing that could tell two places apart."""
+    """Remove only a URL's password, and keep the user and query that identify the place."""
     return _PASSWORD.sub(r"\1@", url)
 
 
 def without_secrets(message: str, url: str, options: Mapping[str, Any]) -> str:
-    """Clean another library's message, which may quote any part of what that was given."""
+    """Remove secrets from another library's message, which may quote the URL or the options."""
     logins = [login.removesuffix("@").split(":", 1)[-1] for _, login in _LOGIN.findall(url)]
     values = [pair.partition("=")[2] for pair in split_query(url)[1].split("&")]
     given = [

@@ -68,7 +68,7 @@ class WebFolder(Remote):
         except ServiceError as error:
             if error.status in (404, 410):
                 raise FileNotFoundError(self / name) from None
-            # With 200 it sent a page of its own, as some hosts do for a file that they lack.
+            # Status 200 here means an HTML page, which some hosts send for a missing file.
             kind = AccessError if error.status in (200, 401, 403) else DownloadError
             raise kind(f"cannot read {error}") from None
 
@@ -142,5 +142,6 @@ class HubFolder(WebFolder):
             from huggingface_hub.utils import get_token_to_send
         except ImportError:
             return os.environ.get("HF_TOKEN", "").strip()
-        token: str | None = get_token_to_send(given)  # it also knows that of `hf auth login`
+        # This also finds the token of `hf auth login`.
+        token: str | None = get_token_to_send(given)
         return token

@@ -1,1 +1,5 @@
-"""The published DoTime suites: where they are, and what they leave unsaid or get wrong."""
+"""The published DoTime suites: how to find, download and correctly read them.
+
+`registry.py` lists the releases, and `fetch.py` downloads them. `conventions.py` infers what their
+files do not state, and `errata.py` lists their graphs and known problems.
+"""

@@ -1,7 +1,7 @@
-"""Working out the facts that a suite leaves unstated.
+"""Infer the facts that a suite does not state, such as which runs diverged.
 
-The index records them in each episode's metadata, and `save` writes that. This is why a copy
-keeps its meaning under any name.
+The index records them in each episode's metadata, and `save` writes that metadata. So a copy is
+read the same way under any name.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,16 +23,16 @@ from dotime.format.shards import read_batches
 from dotime.published import errata
 from dotime.published.generators import ENCODINGS, FamilyDraw, origin_of
 
-# For some of the fields of Facts, a value for each row. None leaves what the row states.
+# Inferred values for some fields of Facts, one for each row. None keeps the row's stated value.
 Implied = dict[str, Sequence[Any]]
 FAMILIES = ("chain", "regime", "diverse")
 FAMILY_BLOCK = 8192
 
 
 class Conventions:
-    """How one suite is to be read.
+    """The rules for inferring facts about one suite's rows.
 
-    Where the manifest leaves a question open, the rows of `shards` are read ahead to settle it.
+    If the manifest does not say which rule applies, it reads ahead in `shards` to find out.
     """
 
     def __init__(self, manifest: Manifest, shards: Iterable[Path]) -> None:
@@ -42,7 +42,8 @@ class Conventions:
         origin = self._origin
         implied: Implied = {"query_steps": self._query_steps(rows)}
         if origin is None:
-            return implied  # elsewhere zeros may be data, and a structure's name is only a label
+            # In other suites zeros may be data, and a structure's name is only a label.
+            return implied
         implied |= _placeholders(rows)
         is_continuous = origin.generator == "continuous"
         if origin.generator in ENCODINGS and any(rows.structure):
@@ -64,7 +65,7 @@ class Conventions:
             raise RowError(unstated[0], error) from None
         times = rows.query_time
         found = times.like(rows_on_grid(times.values, times.each(rows.length), encoding))
-        # Episodes with their own clock are read singly, as are those that must raise an error.
+        # Handle episodes one at a time if they have their own clock, or must raise an error.
         one_by_one = (found.any(found.values < 0) | (rows.obs_times.sizes > 0)).tolist()
         on_grid = found.tuples()
         for row in unstated:
@@ -78,7 +79,7 @@ class Conventions:
         return steps
 
     def _graphs(self, rows: Rows, zeroed: Sequence[Any], *, is_continuous: bool) -> Implied:
-        """A named structure fixes the graph, and in one faulty build the order of x_obs."""
+        """Look up each named structure's graph and, for the faulty build, its order of x_obs."""
         var_names: list[Any] = [None] * len(rows)
         edges: list[Any] = [None] * len(rows)
         obs_columns: list[Any] = [None] * len(rows)
@@ -121,7 +122,7 @@ class Conventions:
         return all(map(_has_faulty_builds_marks, self._all_rows()))
 
     def _all_rows(self) -> Iterator[Rows]:
-        # A faulty row ends this look ahead, and is reported when its own turn comes.
+        # A malformed row ends this look-ahead. Decoding reports it later.
         with suppress(DataError):
             for shard in self._shards:
                 for batch in read_batches(shard):
@@ -129,7 +130,10 @@ class Conventions:
 
 
 def _has_faulty_builds_marks(rows: Rows) -> bool:
-    """That build records the level as the effect, and leaves hidden variables in x_obs."""
+    """Recognise the faulty build by two other mistakes that it makes.
+
+    It records the outcome's level as the effect, and it leaves hidden variables in x_obs.
+    """
     levels = [list(answers) for answers in rows.y_true.tuples()]
     effects = [published_effect(metadata) for metadata in rows.metadata]
     if effects != levels or any(facts.repaired for facts in rows.facts):
@@ -139,7 +143,9 @@ def _has_faulty_builds_marks(rows: Rows) -> bool:
 
 
 def _placeholders(rows: Rows) -> Implied:
-    """An all-zero arm is a diverged run. An all-zero column of the others is a hidden variable."""
+    """Find diverged runs, which are all-zero arms, and hidden variables, which are all-zero
+    columns.
+    """
     obs_lives, int_lives = ~rows.x_obs.is_blank, ~rows.x_int.is_blank
     in_obs = blank_columns(rows.x_obs, rows.n_vars, obs_lives)
     in_int = blank_columns(rows.x_int, rows.n_vars, int_lives)
@@ -157,7 +163,10 @@ def _placeholders(rows: Rows) -> Implied:
 
 
 def _window_ends(rows: Rows) -> list[int | None]:
-    """A window that is stored as its onset lasts as long as the target is held at its value."""
+    """Find the end of each window that is stored as its onset alone.
+
+    The window lasts as long as the target stays at the intervention's value.
+    """
     ends: list[int | None] = [None] * len(rows)
     chosen = [row for row in range(len(rows)) if _stores_only_onset(rows, row)]
     if not chosen:
@@ -193,7 +202,7 @@ def _stores_only_onset(rows: Rows, row: int) -> bool:
 
 
 def _leading(cells: Ragged, flags: Array) -> Array:
-    """For each row, how many of its flags are set before the first that is not."""
+    """Count the flags in each row that are set before the first one that is not."""
     unset_places = np.where(flags, cells.each(cells.sizes), cells.places)
     return np.minimum.reduceat(unset_places, cells.starts)
 
@@ -203,7 +212,7 @@ def _union(first: Sequence[int], other: Sequence[int]) -> tuple[int, ...]:
 
 
 def _families(draw: FamilyDraw, scm_ids: Array) -> list[str | None]:
-    """The family of systems of each episode of the generic generator."""
+    """Recover the family of systems that the generic generator chose for each episode."""
     blocks, places = np.divmod(scm_ids, FAMILY_BLOCK)
     pairs = zip(blocks.tolist(), places.tolist(), strict=True)
     return [_family_block(draw, block)[place] if block >= 0 else None for block, place in pairs]
@@ -211,9 +220,9 @@ def _families(draw: FamilyDraw, scm_ids: Array) -> list[str | None]:
 
 @lru_cache(16)
 def _family_block(draw: FamilyDraw, block: int) -> list[str]:
-    """The generator chose each family by the first random number of the episode's own seed.
+    """Compute the families of a block of ids, which costs little more than computing a few.
 
-    Thousands of ids cost little more than one batch of them.
+    The generator chose each family with the first random number from the episode's own seed.
     """
     scm_ids = block * FAMILY_BLOCK + np.arange(FAMILY_BLOCK)
     seeds = (draw.seed * 1_000_003 % 2**31 + scm_ids % 2**31) % 2**31
@@ -223,7 +232,7 @@ def _family_block(draw: FamilyDraw, block: int) -> list[str]:
 
 
 def _first_outputs(seeds: Array) -> Array:
-    """Of MT19937, as `numpy.random.RandomState` seeds it, for all the seeds at once.
+    """Compute MT19937's first output for many seeds, seeded as `numpy.random.RandomState` does.
 
     The first output depends on words 0, 1 and 397 of the state alone.
     """

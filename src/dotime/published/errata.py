@@ -1,4 +1,4 @@
-"""What the published suites leave unsaid or get wrong."""
+"""The causal graphs that the published suites do not store, and their known problems."""
 
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Structure(NamedTuple):
 
 @cache
 def graph_of(structure: Structure, continuous: bool) -> Facts:
-    """The names, edges and hidden variables. In the continuous suites every edge is at lag 1."""
+    """Return a structure's names, edges and hidden variables. Continuous edges all have lag 1."""
     column = structure.columns.index
     edges = {(var, var, 1) for var in range(len(structure.columns))}
     for edge in structure.edges.split():
@@ -52,7 +52,7 @@ _SELF_QUERIES = "Some queries read the treatment itself; episodes.effect leaves 
 _AT_ONSET = "Each query is at the onset step, before any lagged effect can arrive."
 _SHARED_RUNS = "It shares runs with {}; drop them from a test set with without()."
 
-# Those under a name hold for all of its versions.
+# Caveats under a name with no version apply to all of its versions.
 _CAVEATS = {
     "dot-Identifiability-v1@1.0.0": [
         _MISORDERED,
@@ -97,7 +97,7 @@ _CAVEATS = {
 
 
 def caveats_of(manifest: Manifest, *, repaired: bool) -> list[str]:
-    """What to beware of in a suite that another program wrote.
+    """List the known problems of a suite that the DoTime generators wrote.
 
     `repaired` says that its rows turned out to have x_obs in the faulty order.
     """

@@ -1,9 +1,9 @@
-"""Fetching the shards of a release, so that an interrupted download can resume.
+"""Download the shards of a release so that an interrupted download can resume.
 
-They are kept in a folder called the *pool*, under their md5s. Nothing there relies on a lock, which
-a cluster's file system may lack. Each process writes to a part of its own, and a shard gets its
-final name only once it has been verified. A process deletes the parts that it finds, so that kills
-do not pile them up. One that is still at work loses nothing, as it keeps its part open.
+Shards are kept under their md5s in a folder called the pool. Nothing there relies on a lock,
+because a cluster's file system may have none. Each process writes its own partial file, and a shard
+gets its final name only once it is verified. A process deletes the partial files that it finds, so
+killed downloads do not pile up. A running process loses nothing by that, as it keeps its file open.
 """
 
 import hashlib
@@ -42,7 +42,8 @@ def obtain_all(
         found: dict[str, Path] = {}
         try:
             while len(found) < len(remote_suite.shards):
-                with suppress(multiprocessing.TimeoutError):  # an endless wait may not hear Ctrl-C
+                # An endless wait may not notice Ctrl-C.
+                with suppress(multiprocessing.TimeoutError):
                     file, path = arrivals.next(POLL_SECONDS)
                     found[file] = path
         except Exception:
@@ -62,7 +63,10 @@ def obtain(
     client: Client,
     advance: Callable[[int], object],
 ) -> Path:
-    """The verified shard. `leftover` is another program's copy, which may be whole or a start."""
+    """Download one shard unless it is already here, verify it, and return its path.
+
+    `leftover` is another program's copy, which may be complete or partial.
+    """
     finished = pool / shard.md5
     for whole in (finished, leftover):
         if whole and whole.is_file() and md5_of(whole) == shard.md5:
@@ -101,7 +105,7 @@ def _delete(parts: list[Path]) -> None:
 
 
 def _verify(file: BufferedRandom, md5: str, advance: Callable[[int], object]) -> None:
-    """Empty a damaged file, so that the next attempt starts it again."""
+    """Check the file's md5. If it is wrong, empty the file so the next attempt starts afresh."""
     file.seek(0)
     actual = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
     if actual != md5:

@@ -1,4 +1,4 @@
-"""Which of the DoTime generators made a suite, as far as its manifest shows.
+"""Work out from a manifest which of the DoTime generators made the suite.
 
 The conventions of the published suites belong to their generators, not to their names. People make
 training data with the same generators, and their build script records which one in the manifest.
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dotime.format.manifest import Manifest
 from dotime.published.registry import Release, find_release
 
-# How each encodes `query_time`. With no clock, "time/span" is "index/(T-1)".
+# How each generator encodes `query_time`. With no clock, "time/span" equals "index/(T-1)".
 ENCODINGS = {
     "continuous": "time/span",
     "generic": "step",
@@ -29,7 +29,7 @@ class FamilyDraw(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """All that a manifest tells about how its shards are to be read."""
+    """What a manifest says about how its shards should be read."""
 
     generator: str
     families: FamilyDraw | None  # None where they cannot be recovered
@@ -37,12 +37,12 @@ class Origin(NamedTuple):
 
 
 def origin_of(manifest: Manifest) -> Origin | None:
-    """None for a suite that the DoTime generators did not write.
+    """Return how a suite was generated, or None if no DoTime generator wrote it.
 
-    `Conventions` reads nothing else of a manifest, so this belongs in the key of an index.
+    `Conventions` reads nothing else from a manifest, so this is part of an index's cache key.
     """
     if manifest.dotime:
-        return None  # it may keep its original's keys, but it states every fact
+        return None  # A copy may keep its original's keys, but it states every fact itself.
     release = find_release(manifest.name, manifest.version)
     if release and not release.has_shards(shard.md5 for shard in manifest.shards):
         release = None

@@ -47,7 +47,7 @@ class ServiceError(DownloadError):
 
 
 class Transient(Exception):
-    """A failure that another attempt may not meet."""
+    """A temporary failure, after which the request should be tried again."""
 
     def __init__(self, cause: str, *, wait: float = 0, status: int | None = None) -> None:
         super().__init__(cause)
@@ -55,7 +55,7 @@ class Transient(Exception):
 
 
 class SessionWithoutNetrc(requests.Session):
-    """`trust_env = False` would stop ~/.netrc too, but with it the proxy and CA settings."""
+    """A session that ignores ~/.netrc. `trust_env = False` would also ignore proxies and CAs."""
 
     def __init__(self, private_headers: Iterable[str]) -> None:
         super().__init__()
@@ -111,7 +111,9 @@ class Client:
         return Answer(bytes(content), response.url)
 
     def size(self, url: str) -> int:
-        """Return 0 if the server does not say. A signed link may allow no HEAD, so use GET."""
+        """Return a file's size, or 0 if it is unknown. It uses GET, as signed links may forbid
+        HEAD.
+        """
         with self._get(url, "0-0") as response:
             header = "Content-Range" if response.status_code == 206 else "Content-Length"
             size = response.headers.get(header, "").rpartition("/")[2]
@@ -127,7 +129,7 @@ class Client:
         advance: Callable[[int], object] = lambda _: None,
         verify: Callable[[], object] = lambda: None,
     ) -> None:
-        """Complete `file`, resuming after each fault. `verify` may empty it and raise Transient."""
+        """Fill `file`, resuming after failures. `verify` may empty it and raise Transient."""
         furthest = file.tell()
 
         def attempt() -> None:

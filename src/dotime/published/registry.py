@@ -1,4 +1,4 @@
-"""The published DoTime suites: where they are, and what their shards must hash to."""
+"""The list of published DoTime suites, with their Zenodo records and their shards' checksums."""
 
 import json
 from collections.abc import Iterable
@@ -13,8 +13,8 @@ from dotime.files import atomic_file
 from dotime.format.manifest import Manifest
 
 AUTHORS = "Dennis Thumm, Billy Tim Anthony and Ying Chen"
-DOWNLOADS = ".downloads"  # in the cache, for those that are unfinished
-PROVENANCE = "zenodo-record.json"  # in the folder of a version that is newer than this registry
+DOWNLOADS = ".downloads"  # the cache's folder for unfinished downloads
+PROVENANCE = "zenodo-record.json"  # marks a version that is newer than this registry
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class SuiteMetadata:
     Attributes:
         name: The suite's name.
         version: Its version.
-        zenodo_record_id: This version's record, or "" if it is not published.
+        zenodo_record_id: The id of this version's record on Zenodo, or "" if it is not published.
         doi: The DOI of all its versions, or "".
-        description: One line.
-        n_episodes: In the whole suite.
-        structures: The names that its manifest lists.
-        license: An SPDX name, or "".
+        description: A one-line description.
+        n_episodes: The number of episodes in the whole suite.
+        structures: The names of the causal structures that it contains.
+        license: The SPDX name of its licence, or "".
         hf_repo_id: Its mirror on Hugging Face, or "".
         prior_versions: Each earlier version, with its Zenodo record.
         prior_n_episodes: Each earlier version, with its number of episodes.
@@ -54,10 +54,11 @@ class SuiteMetadata:
     query_time_encoding: str | None = None
 
     def for_version(self, version: str) -> "SuiteMetadata":
-        """The metadata of another published version of this suite.
+        """Return the metadata of another published version of this suite.
 
         Args:
-            version: One of `prior_versions`. This object's own version and "latest" give itself.
+            version: A version in `prior_versions`. For this object's own version or "latest", the
+                result is this object.
 
         Returns:
             The metadata with that version's number, Zenodo record and count of episodes.
@@ -104,7 +105,7 @@ class Release:
 
     @property
     def is_registered(self) -> bool:
-        """False for a release that is known only from its DOI."""
+        """Whether the registry lists this release. It does not if only the DOI is known."""
         return find_release(self.name, self.version) is not None
 
     def has_shards(self, md5s: Iterable[str | None]) -> bool:
@@ -113,7 +114,7 @@ class Release:
 
 @cache
 def releases() -> dict[str, dict[str, Release]]:
-    """By name and version, newest version first."""
+    """Return the published releases by name and version, with the newest version first."""
     published = json.loads(Path(__file__).with_name("published.json").read_bytes())
     found: dict[str, dict[str, Release]] = {}
     for name, suite in published.items():
@@ -129,7 +130,7 @@ def all_releases() -> list[Release]:
 
 
 def version_history(release: Release | None) -> dict[str, Any]:
-    """The fields of `SuiteMetadata` that list the versions before a suite's newest."""
+    """Return the fields of `SuiteMetadata` that list the versions before a suite's newest."""
     prior = list(releases()[release.name].values())[1:] if release else []
     return {
         "prior_versions": tuple((old.version, old.zenodo_record_id) for old in prior),
@@ -156,7 +157,7 @@ def find_release(name: str, version: str = "latest") -> Release | None:
 
 
 def release_claimed(folder: Path, manifest: Manifest) -> Release | None:
-    """The publication that a suite's name and version stand for. Its shards may be others."""
+    """Find the release that has this suite's name and version. Its shards are not compared."""
     newest = find_release(manifest.name)
     if newest is None or manifest.dotime:
         return None
@@ -178,9 +179,9 @@ def release_claimed(folder: Path, manifest: Manifest) -> Release | None:
 
 
 def record_provenance(folder: Path, release: Release) -> None:
-    """Note that a folder holds a version from a published suite's own concept DOI.
+    """Record that a folder holds a version that was found under a published suite's concept DOI.
 
-    The note lies beside the shards, so that it outlasts `cache clean` and goes with a copy.
+    The record is stored beside the shards, so it survives `cache clean` and is copied with them.
     """
     record = {
         "concept_doi": get_release(release.name).doi,
@@ -196,7 +197,7 @@ def record_provenance(folder: Path, release: Release) -> None:
 
 
 def release_in(folder_name: str) -> Release | None:
-    """The release that a cache folder of this name is kept for, in any letter case."""
+    """Find the release whose cache folder has this name, ignoring case."""
     wanted = folder_name.lower()
     for release in all_releases():
         if f"{release.name}-{release.version}".lower() == wanted:

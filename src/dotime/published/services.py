@@ -1,7 +1,7 @@
-"""Asking Zenodo or the Hugging Face mirror what a release consists of, or what a DOI stands for.
+"""Ask Zenodo or the Hugging Face mirror for a release's files, and resolve DOIs.
 
-Neither is taken at its word: anyone can publish a record on Zenodo, a record's files can be edited,
-and the mirror's tags move.
+Their answers are checked against the registry, because anyone can publish a record on Zenodo, a
+record's files can be edited, and the mirror's tags can move.
 """
 
 import hashlib
@@ -63,7 +63,7 @@ class ZenodoRecord(NamedTuple):
 
 
 def _read_record(record_id: str) -> ZenodoRecord:
-    """Its files must agree with the manifest. A concept's id gives its newest version."""
+    """Fetch a record and check it against its manifest. A concept id gives the newest version."""
     host = os.environ.get("DOTIME_ZENODO_URL") or "https://zenodo.org"
     records = f"{host.rstrip('/')}/api/records"
     client = Client()
@@ -97,7 +97,7 @@ def _require_published_md5s(record: ZenodoRecord, release: Release) -> None:
 
 
 def ask_zenodo(release: Release) -> RemoteSuite:
-    """A record's files can be edited, so they count only if they have the published md5s."""
+    """List a release's files on Zenodo. Records can be edited, so the md5s are checked."""
     record = _read_record(release.zenodo_record_id)
     _require_name(record.manifest, release)
     _require_published_md5s(record, release)
@@ -105,7 +105,7 @@ def ask_zenodo(release: Release) -> RemoteSuite:
 
 
 def ask_mirror(release: Release) -> RemoteSuite:
-    """Its tags move, so its shards count only if they have the published md5s."""
+    """List a release's files on the mirror. Its tags can move, so the md5s are checked."""
     if not release.hf_repo_id:
         raise ServiceError("it has only the suites that `dotime list` shows")
     base = f"{hub_host()}/datasets/{release.hf_repo_id}/resolve/v{release.version}"
@@ -154,7 +154,7 @@ def _parse_record(answer: Answer) -> Listing:
 
 
 def _refuse_withheld(metadata: dict[str, Any]) -> None:
-    """Zenodo shows such a record with no files."""
+    """Raise an error if a record has no files because access to them is restricted."""
     access = metadata.get("access_right")
     if access not in ("restricted", "embargoed", "closed"):
         return
@@ -187,7 +187,7 @@ def _require_name(manifest: Manifest, release: Release) -> None:
 
 
 def release_of_doi(text: str) -> Release | None:
-    """The release that a version's or a concept's DOI names, or None if `text` is no DOI."""
+    """Find the release for a version DOI or a concept DOI. Return None if `text` is not a DOI."""
     match = ANY_DOI.fullmatch(text.strip().lower().replace("%2f", "/"))
     if match is None:
         return None
@@ -233,7 +233,7 @@ def _release_of(record: ZenodoRecord) -> Release:
 
 
 def _check_folder_name(manifest: Manifest) -> None:
-    """The name and version become a folder on any system, and are printed."""
+    """Refuse a name and version that cannot be printed, or name a folder on every system."""
     name = folder_name(manifest.name, manifest.version)
     is_plain = name.isprintable() and not re.search(r'[<>:"|?*]|^ |[. ]$', name)
     if not is_plain or len(name.encode()) > MAX_FOLDER_BYTES or manifest.version == "latest":
@@ -241,7 +241,10 @@ def _check_folder_name(manifest: Manifest) -> None:
 
 
 def _refuse_borrowed_name(record: ZenodoRecord) -> None:
-    """A published name means its newest cached version, so only its publisher may add one."""
+    """Refuse a record that uses a published suite's name but is not from its publisher.
+
+    A name alone opens the newest cached version, so such a record would replace the real data.
+    """
     name, version = record.manifest.name, record.manifest.version
     newest = find_release(name)
     if newest:

@@ -1,8 +1,10 @@
-"""Opening a suite. The first time checks its shards and finds or makes its index.
+"""Open a suite. The first time, this verifies its shards and finds or builds its index.
 
-A receipt in the cache then records the files' stamps, so that later times cost next to nothing.
-A remote suite is admitted by its manifest alone, and each shard is checked when it is fetched.
-This module imports pyarrow only for a first open, since that would double the time of a query.
+That step is called admission. It leaves a receipt in the cache with the files' sizes and times, so
+later opens are almost free. For a remote suite only the manifest is read, and each shard is
+verified when it is fetched.
+
+This module imports pyarrow only for a first open, since the import would double a query's time.
 """
 
 import json
@@ -45,11 +47,11 @@ from dotime.store.derived import (
 from dotime.store.shard_files import ShardFiles, shard_files
 from dotime.workers import look_ahead
 
-CARRIED = "-carried"  # ends the key of an index that came with its suite
+CARRIED = "-carried"  # ends the key of an index that was stored with its suite
 
 
 class TemporaryFolder:
-    """Deleted once nothing refers to it, unless something out of our sight may still read it."""
+    """A folder that is deleted when this object is, unless another reader may still need it."""
 
     _living: ClassVar["weakref.WeakSet[TemporaryFolder]"] = weakref.WeakSet()
 
@@ -59,7 +61,7 @@ class TemporaryFolder:
         self._living.add(self)
 
     def keep(self) -> None:
-        """Leave it until the process ends."""
+        """Keep the folder until the process ends."""
         self._deletion.detach()
 
     @classmethod
@@ -73,9 +75,9 @@ if hasattr(os, "register_at_fork"):
 
 
 class Findings(NamedTuple):
-    """What a first open found out."""
+    """The results of a suite's first open, which its receipt stores."""
 
-    key: str  # names the index, and all that is derived from it
+    key: str  # identifies the index, and everything that is derived from it
     index_path: Path
     md5s: list[str]
     counts: list[int]
@@ -87,7 +89,7 @@ class Findings(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Admitted:
-    """A suite that was opened, and where to find what was derived from it."""
+    """An opened suite: its manifest, its verified shards and the path of its index."""
 
     folder: Place
     root: Path  # the cache
@@ -124,7 +126,7 @@ class Admitted:
 
     @property
     def release(self) -> Release | None:
-        """The publication that this suite's name claims."""
+        """The published release with this suite's name and version. See `official` for its data."""
         return release_claimed(self.folder.path or self.root, self.manifest)
 
     @property
@@ -163,7 +165,10 @@ class Admitted:
         return bisect_right(self.starts, episode) - 1
 
     def current(self, shard: int | None = None) -> "Admitted":
-        """This suite, after checking that its files, or one shard, are those that were verified."""
+        """Check that the suite's files, or just one shard, are unchanged, and return the suite.
+
+        If their stamps changed, it is opened again. That raises DataError if the data is different.
+        """
         if self._is_unchanged(shard) and (shard is not None or is_sound(self.index)):
             return self
         again = readmit(self.folder, self.root, self.repair, self.fingerprint)
@@ -171,7 +176,7 @@ class Admitted:
 
     @contextmanager
     def reading(self, shard: int | None = None) -> Iterator["Admitted"]:
-        """Yield `current()`. If the suite is replaced and the block fails, say that it was."""
+        """Yield `current()`. If the block fails because the suite was replaced, say so."""
         suite = self.current(shard)
         try:
             yield suite
@@ -182,7 +187,7 @@ class Admitted:
             raise
 
     def keep(self) -> None:
-        """Let a temporary suite outlast this object, for a reader that holds only its path."""
+        """Keep a temporary suite after this object is gone, for a reader that has only its path."""
         if self.temporary:
             self.temporary.keep()
 
@@ -203,7 +208,7 @@ def admit(folder: Place, root: Path, *, repair: bool = True) -> Admitted:
 
 
 def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) -> Admitted:
-    """The suite that was opened before, here or in another process."""
+    """Reopen a suite, perhaps in another process. Raise DataError if its data has changed."""
     root = root or cache_root()
     known = _kept_manifest(folder, root)
     if known and _fingerprint([shard.md5 for shard in known.shards]) == fingerprint:
@@ -241,7 +246,7 @@ def _admit(folder: Place, root: Path, repair: bool, manifest: Manifest) -> Admit
 def record_admission(
     files: ShardFiles, repair: bool, stamps: list[list[int]], found: Findings
 ) -> Admitted:
-    """Write the receipt for what was found in the files that had these stamps."""
+    """Write a receipt for the findings and the files' stamps, and return the opened suite."""
     receipt = {
         "manifest": digest(files.manifest.document),
         "stamps": stamps,
@@ -260,7 +265,7 @@ def first_open(
 ) -> Findings:
     """Verify the shards of a suite in a folder, and find its index or make it.
 
-    `make_index` stands in for `indexing.write_index`.
+    If `make_index` is given, it is called instead of `indexing.write_index`.
     """
     from dotime.store import indexing
 
@@ -275,7 +280,8 @@ def first_open(
     def verify_the_rest() -> None:
         threads, shards = indexing.reading_threads(), files.to_verify()
         list(look_ahead(lambda pair: verify(*pair), shards, threads=threads, ahead=threads))
-        # The md5s and the index come from separate reads, which must have met the same bytes.
+        # The md5s and the index come from separate reads, so the files must not change between
+        # them.
         if files.place.stamps(manifest)[1:] != stamps[1:]:
             raise DataError(
                 f"{files.place}: its shards changed while they were read; open it again"
@@ -299,13 +305,16 @@ def first_open(
 
 
 def index_key(manifest: Manifest, md5s: list[str], *, repair: bool) -> str:
-    """A digest of all that an index depends on."""
+    """Hash everything that an index depends on."""
     read_as = (origin_of(manifest), is_from_first_release(manifest), manifest.dotime.get("dtype"))
     return digest(DECODING_VERSION, read_as, repair, md5s)
 
 
 def carried_key(manifest: Manifest, repair: bool) -> str:
-    """Its own, so that an index which misdescribes its shards cannot pass for one made here."""
+    """Return the cache key of an index that was stored with its suite.
+
+    It differs from `index_key`, so a wrong index from elsewhere cannot pass for one built here.
+    """
     return digest(manifest.dotime["index"], repair) + CARRIED
 
 
@@ -318,7 +327,7 @@ class _UnusableIndexError(Exception):
 
 
 def carried_index(files: ShardFiles, md5s: list[str], *, repair: bool) -> tuple[str, Path] | None:
-    """The key and the path of the suite's own index in the cache, if it has one that fits."""
+    """Copy the suite's own index to the cache. Return its key and path, or None if unusable."""
     from dotime.store.indexing import copy_carried_index
 
     entry = files.manifest.dotime.get("index")
@@ -336,7 +345,7 @@ def carried_index(files: ShardFiles, md5s: list[str], *, repair: bool) -> tuple[
 
 
 def forget(folder: Place, root: Path) -> None:
-    """Delete what was derived from a suite."""
+    """Delete a suite's receipts and derived files from the cache."""
     for repair in (True, False):
         name = _receipt_name(folder, repair)
         for receipt in _kept(root, name):
@@ -349,7 +358,7 @@ def forget(folder: Place, root: Path) -> None:
 
 
 def _kept(root: Path, name: str) -> Iterator[bytes]:
-    """The content of a small derived file, from the cache and from the scratch folder."""
+    """Yield the content of a small derived file from the cache, then from the scratch folder."""
     for base in (root, scratch()):
         path = base / DERIVED / name
         with suppress(OSError):  # the cache may be cleaned at any moment

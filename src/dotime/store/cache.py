@@ -1,4 +1,4 @@
-"""The cache: where it is, and which suites it holds."""
+"""Find the cache folder, and list the suites that it holds."""
 
 import os
 import re
@@ -27,7 +27,7 @@ class Cached(NamedTuple):
 
 
 def cached_suites(root: Path) -> dict[Path, Cached]:
-    """By name, and then from oldest to newest. Damaged ones too, so that none is passed over."""
+    """List the cached suites by name, oldest version first. Damaged ones are included."""
     restore_all_interrupted(root)
     found = {}
     for folder in filter(is_suite_folder, root.glob("[!.]*")):
@@ -46,6 +46,6 @@ def cached_suites(root: Path) -> dict[Path, Cached]:
 
 
 def version_order(version: str) -> list[tuple[int, str]]:
-    """Numbers compare as numbers, and 1.0rc1 comes before 1.0."""
+    """Return a sort key in which numbers compare as numbers, and 1.0rc1 comes before 1.0."""
     parts = re.findall(r"[0-9]+|[^0-9.]+", version)
     return [*((int(part), "") if part.isdecimal() else (-2, part) for part in parts), (-1, "")]

@@ -1,4 +1,4 @@
-"""Some episodes as their rows of the index, with views of their arrays."""
+"""A chunk is a group of episodes in memory: their rows of the index and views of their arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ from dotime.store.index import Columns
 
 
 def as_copied(batch: pa.RecordBatch, dtype: Any, repairs: Columns | None = None) -> pa.RecordBatch:
-    """A shard's rows with no null values and in whole bytes, so that NumPy can view them."""
+    """Convert a shard's rows to the layout of an array copy, which NumPy can view directly.
+
+    That layout has no null values, and stores each flag as a whole byte.
+    """
     x_obs, x_int, mask = (Ragged.from_arrow(batch[name]) for name in ("x_obs", "x_int", "obs_mask"))
     if repairs:
         x_obs = repaired(x_obs, repairs.obs_columns, repairs.hidden)
@@ -37,7 +40,7 @@ def as_copied(batch: pa.RecordBatch, dtype: Any, repairs: Columns | None = None)
 
 
 class Block(Columns):
-    """A record batch of an array copy."""
+    """One record batch of a shard's array copy, which is its memory-mapped Arrow file."""
 
     def __init__(self, batch: pa.RecordBatch) -> None:
         super().__init__(batch.column)
@@ -57,7 +60,7 @@ class Chunk:
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Self:
-        """From Episode objects, which are decoded as they would be in a shard."""
+        """Make a chunk from Episode objects, by decoding them as if they were in a shard."""
         rows = list(to_rows(episodes))
         batch = to_batch(rows)
         try:
@@ -71,7 +74,7 @@ class Chunk:
     def of_rows(
         cls, batches: list[pa.RecordBatch], decoded: pa.Table, ids: Sequence[int | None], dtype: Any
     ) -> Self:
-        """From rows that no shard holds, and what `decode` made of them."""
+        """Make a chunk from rows in memory and the result of `decode` for them."""
         index = decoded.append_column("episode", pa.array(ids, pa.int64()))
         blocks = [Block(as_copied(batch, dtype)) for batch in batches]
         places = [(block, row) for block in blocks for row in range(len(block.batch))]
@@ -81,13 +84,13 @@ class Chunk:
         return len(self.places)
 
     def grids(self, column: str) -> list[Array]:
-        """Read-only, and (length, n_vars). An episode with no obs_mask has no rows of it."""
+        """Return a read-only (length, n_vars) array per episode. A missing mask has no rows."""
         return [
             getattr(block, column)[row].reshape(-1, block.widths[row]) for block, row in self.places
         ]
 
     def stacked(self, column: str) -> Array | None:
-        """The grids as one read-only array, if they have one shape and are stored side by side."""
+        """Return the grids as one read-only array, or None if they are uneven or not adjacent."""
         length, n_vars = self.rows.length, self.rows.n_vars
         if self._stretch is None or np.ptp(length) or np.ptp(n_vars):
             return None
@@ -95,11 +98,11 @@ class Chunk:
         return values.reshape(len(self), length[0], n_vars[0])
 
     def may_have(self, column: str) -> bool:
-        """False if no episode has an `obs_mask`, or `obs_times`, as in most suites."""
+        """Return False if no episode can have values in `column`: `obs_mask` or `obs_times`."""
         return any(len(getattr(block, column).values) for block in self._blocks)
 
     def has_grid_of_doses(self) -> Array:
-        """True where an intervention's values are known to be stored as (times, targets)."""
+        """Flag the episodes whose intervention values are known to have shape (times, targets)."""
         if self._stretch is None:
             return np.zeros(len(self), bool)
         is_nested = pc.match_substring(self._stretch["intervention_json"], "[[")
@@ -118,13 +121,13 @@ class Chunk:
         return block.batch.slice(first, len(rows)) if is_unbroken else None
 
     def clocks(self) -> list[Array]:
-        """Read-only, and empty where time is the step."""
+        """Return each episode's read-only times. They are empty for an episode with no clock."""
         if not self.may_have("obs_times"):
             return [np.empty(0)] * len(self)
         return [block.obs_times[row] for block, row in self.places]
 
     def copied(self) -> pa.RecordBatch:
-        """These episodes' rows of the array copies."""
+        """Gather these episodes' rows from the array copies into one batch."""
         blocks = [block for block, _ in self.places]
         rows = np.array([row for _, row in self.places])
         if len(set(blocks)) == 1:
@@ -146,7 +149,7 @@ def _rows_of(batch: pa.RecordBatch, rows: Array) -> pa.RecordBatch:
 
 
 def narrowed(values: Array, dtype: Any) -> Array:
-    """A copy of float64 values in `dtype`, unless that would change one."""
+    """Copy float64 values into `dtype`, or keep them as float64 if any value would change."""
     with np.errstate(over="ignore"):
         narrow = values.astype(dtype)
     return narrow if narrow.astype(np.float64).tobytes() == values.tobytes() else values.copy()

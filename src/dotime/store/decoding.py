@@ -1,7 +1,10 @@
-"""Turning a batch of a shard's rows into rows of the index, with every trap resolved.
+"""Decode a batch of a shard's rows into rows of the index.
 
-A suite has millions of rows, so the work goes a column at a time, on Ragged arrays. Only what
-depends on the metadata is done in Python, and then once for each distinct metadata.
+Decoding checks each row and resolves the format's ambiguities, such as which row a query means and
+which zeros are not real data.
+
+A suite can have millions of rows, so this works a column at a time, on Ragged arrays. Only the
+metadata is handled in Python, once for each distinct value.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +25,7 @@ from dotime.format.rows import RowError, Rows, check_range, refuse
 from dotime.published.conventions import Implied
 from dotime.store.index import INDEX
 
-DECODED = pa.schema(list(INDEX)[3:])  # all but the keys, which depend on the other shards
+DECODED = pa.schema(list(INDEX)[3:])  # The first three columns depend on the other shards.
 
 # Facts that go in the index under their own names.
 _PLAIN_FACTS = (
@@ -44,12 +47,12 @@ class EpisodeError(DataError):
 def decode(
     batch: pa.RecordBatch, implied: Callable[[Rows], Implied], *, repair: bool
 ) -> pa.RecordBatch:
-    """Rows of the index. Raises RowError for the first faulty row."""
+    """Decode a batch into rows of the index. Raise RowError for the first malformed row."""
     try:
         rows = Rows(batch)
         columns = _columns(rows, _Explained(rows, implied(rows)), repair)
     except RowError as error:
-        if error.row:  # checks go a column at a time, so a later check may fail an earlier row
+        if error.row:  # Checks run column by column, so a later one may fail an earlier row.
             decode(batch[: error.row], implied, repair=repair)
         raise
     arrays = [pa.array(columns[column.name], column.type) for column in DECODED]
@@ -57,7 +60,7 @@ def decode(
 
 
 def wrong_answers(batch: pa.RecordBatch, decoded: pa.RecordBatch) -> Array:
-    """For each of a shard's rows, whether a y_true differs from the cell that it asks for."""
+    """Flag the rows in which a y_true differs from the cell that its query asks for."""
     asked = Ragged.from_arrow(batch["query_target"])
     steps = Ragged.from_arrow(decoded["query_step"])
     cells = asked.like(steps.values * asked.each(batch["n_vars"].to_numpy()) + asked.values)
@@ -90,7 +93,7 @@ class _Explained:
             self.distinct.append(facts._replace(**found) if found else facts)
 
     def spread(self, values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-        """One value for each of `distinct`, as one for each row."""
+        """Expand one value for each entry of `distinct` to one value for each row."""
         return pa.array(values, kind).take(self._groups)
 
     def lists(self, name: str, dtype: Any = np.int64) -> Ragged:
@@ -121,7 +124,10 @@ def _columns(rows: Rows, facts: _Explained, repair: bool) -> dict[str, Any]:
 def _arm_columns(
     rows: Rows, facts: _Explained, onsets: pa.Array, *, repair: bool
 ) -> dict[str, Any]:
-    """With `repair`, this puts misordered columns right in `rows`, and says so in `facts`."""
+    """Compute the index's columns that describe the arms.
+
+    With `repair`, this also reorders misordered columns in `rows`, and records that in `facts`.
+    """
     hidden, orders = facts.lists("hidden"), facts.lists("obs_columns")
     for variables in (hidden, facts.lists("drivers")):
         check_range("the hidden or driver variable", variables, rows.n_vars, "variables")
@@ -150,7 +156,7 @@ def _arm_columns(
 
 
 def _stored_query_columns(rows: Rows, facts: _Explained, known: dict[str, Any]) -> dict[str, Any]:
-    """`known` has the columns of the intervention and of the arms."""
+    """Compute the query columns. `known` has the columns of the intervention and the arms."""
     asked, steps = rows.query_var, facts.lists("query_steps")
     times, y_obs, is_observed = _observed_at_queries(rows, facts, steps)
     has_state_at_onset = facts.each(lambda own: own.state_at_onset is not None)
@@ -182,7 +188,7 @@ def _check_orders(orders: Ragged, n_vars: Array, stated: Array) -> None:
 
 
 def _placeholders(arm: Ragged, rows: Rows, hidden: Ragged, diverged: Array) -> pa.Array:
-    """The variables whose values in `arm` are no data: the hidden ones, or all of a zeroed arm."""
+    """List the variables that are not real data in `arm`: hidden ones, or all if it diverged."""
     zeroed = diverged & arm.is_blank if diverged.any() else diverged
     variables = spans(0, rows.n_vars)
     blank = variables.keep(hidden.contains(variables) | variables.each(zeroed))
@@ -190,7 +196,7 @@ def _placeholders(arm: Ragged, rows: Rows, hidden: Ragged, diverged: Array) -> p
 
 
 def _shared_noise(rows: Rows, facts: _Explained, onsets: pa.Array, diverged: Array) -> pa.Array:
-    """As each episode states it, or else as the arms' histories show."""
+    """Say whether the arms share their noise: as stated, or else by comparing their histories."""
     n_history = onsets.fill_null(0).to_numpy() * rows.n_vars * ~diverged
     shown = np.array(arms.shares_noise(rows.x_obs, rows.x_int, n_history), object)
     stated = facts.each(lambda known: known.shared_noise, object)
@@ -202,7 +208,7 @@ def _shared_noise(rows: Rows, facts: _Explained, onsets: pa.Array, diverged: Arr
 def _observed_at_queries(
     rows: Rows, facts: _Explained, steps: Ragged
 ) -> tuple[Array, Array, Array]:
-    """For each query: its time, its stored y_obs, and whether that was observed."""
+    """Return each query's time, its stored y_obs, and whether that value was observed."""
     asked = rows.query_var
     clean = facts.lists("clean_y_obs", np.float64)
     has_clean = facts.each(lambda known: known.clean_y_obs is not None)
@@ -257,7 +263,10 @@ def _misfit(facts: Facts, n_vars: int) -> str | None:
 
 
 def _intervention_columns(rows: Rows, last_steps: Sequence[int | None]) -> dict[str, Any]:
-    """`last_steps` has the end of each window that is stored as its onset alone."""
+    """Compute the index's columns that describe the intervention.
+
+    `last_steps` has the end of each window that is stored as its onset alone.
+    """
     cells = rows.interventions
     treated = _indices([cell["targets"] for cell in cells])
     check_range("the intervention's target", treated, rows.n_vars, "variables")
@@ -302,7 +311,7 @@ def _indices(lists: list[Any]) -> Ragged:
     try:
         return Ragged.from_arrow(pa.array(lists, pa.list_(pa.int64())))
     except (OverflowError, pa.ArrowInvalid):
-        return Ragged.from_lists(lists, object)  # which `check_range` then refuses
+        return Ragged.from_lists(lists, object)  # `check_range` then refuses the huge value.
 
 
 def _are_ascending(indices: Ragged) -> Array:
@@ -314,7 +323,7 @@ def _are_ascending(indices: Ragged) -> Array:
 
 
 def _distinct(indices: Ragged) -> Ragged:
-    """Each row's values in order, once each."""
+    """Sort each row's values and remove duplicates."""
     if _are_ascending(indices).all():
         return indices
     pairs = np.unique(indices.rows << 32 | indices.values)
@@ -324,7 +333,7 @@ def _distinct(indices: Ragged) -> Ragged:
 def _levels(
     cells: list[dict[str, Any]], last_steps: Sequence[int | None], is_as_listed: Array
 ) -> tuple[Ragged, list[str | None]]:
-    """The values, and a complaint wherever their shape can be read in two ways.
+    """Return the interventions' values, and a message for each whose shape is ambiguous.
 
     `is_as_listed` marks the episodes whose `times` are their driven steps, in order.
     """
@@ -365,7 +374,11 @@ def query_columns(
     int_blank: Ragged,
     diverged: Array,
 ) -> dict[str, Any]:
-    """`asked` has each query's variable. The plain arrays but `diverged` have an entry a query."""
+    """Compute the index's columns that describe the queries.
+
+    `asked` has each query's variable. `diverged` has an entry for each episode, and the other plain
+    arrays have one for each query.
+    """
     y_true = np.where(int_blank.contains(asked), np.nan, stored_y_true.values)
     y_obs = np.where(obs_blank.contains(asked) | ~is_observed, np.nan, stored_y_obs)
     with np.errstate(all="ignore"):

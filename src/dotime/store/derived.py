@@ -1,8 +1,8 @@
-"""Derived files: made from suites when first needed, kept in the cache, and disposable.
+"""Make and check derived files, which are computed from suites on demand and kept in the cache.
 
-A disk can change a file without changing its stamps, and a wrong value from here would be taken
-for data. So each has a checksum in a file beside it, which every process checks before it uses
-the bytes. One that fails is made again.
+A disk error can change a file without changing its size or times, and the wrong values would then
+be read as data. So each derived file has a checksum file beside it, which every process checks
+before using it. A file that fails the check is made again.
 """
 
 import os
@@ -32,16 +32,16 @@ READ_BYTES = 1 << 20
 
 Stamps = dict[str, list[int]]
 
-_checked: dict[Path, Stamps] = {}  # the stamps that each had when it last passed
+_checked: dict[Path, Stamps] = {}  # each file's stamps when it last passed its check
 
 
 def derive(root: Path, name: str, build: Callable[[Path], object]) -> Path:
-    """The path of a derived file. Unless a sound one is there, `build` writes it to a draft."""
+    """Return the path of a derived file. If it is missing or damaged, `build` first writes it."""
     return _made_once(root, name, partial(_write_derived, build=build))
 
 
 def derive_folder(root: Path, name: str, build: Callable[[Path], object]) -> Path:
-    """As `derive`, for files that belong together. `build` fills an empty folder."""
+    """Like `derive`, but for a folder of files. `build` is given an empty folder to fill."""
 
     def write(folder: Path) -> None:
         with staging_folder(folder) as staged:
@@ -74,7 +74,7 @@ def _made_once(root: Path, name: str, write: Callable[[Path], None]) -> Path:
 
 
 def keep_note(root: Path, name: str, text: str) -> None:
-    """Write a small derived file that only saves work later, unless there is no room for it."""
+    """Write a small, optional derived file. It is skipped if there is no room for it."""
     write = partial(_write_derived, build=lambda draft: draft.write_text(text))
     with suppress(StorageError):
         _where_there_is_room(root, name, write)
@@ -86,7 +86,7 @@ def _where_there_is_room(root: Path, name: str, write: Callable[[Path], None]) -
     try:
         write(path)
     except StorageError as full:
-        # The cache limit could not count the files of a remote suite anywhere else.
+        # A remote suite's files must stay in the cache, where the cache limit counts them.
         if path.is_relative_to(scratch()) or path.parent.name == REMOTE:
             raise
         try:
@@ -104,7 +104,7 @@ def _write_derived(path: Path, build: Callable[[Path], object]) -> None:
 
 
 def writable_derived(root: Path, name: str) -> Path:
-    """In the cache, or in the scratch folder if the cache is read-only."""
+    """Return a writable path in the cache, or in the scratch folder if the cache is read-only."""
     path = root / DERIVED / name
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +117,10 @@ def writable_derived(root: Path, name: str) -> Path:
 
 
 def is_sound(path: Path) -> bool:
-    """Whether it is there, with the bytes that were written. A process reads them only once."""
+    """Return whether a derived file exists and matches its checksum.
+
+    A process reads the file again only if its stamps have changed.
+    """
     try:
         stamps = stamps_of(path)
         if _checked.get(path) == stamps:
@@ -131,12 +134,15 @@ def is_sound(path: Path) -> bool:
 
 
 def was_checked(path: Path) -> bool:
-    """Whether this process has read it already, so that `is_sound` is likely to be quick."""
+    """Return whether this process has checked the file, so `is_sound` is likely to be quick."""
     return path in _checked
 
 
 def stamps_of(path: str | Path) -> Stamps:
-    """The stamp of a file, or of each file below a folder. A query takes hundreds of these."""
+    """Return the stamp of a file, or of each file below a folder.
+
+    A query calls this hundreds of times, so it must be fast.
+    """
     try:
         entries = list(os.scandir(path))
     except (NotADirectoryError, FileNotFoundError):
@@ -148,12 +154,12 @@ def stamps_of(path: str | Path) -> Stamps:
 
 
 def distrust_earlier_checks() -> None:
-    """Have every derived file read again before its next use."""
+    """Forget earlier checks, so that every derived file is verified again before its next use."""
     _checked.clear()
 
 
 def checksum(path: Path) -> str:
-    """Of a file, or of the names and bytes of a folder's files. It costs far less than an md5."""
+    """Hash a file, or the names and bytes of a folder's files. This is far faster than md5."""
     state = xxhash.xxh3_128()
     buffer = memoryview(bytearray(READ_BYTES))
     for file in _files_of(path):
@@ -173,13 +179,13 @@ def delete_derived(path: Path) -> None:
 
 
 def derived_in(folder: Path) -> list[Path]:
-    """The derived files and folders of one kind."""
+    """List the derived files and folders in one of the cache's subfolders."""
     paths = (recorded.with_suffix("") for recorded in folder.glob(f"*{CHECKSUM_SUFFIX}"))
     return sorted(path for path in paths if path.exists())
 
 
 def mark_used(path: Path) -> None:
-    """Kept as the time of its checksum, since a change to its own would have it checked again."""
+    """Record a use by touching the checksum file. Touching the file would force a recheck."""
     with suppress(OSError):
         os.utime(_checksum_file(path))
 
@@ -199,5 +205,5 @@ def _checksum_file(path: Path) -> Path:
 
 
 def _record(path: Path, value: str) -> None:
-    # Not atomic, and need not be: a reader that meets half of it waits for the lock.
+    # This need not be atomic: a reader that sees half of it fails the check and waits for the lock.
     _checksum_file(path).write_text(value)

@@ -1,4 +1,7 @@
-"""The index: one small row an episode, from which SQL, Polars and the arrays all read."""
+"""Define and read the index, a table with one small row for each episode of a suite.
+
+SQL, Polars and the array readers all get their facts from it.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -25,7 +28,8 @@ INDEX = pa.schema(
         "shard_row": _int,
         "episode": _int,
         **{name: _TYPES[column.kind] for name, column in EPISODE_COLUMNS.items()},
-        # An entry a query. A placeholder is null, except in the `stored_` lists.
+        # These lists have an entry for each query. A value that is not real data is null, except in
+        # the `stored_` lists.
         "self_queries": pa.list_(_flag),  # the inputs hold the answer
         "query_var": _ints,
         "query_step": _ints,
@@ -40,10 +44,10 @@ INDEX = pa.schema(
         "driven_steps": _ints,  # null where the window has no gaps
         "in_window": pa.list_(_flag),  # for each step of a window that has gaps
         "driven_times": _floats,  # null where time is the step
-        "levels": _floats,  # one in all, one a step, or one a step and target
+        "levels": _floats,  # one value, one per step, or one per step and target
         "own_schedules": _flag,
         # The arms.
-        "obs_blank": _ints,  # the variables that are placeholders in each arm; null if none
+        "obs_blank": _ints,  # the variables that are not real data in each arm; null if none
         "int_blank": _ints,
         "obs_columns": _ints,  # where x_obs keeps each variable, if it is to be repaired
         "absent_arm": _text,
@@ -60,11 +64,11 @@ INDEX = pa.schema(
         "default_metric": _text,
         "attributes": _text,  # a JSON object
         "static": _texts,
-        "misfit": _text,  # a complaint about a graph or intervention values that may be misread
+        "misfit": _text,  # a message if the graph or the intervention's values may be misread
     }
 )
 
-# Those that `with_queries` replaces.
+# These are the columns that `with_queries` replaces.
 QUERY_COLUMNS = (
     *("n_queries", "effect", "self_query", "metadata", "self_queries", "query_var", "query_step"),
     *("query_time", "y_true", "y_obs", "query_effect"),
@@ -73,9 +77,9 @@ QUERY_COLUMNS = (
 
 
 class Columns:
-    """Each column is an attribute, read when first used: a Ragged for lists, else an array.
+    """A table whose columns are attributes, each read on first use.
 
-    A null integer is -1.
+    A list column becomes a Ragged, and any other a NumPy array. A null integer becomes -1.
     """
 
     def __init__(self, read: Callable[[str], pa.Array]) -> None:
@@ -97,7 +101,7 @@ class Columns:
 
 
 def history_rows(rows: Columns) -> Array:
-    """How many stored rows are history. With no intervention, it ends at the first query."""
+    """Count each episode's rows of history. With no intervention, it ends at the first query."""
     first_query = rows.length.copy()
     np.minimum.at(first_query, rows.query_step.rows, rows.query_step.values)
     onsets = np.where(rows.onset_step >= 0, rows.onset_step, first_query)
@@ -105,12 +109,12 @@ def history_rows(rows: Columns) -> Array:
 
 
 def with_column(rows: pa.Table | pa.RecordBatch, name: str, values: object) -> Any:
-    """The rows with other values in one of their columns."""
+    """Replace the values in one column of a table or a batch."""
     return rows.set_column(rows.schema.get_field_index(name), name, values)
 
 
 def episode_column(rows: Columns, name: str) -> list[Any]:
-    """A column of the `episodes` view, or else one of the user's own attributes."""
+    """Return a column of the `episodes` view, or else one of the user's own attributes."""
     if name in EPISODE_COLUMNS:
         return list(rows.arrow(name).to_pylist())
     attributes = [from_json(text or "{}") for text in rows.attributes]
@@ -121,7 +125,7 @@ def episode_column(rows: Columns, name: str) -> list[Any]:
 
 
 class IndexFile:
-    """An index that stays readable even if its file is deleted."""
+    """A memory-mapped index, which stays readable even if its file is deleted."""
 
     def __init__(self, path: Path) -> None:
         with pa.memory_map(str(path)) as file:
@@ -139,7 +143,7 @@ class IndexFile:
         return file.read_row_groups(groups, names, use_threads=False)
 
     def shard_sizes(self) -> dict[int, int]:
-        """The number of rows of each shard that has any."""
+        """Count the rows of each shard that has any."""
         return {
             shard: sum(self._footer.row_group(group).num_rows for group in groups)
             for shard, groups in self._groups.items()

@@ -1,8 +1,8 @@
-"""Making a suite's index, a shard at a time, and finding one that is made already.
+"""Build a suite's index one shard at a time, or copy the index that is stored with the suite.
 
-Decoding a shard needs nothing of the others but for three columns: where its rows lie, their ids,
-and the units that are named after those. `IndexWriter` adds these. So the worker that writes a
-shard can decode it too, and the index is the same as if it were worked out from the files.
+A shard can be decoded on its own, apart from the rows' positions, their ids, and the default units
+that are named after the ids. `IndexWriter` adds those. So the worker that writes a shard can also
+decode it, and the index is the same as one built from the files.
 """
 
 import json
@@ -34,7 +34,7 @@ from dotime.store.index import INDEX, with_column
 from dotime.store.shard_files import ShardFiles
 from dotime.workers import look_ahead, usable_cores
 
-# Threads that read shards, as many as there are cores and as fit in the budget.
+# Shards are read on one thread for each core, as long as the threads fit in this budget.
 MEMORY_BUDGET, THREAD_BYTES = 2 << 30, 160 << 20
 
 # A shard's rows as they are stored, and as they are decoded.
@@ -42,7 +42,7 @@ Decoded = Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]
 
 
 class Summary(NamedTuple):
-    """What holds for the whole suite. The index keeps it in its footer."""
+    """Facts about the whole suite, which the index keeps in its Parquet footer."""
 
     dtype: str
     repaired: bool
@@ -62,7 +62,10 @@ def write_index(
     verify: Callable[[int, Path], object],
     watch: Callable[[int, Decoded], Decoded] = lambda _, batches: batches,
 ) -> None:
-    """Decode every shard, after `verify` has checked its file. `watch` sees the rows go by."""
+    """Decode every shard and write the index.
+
+    `verify` first checks each shard's file. `watch` can inspect the rows as they are decoded.
+    """
     manifest, starts = files.manifest, [0, *accumulate(counts)]
     conventions = Conventions(manifest, files)
     may_be_float32 = manifest.dotime.get("dtype") != "float64"
@@ -105,7 +108,7 @@ def read_summary(index: Path) -> Summary:
 
 
 def copy_carried_index(files: ShardFiles, to: Path, *, repair: bool) -> bool:
-    """Copy the index that the suite carries, and say whether it is whole and fits this opening."""
+    """Copy the index that is stored with the suite, and return whether it is intact and usable."""
     entry = files.manifest.dotime["index"]
 
     def check(copy: Path) -> None:
@@ -122,9 +125,9 @@ def copy_carried_index(files: ShardFiles, to: Path, *, repair: bool) -> bool:
 
 
 def open_index_file(path: Path) -> pq.ParquetWriter:
-    """Write a shard's rows in one call, so that no row group has rows of two.
+    """Open an index for writing. Write each shard in one call, so no row group mixes shards.
 
-    It is compressed as far as is cheap, since opening a remote suite fetches it.
+    The file is lightly compressed, because opening a remote suite downloads it.
     """
     encodings = {}
     for column in INDEX:
@@ -147,9 +150,9 @@ def open_index_file(path: Path) -> pq.ParquetWriter:
 
 
 class IndexWriter:
-    """Takes each shard's decoded rows in turn. The file is complete when the block ends.
+    """Writes an index from each shard's decoded rows. The file is complete when the block ends.
 
-    With `is_lenient`, it reads them as the first release did.
+    With `is_lenient`, it accepts and reads the rows as dotime 0.3.0 did.
     """
 
     def __init__(self, path: Path, *, is_lenient: bool = False) -> None:
@@ -204,10 +207,10 @@ class IndexWriter:
 
 
 class _Units:
-    """An episode that states no unit gets one named after its id, unless that name is taken."""
+    """Gives each episode that has no unit its own, named after its id unless that name is taken."""
 
     def __init__(self) -> None:
-        self._stated: list[pa.Array] = []  # only the names that could be one of ours
+        self._stated: list[pa.Array] = []  # only the names that could clash with an id
         self._unstated: list[pa.Array] = []
 
     def fill(self, index: pa.Table) -> pa.Table:
@@ -222,9 +225,9 @@ class _Units:
         return set(ids.filter(pc.is_in(ids, self._taken())).to_pylist()) if len(ids) else set()
 
     def settle(self, index: pa.Table, clashing: set[str], *, shared: bool) -> pa.Table:
-        """State the units of the episodes whose id clashes.
+        """Record a unit for each episode whose id is also the name of a stated unit.
 
-        With `shared` they join the unit of that name, as the first release meant them to.
+        It gets a new name. With `shared`, it joins the existing unit instead, as in dotime 0.3.0.
         """
         taken = self._taken()
         renamed = set(taken.filter(pc.starts_with(taken, "episode")).to_pylist()) | clashing

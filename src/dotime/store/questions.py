@@ -1,4 +1,4 @@
-"""A second index for some of a suite's episodes, in which other queries replace the stored ones."""
+"""Build a second index for `with_queries`, in which new queries replace the stored ones."""
 
 import hashlib
 from dataclasses import dataclass
@@ -28,7 +28,10 @@ from dotime.store.reader import EpisodeReader, open_reader
 
 @dataclass(frozen=True, eq=False)
 class Questions:
-    """Distinct cells inside their episodes, sorted by episode, step and variable."""
+    """Queries that replace a suite's own.
+
+    They are distinct and within range, and are sorted by episode, step and variable.
+    """
 
     episode: Array
     step: Array
@@ -42,11 +45,11 @@ class Questions:
 
     @cached_property
     def key(self) -> str:
-        """Names the index, among those of one suite."""
+        """The text that tells this index from others of the same suite."""
         return self.digest if self.selection is None else self.digest + _digest(self.selection)
 
     def index_for(self, suite: Admitted) -> Path:
-        """The path of the index, which is built if need be."""
+        """Return the path of the index, building it if necessary."""
         name = f"index/{suite.key}-{self.key}.parquet"
         return derive(suite.root, name, partial(self._write, suite))
 

@@ -30,10 +30,10 @@ from dotime.files import (
 from dotime.interrupts import raise_if_abandoned
 from dotime.store.derived import REMOTE, delete_derived, derived_in, last_used, writable_derived
 
-CLAIMS = ".claims"  # the folder in it for the claims and the ledger
+CLAIMS = ".claims"  # the subfolder for the claims and the ledger
 LIMIT_VARIABLE = "DOTIME_CACHE_LIMIT"
-PATIENCE_SECONDS = 60  # to wait for room while no other claim comes or goes
-SPARE_SHARE = 0.1  # of the limit, which an eviction frees so that the next claims need none
+PATIENCE_SECONDS = 60  # how long to wait for room while the other claims stay the same
+SPARE_SHARE = 0.1  # An eviction frees this share of the limit, so the next claims need none.
 
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _measured: set[Path] = set()  # a process measures each cache once before it trusts the ledger
@@ -60,7 +60,7 @@ def require_room(needed: int, job: str, remedy: str = "") -> None:
 
 
 class Claim:
-    """Room for these files or folders, which nobody deletes until the claim is closed or dropped.
+    """Reserves room for some files or folders, and protects them until it is closed or dropped.
 
     `sizes` may be estimates. `eviction` differs from that of an earlier claim if any process may
     have deleted files in between.
@@ -77,7 +77,7 @@ class Claim:
         if not sizes:
             return
         try:
-            # It is written with no limit too, since another process may have one.
+            # Write the claim even with no limit, since another process may have one.
             path = writable_derived(root, f"{REMOTE}/{CLAIMS}/{os.urandom(8).hex()}.claim")
             held.enter_context(locked(path))
             held.callback(path.unlink, missing_ok=True)
@@ -103,13 +103,13 @@ _conditional: "weakref.WeakKeyDictionary[Claim, Callable[[], bool]]" = weakref.W
 
 
 def _release(held: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked child
+    if os.getpid() == owner:  # A forked child must not release its parent's claim.
         held.close()
 
 
 class _Ledger(NamedTuple):
-    total: int  # of the files in the cache, and of those that are claimed but not there yet
-    eviction: str  # a random name for the latest one
+    total: int  # the bytes in the cache, plus those that are claimed but not yet written
+    eviction: str  # a random name for the latest eviction
 
 
 def _wait_for_room(claim: Path, sizes: dict[str, int], job: str) -> tuple[str, dict[str, int]]:
@@ -141,7 +141,10 @@ def _wait_for_room(claim: Path, sizes: dict[str, int], job: str) -> tuple[str, d
 
 
 def _read_ledger(claims: Path, adding: int) -> _Ledger | None:
-    """Return None if the cache must be measured, as it must until the ledger is written back."""
+    """Read and delete the ledger, or return None if the cache must be measured.
+
+    Deleting it means that a crash before it is written back forces a new measurement.
+    """
     for report in claims.glob("*.excess"):
         with suppress(OSError):
             report.unlink()
@@ -175,7 +178,7 @@ def _claimed(claims: Path) -> dict[str, int]:
 
 
 def _evict(folder: Path, claimed: dict[str, int], limit: int) -> _Ledger:
-    """Measure the cache. If it is too full, delete the unclaimed files that were used first."""
+    """Measure the cache. If it is too full, delete the least recently used unclaimed files."""
     remove_abandoned(folder)
     others = {path: size_of(path) for path in derived_in(folder) if path.name not in claimed}
     total = sum(max(size, size_of(folder / name)) for name, size in claimed.items())
