@@ -1,4 +1,8 @@
-"""The Interfere benchmark's JSON files: reading them, converting them and writing them back."""
+"""Read the Interfere benchmark's JSON files, convert them to episodes and write them back.
+
+`load_benchmark` reads one file. Inside the package, `document.py` parses a file, `episodes.py`
+converts it, and `methods.py` and `stages.py` run Interfere's forecasting methods.
+"""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Finding the JSON files among files, folders and zip archives, and naming each one."""
+"""Find the JSON files among some files, folders and zip archives, and name each one."""
 
 import os
 import zipfile
@@ -14,7 +14,7 @@ from dotime.format.manifest import is_suite_folder, stays_inside
 from dotime.interfere.document import read_document
 
 MAX_ARCHIVE_MEMBERS = 100_000
-GROUP_BYTES, GROUP_FILES = 16 << 20, 5000  # of the files that one worker converts at a time
+GROUP_BYTES, GROUP_FILES = 16 << 20, 5000  # the most that one worker converts at a time
 MEMBER_MARK = b"PK\x01\x02"  # starts each entry of an archive's list of members
 
 
@@ -32,7 +32,7 @@ class JsonFile:
         return self.place.stat().st_size if self.place.is_file() else 0
 
     def read(self, archives: Mapping[Path, zipfile.ZipFile]) -> dict[str, Any]:
-        """Members are read in memory, so no archive ever writes to the disk."""
+        """Parse the file. An archive's member is read in memory, and never unpacked to disk."""
         try:
             if isinstance(self.place, Path):
                 with self.place.open("rb") as file:
@@ -48,7 +48,7 @@ class JsonFile:
 
 
 def find_files(sources: Iterable[Path], faults: list[str]) -> dict[str, JsonFile]:
-    """The files by name, in order. Sources that cannot be used are added to `faults`."""
+    """Return the files by name, sorted. Add a message to `faults` for each unusable source."""
     files: list[JsonFile] = []
     loose: set[Path] = set()
     for source in sorted(set(sources)):
@@ -63,7 +63,7 @@ def find_files(sources: Iterable[Path], faults: list[str]) -> dict[str, JsonFile
 
 
 def in_groups(files: dict[str, JsonFile]) -> Iterator[tuple[int, dict[str, JsonFile]]]:
-    """Consecutive files, each group with the position of its first."""
+    """Split the files into consecutive groups, and yield each with its first file's position."""
     group: dict[str, JsonFile] = {}
     size = 0
     for count, (name, file) in enumerate(files.items(), 1):
@@ -131,7 +131,7 @@ def _members(path: Path, faults: list[str]) -> list[JsonFile]:
 
 
 def _named(files: list[JsonFile]) -> dict[str, JsonFile]:
-    """folder/stem, with more folders only where two files would share a name."""
+    """Name each file folder/stem, adding more folders only if two files would share a name."""
     by_parts: dict[tuple[str, ...], JsonFile] = {}
     for file in files:
         other = by_parts.setdefault(file.parts, file)

@@ -1,4 +1,9 @@
-"""One Interfere file: parsing and checking it, and joining its segments into two arms."""
+"""Parse and check one Interfere file, and convert between its segments and two arms.
+
+A file has four segments: the initial condition, the training data, the forecast without the
+intervention, and the response to it. Consecutive segments can both have a row for the time at which
+they meet. The arms keep the later row, and the earlier one is saved in the layout as "displaced".
+"""
 
 import codecs
 import reprlib
@@ -62,7 +67,7 @@ _keys = TypeAdapter(InterfereDocument)
 
 
 def read_document(file: IO[bytes], size: int) -> dict[str, Any]:
-    """The file's keys, with arrays for times and states. Errors give the key and the cause."""
+    """Parse a file, with arrays for its times and states. Errors name the key and the cause."""
     _check_size(size)
     content = file.read(size or MAX_FILE_BYTES + 1)  # a pipe has no size
     _check_size(len(content))
@@ -235,11 +240,11 @@ class Arms(NamedTuple):
     times: Floats
     x_obs: Floats
     x_int: Floats
-    layout: dict[str, Any]  # all else that the file holds, as JSON values
+    layout: dict[str, Any]  # everything else in the file, as JSON values
 
 
 def share_a_time(earlier: NDArray[Any], later: NDArray[Any]) -> bool:
-    """Whether `later` starts where `earlier` ends, give or take rounding."""
+    """Return whether `later` starts at the time that `earlier` ends, allowing for rounding."""
     if len(earlier) == 0:
         return False
     step = later[1] - later[0] if len(later) > 1 else 0
@@ -247,6 +252,7 @@ def share_a_time(earlier: NDArray[Any], later: NDArray[Any]) -> bool:
 
 
 def join_segments(document: Mapping[str, Any]) -> Arms:
+    """Join a file's segments into two arms, and record the layout that `split_segments` needs."""
     rows, displaced = {}, {}
     for segment, following in zip(HISTORY, SEGMENTS[1:], strict=False):
         times, states = document[f"{segment}_times"], document[f"{segment}_states"]

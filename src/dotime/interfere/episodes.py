@@ -1,4 +1,4 @@
-"""Interfere files as episodes, and episodes as files again."""
+"""Convert Interfere files to episodes, and such episodes back to files."""
 
 import json
 import zipfile
@@ -25,7 +25,7 @@ CAVEAT = "Scales differ by thousands between systems; do not pool raw values or 
 
 
 def read_episodes(files: dict[str, JsonFile], first: int, faults: list[str]) -> Iterator[Episode]:
-    """One episode a file, numbered from `first`. A bad file is added to `faults` instead."""
+    """Yield an episode for each file, numbered from `first`. Report a bad file in `faults`."""
     with ExitStack() as stack:
         paths = {file.archive for file in files.values() if file.archive}
         archives = {path: stack.enter_context(zipfile.ZipFile(path)) for path in paths}
@@ -55,7 +55,7 @@ def to_episode(name: str, document: dict[str, Any], scm_id: int) -> Episode:
         variant=folders[-1] if folders else None,
         unit=stem,
         query_steps=tuple(steps.tolist()),
-        shared_noise="unknown",  # the arms share their history, which says nothing of later noise
+        shared_noise="unknown",  # Equal histories do not show whether the later noise is shared.
         drivers=tuple(drivers),
         initial_steps=layout["rows"]["initial_condition"],
     )

@@ -1,4 +1,4 @@
-"""Running a method with Interfere's `fit` and `simulate` on any Problem."""
+"""Run a method that has Interfere's `fit` and `simulate` interface on any Problem."""
 
 import inspect
 import random
@@ -21,7 +21,7 @@ def is_method(model: object) -> bool:
 class FittedMethod:
     """A fresh copy of a method, fitted with the columns of `signals` as exogenous.
 
-    It is handed copies of every array, which it may change.
+    The method is given copies of all arrays, so it may change them.
     """
 
     def __init__(
@@ -49,10 +49,11 @@ class FittedMethod:
 
 
 def simulate_problem(method: Any, problem: Problem, seed: list[int]) -> Floats:
-    """The method's answer to each query.
+    """Predict each of a problem's queries with the method.
 
-    The future is cut into stretches in which the same variables are set from outside. Each is
-    simulated from the end of the last, by a fit on the history with those variables exogenous.
+    The future is split into stretches in which the same variables are set from outside. For each
+    stretch, the method is fitted on the history with those variables as exogenous, and simulates on
+    from the end of the previous stretch.
     """
     if problem.intervention.targets and problem.intervention.intervention_type == "soft":
         raise ValueError(
@@ -89,7 +90,7 @@ def simulate_problem(method: Any, problem: Problem, seed: list[int]) -> Floats:
 
 
 def _known_states(problem: Problem) -> Floats:
-    """The history, the drivers and the doses, with NaN in the cells to simulate."""
+    """Combine the history, the drivers and the doses, with NaN in the cells to simulate."""
     states: Floats = problem.x_obs.astype(np.float64)
     onset, spec = problem.onset, problem.intervention
     states[onset:, np.delete(np.arange(problem.n_vars), problem.drivers)] = np.nan
@@ -106,7 +107,7 @@ def _known_columns(row: Floats) -> tuple[int, ...]:
 
 
 def _seeded_copy(method: Any, seed: list[int]) -> Any:
-    """A deep copy, in which every generator that the method holds starts from `seed`."""
+    """Deep-copy a method, and seed every random generator in it from `seed`."""
     copied_parts: dict[int, Any] = {}
     copy, seeds = deepcopy(method, copied_parts), np.random.SeedSequence(seed)
     for part in copied_parts.values():

@@ -15,10 +15,11 @@ from dotime.interfere.document import share_a_time
 
 
 class Scenario(Mapping[str, Any]):
-    """Every key of an Interfere file, by key and as an attribute, with arrays for the numbers.
+    """The contents of an Interfere file, with NumPy arrays for the times and states.
 
-    It adds `train_t`, `forecast_t`, `obs_intervention` and `do_intervention`, which Interfere's
-    methods take. Get one from `episode.scenario` or `dotime.interfere.load_benchmark`.
+    Read a key either as `scenario["train_states"]` or as `scenario.train_states`. There are four
+    extra keys, which Interfere's methods take: `train_t`, `forecast_t`, `obs_intervention` and
+    `do_intervention`. Get a Scenario from `episode.scenario` or `dotime.interfere.load_benchmark`.
 
     Args:
         document: The file's keys, with arrays for the times and states.
@@ -77,7 +78,10 @@ class Scenario(Mapping[str, Any]):
 
 
 class Signals:
-    """Linear interpolation of the columns `iv_idxs`. It keeps no other column."""
+    """An intervention for Interfere's methods, which interpolates the columns `iv_idxs` linearly.
+
+    It keeps no other column, so a method cannot read the answers from it.
+    """
 
     def __init__(self, iv_idxs: Sequence[int], times: Floats, states: Floats) -> None:
         self.iv_idxs = list(iv_idxs)  # their order is the column order of `exog`
@@ -103,7 +107,7 @@ class Signals:
         return [interp1d(self._times, column, assume_sorted=True) for column in self._values.T]
 
     def eval_at_times(self, t: ArrayLike) -> Floats | None:
-        """The driven columns at `t`, shape (*t.shape, columns); None if there are none."""
+        """Return the driven columns at `t`, with shape (*t.shape, columns), or None if none are."""
         if not self.iv_idxs:
             return None
         t = np.asarray(t, dtype=np.float64)
@@ -119,19 +123,19 @@ class Signals:
         return np.stack([interpolate(inside) for interpolate in self._interpolators], axis=-1)
 
     def __call__(self, x: ArrayLike, t: ArrayLike) -> Floats:
-        """A copy of the state `x` with the driven columns set to their values at `t`."""
+        """Copy the state `x`, with the driven columns set to their values at `t`."""
         state = np.array(x, dtype=np.float64)
         if self.iv_idxs:
             state[..., self.iv_idxs] = self.eval_at_times(t)
         return state
 
     def split_exog(self, X: Floats) -> tuple[Floats | None, Floats | None]:
-        """The endogenous and the driven columns of `X`; None for a side that has none."""
+        """Split `X` into its endogenous and its driven columns. An empty part is None."""
         endog, exog = np.delete(X, self.iv_idxs, axis=-1), X[..., self.iv_idxs]
         return endog if endog.shape[-1] else None, exog if self.iv_idxs else None
 
     def combine_exog(self, endo_X: Floats | None, exog_X: Floats | None) -> Floats:
-        """The inverse of `split_exog`."""
+        """Join the two parts that `split_exog` returns."""
         given = 0 if exog_X is None else exog_X.shape[-1]
         if given != len(self.iv_idxs):
             raise UsageError(f"expected {len(self.iv_idxs)} exogenous columns, got {given}")

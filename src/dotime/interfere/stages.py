@@ -1,4 +1,4 @@
-"""Interfere's three stages: fit, forecast, and refit to forecast the response."""
+"""Run and score Interfere's protocol: fit, forecast, then refit to predict the response."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ STAGE_ERRORS = ("rmse", "rmse_target", "rmse_endogenous", "hold_rmse")
 
 
 def stage_column(stage: str, error: str) -> str:
-    """Where one table has both stages in a row."""
+    """Name the column for one stage's error, in a table that has both stages in each row."""
     return f"{stage}_{error}"
 
 
@@ -32,7 +32,7 @@ def has_stages(episode: Episode) -> bool:
 
 
 def run_stage(method: Any, scenario: Scenario, stage: str, seed: list[int]) -> Floats:
-    """Fit a fresh copy of `method` and simulate. It gets no future but the driven columns."""
+    """Fit a fresh copy of `method` and simulate. Of the future, it sees only the driven columns."""
     signals, truth = (scenario[key] for key in STAGES[stage])
     training = scenario.train_t, scenario.train_states
     fitted = FittedMethod(method, *training, signals, seed)
@@ -45,9 +45,9 @@ def run_stage(method: Any, scenario: Scenario, stage: str, seed: list[int]) -> F
 def states_from_cells(
     episode: Episode, stage: str, steps: Any, variables: Any, values: Any
 ) -> tuple[Floats, Any]:
-    """A stage's states from predicted cells, and the (step, var) of the cells that it lacks.
+    """Build a stage's states from predicted cells, and list the (step, var) that are missing.
 
-    What a method is given need not be predicted: the first row and the driven columns.
+    The first row and the driven columns are given to a method, so they need not be predicted.
     """
     signals, truth = (episode.scenario[key] for key in STAGES[stage])
     states, first = hold(episode.scenario, stage), episode.intervention.window[0]
@@ -58,7 +58,7 @@ def states_from_cells(
 
 
 def hold(scenario: Scenario, stage: str) -> Floats:
-    """The baseline: the last training row, with the driven columns as given."""
+    """Predict the baseline, which repeats the last training row apart from the driven columns."""
     intervention, truth = (scenario[key] for key in STAGES[stage])
     states: Floats = np.tile(scenario.train_states[-1], (len(truth), 1))
     states[:, intervention.iv_idxs] = truth[:, intervention.iv_idxs]

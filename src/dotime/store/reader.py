@@ -1,9 +1,13 @@
-"""Reading a suite's episodes, one at a time or many at once.
+"""Read a suite's episodes, one at a time or in chunks.
 
-Parquet cannot give one row cheaply, so arrays come from a memory-mapped Arrow copy of each shard,
-made when it is first needed. A pass that knows its order can do without the copies: it decodes each
-shard into memory just ahead of need, and drops it after its last episode. Remote suites are read
-so, since they need not fit on the disk. Only pyarrow and NumPy are used: both survive a fork.
+Parquet cannot read a single row cheaply. So arrays come from a memory-mapped Arrow copy of each
+shard, called its array copy, which is made when it is first needed.
+
+If the order of reading is known, the copies are not needed: each shard is decoded into memory just
+before it is used, and dropped after its last episode. Remote suites are read that way, since they
+may not fit on the disk.
+
+This module uses only pyarrow and NumPy, because both still work in a forked process.
 """
 
 from bisect import bisect_right
@@ -29,11 +33,12 @@ from dotime.store.quota import Claim, require_room
 from dotime.store.shard_files import RemoteShardFiles
 from dotime.workers import look_ahead
 
-CHUNK_CELLS = 1 << 20  # of one arm, padding included
+CHUNK_CELLS = 1 << 20  # the most cells in one arm of a chunk, including padding
 CHUNK_EPISODES = 512
 SHARDS_AHEAD = 2
-STREAM_BYTES = 2 << 30  # of decoded shards, that one pass may hold at once
-# Reading goes round in circles once it fetches this many shards again, for this share of each.
+STREAM_BYTES = 2 << 30  # the most bytes of decoded shards that one pass may hold at once
+# The cache is thrashing once this many shards have been fetched again, and less than this share of
+# each was read.
 MAX_REFETCHES, USED_SHARE = 8, 0.1
 IN_ORDER = ", or read the episodes in their stored order, or through batches()"
 
@@ -41,11 +46,11 @@ IN_ORDER = ", or read the episodes in their stored order, or through batches()"
 class LoadedShard(NamedTuple):
     starts: list[int]  # the first episode of each block, and then the end
     blocks: list[Block]
-    rows: Columns  # of the index
+    rows: Columns  # the shard's rows of the index
 
 
 class _Window:
-    """The shards that a pass holds. It has their rows of the index, and so needs no others."""
+    """The shards that a streaming pass currently holds, with their rows of the index."""
 
     def __init__(self, shards: dict[int, LoadedShard]) -> None:
         self.shards = shards
@@ -64,7 +69,7 @@ class _Window:
 
 
 def open_reader(suite: Admitted, index: Path) -> "EpisodeReader":
-    """`index` is the suite's own, or one in which some of its episodes have other queries."""
+    """Open a reader. `index` is the suite's own, or one in which some queries were replaced."""
     return (RemoteReader if suite.is_remote else EpisodeReader)(suite, index)
 
 
@@ -89,9 +94,10 @@ class EpisodeReader:
         return Chunk(rows, [self._place(episode) for episode in ids], self.dtype)
 
     def chunks(self, ids: Sequence[int], *, make_copies: bool = True) -> Iterator[Chunk]:
-        """All of `ids` in their order, in chunks that are small even when padded.
+        """Yield the episodes of `ids` in order, in chunks that are small even when padded.
 
-        Without `make_copies`, array copies are made only if the order leaves no other way.
+        With `make_copies=False`, array copies are made only if streaming would take too much
+        memory.
         """
         order, bounds = np.asarray(ids, np.int64), [0]
         while bounds[-1] < len(order):
@@ -105,7 +111,7 @@ class EpisodeReader:
     def chunks_between(
         self, order: Array, bounds: Sequence[int], *, make_copies: bool = True
     ) -> Iterator[Chunk]:
-        """The episodes of `order` from each of `bounds` to the next. The first of these is 0."""
+        """Yield a chunk of `order` between each two consecutive `bounds`, which start at 0."""
         if not make_copies:
             visits = self._visits(order[: bounds[-1]])
             if self._peak_bytes(visits) <= STREAM_BYTES:
@@ -113,7 +119,7 @@ class EpisodeReader:
         return self._from_copies(order, bounds)
 
     def metadata(self, episode: int) -> Any:
-        """Read by shard, since the whole column can be large."""
+        """Return an episode's metadata. It is read by shard, as the whole column can be large."""
         rows = self._shard_index(self.suite.shard_of(episode))
         return from_json(rows.arrow("metadata")[rows.episode.searchsorted(episode)].as_py())
 
@@ -169,7 +175,7 @@ class EpisodeReader:
                 own = np.arange(done, done + len(batch))
                 yield as_copied(batch, self.dtype, rows.take(own) if self.suite.repaired else None)
                 done += len(batch)
-        self.suite.current(shard)  # nothing may be kept of a shard that changed while it was read
+        self.suite.current(shard)  # This raises if the shard changed while it was read.
 
     def _visits(self, order: Array) -> "_Visits":
         shard_of_episode = np.searchsorted(self.suite.starts, order, side="right") - 1
@@ -179,7 +185,7 @@ class EpisodeReader:
         return _Visits(shards[by_arrival], first[by_arrival], last[by_arrival])
 
     def _peak_bytes(self, visits: "_Visits") -> int:
-        """What the shards take that are begun and not finished, apart from the largest."""
+        """Estimate the most memory that streaming holds at once, not counting the largest shard."""
         sizes = self._copy_sizes[visits.shards]
         times = np.concatenate([visits.first, visits.last + 0.5])
         held = np.cumsum(np.concatenate([sizes, -sizes])[np.argsort(times)])
@@ -187,7 +193,7 @@ class EpisodeReader:
 
     @cached_property
     def _copy_sizes(self) -> Array:
-        """About what each shard's array copy takes."""
+        """The estimated size in bytes of each shard's array copy."""
         length, n_vars = self.index.length, self.index.n_vars
         arms = length * n_vars * 2 * np.dtype(self.dtype).itemsize
         rest = 200 + 8 * length + length * n_vars  # the intervention, and a clock and a mask
@@ -211,7 +217,7 @@ class EpisodeReader:
                 yield window.chunk(order[start:end], self.dtype)
 
     def _load(self, shard: int) -> LoadedShard:
-        """From its array copy if there is one, and otherwise into memory."""
+        """Load a shard from its array copy if there is one, or else decode it into memory."""
         copy = self.suite.root / DERIVED / self._copy_name(shard)
         with self.suite.reading(shard):
             if is_sound(copy):
@@ -221,7 +227,9 @@ class EpisodeReader:
 
 
 class _Visits(NamedTuple):
-    """The shards that a pass reads, as it meets them, with the place of each first and last row."""
+    """The shards that a pass reads, in order, with the position of each one's first and last
+    use.
+    """
 
     shards: Array
     first: Array
@@ -229,13 +237,14 @@ class _Visits(NamedTuple):
 
 
 class RemoteReader(EpisodeReader):
-    """Keeps what it reads within the cache's limit, and refuses a job that cannot."""
+    """Reads a remote suite within the cache limit, and refuses a job that would exceed it."""
 
     def __init__(self, suite: Admitted, index: Path) -> None:
         super().__init__(suite, index)
         assert isinstance(suite.files, RemoteShardFiles)
         self._files = suite.files
-        self._latest: dict[int, LoadedShard] = {}  # a worker's next task is often in the same one
+        # Keep the last shards, since a worker's next task often needs the same one.
+        self._latest: dict[int, LoadedShard] = {}
         self._fetched: set[int] = set()
         self._n_refetches = self._n_read = 0
         self._eviction = ""
@@ -269,7 +278,8 @@ class RemoteReader(EpisodeReader):
         self._fetched.add(shard)
         sizes = {copy.name: int(self._copy_sizes[shard]), **self._files.sizes([shard])}
         with Claim(self.suite.root, sizes, f"reading an episode of {self.suite.folder}") as claim:
-            if claim.eviction != self._eviction:  # a deleted file keeps its room while it is mapped
+            # A deleted file takes up disk space while it is mapped.
+            if claim.eviction != self._eviction:
                 self._eviction = claim.eviction
                 for other in list(self._mapped):
                     if not (folder / self._copy_name(other)).exists():
@@ -292,7 +302,10 @@ class RemoteReader(EpisodeReader):
 def _index_column(
     stored: IndexFile, asked: IndexFile, shard: int | None, ids: range, name: str
 ) -> pa.Array:
-    """A row for each of `ids`: a shard's, or the suite's. Where `asked` has none, it is null."""
+    """Read an index column for `ids`, which are a shard's episodes or the whole suite's.
+
+    A query column comes from `asked`, and is null for an episode that `asked` does not have.
+    """
     if asked is stored or name not in QUERY_COLUMNS:
         return stored.column(name, shard)
     episodes = asked.column("episode", shard).to_numpy()

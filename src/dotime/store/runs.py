@@ -1,4 +1,4 @@
-"""Recognising one simulated run in two suites, by its values.
+"""Hash each simulated run, so that the same run can be recognised in two suites.
 
 Saved results hold these digests, so their definition must not change.
 """
@@ -11,16 +11,16 @@ import numpy as np
 from dotime.core.ragged import Array, Ragged
 from dotime.store.chunk import Chunk
 
-# Two runs can agree by chance in fewer distinct values than this, as flags or counts do.
+# Two runs with fewer distinct values than this can match by chance, as flags or counts do.
 TELLING_VALUES = 8
-FIRST_LOOK = 32  # values, which settle that for nearly every run
+FIRST_LOOK = 32  # Looking at this many values is enough to tell for nearly every run.
 
 
 def chunk_digests(chunk: Chunk) -> Array:
-    """For each episode, a 64-bit digest of the intervened arm from the onset on.
+    """Compute a 64-bit digest of each episode's intervened arm, from the onset on.
 
-    That part stays the same where a suite adds measurement noise to another's runs. Where it
-    holds too little to tell runs apart, as in a zeroed arm, the digest covers both arms.
+    That part stays the same if one suite adds measurement noise to another's runs. If it has too
+    few distinct values to tell runs apart, as in a zeroed arm, the digest covers both arms.
     """
     rows, x_int = chunk.rows, chunk.grids("x_int")
     onsets = np.where(rows.onset_step >= 0, rows.onset_step, rows.length)
@@ -49,7 +49,7 @@ def chunk_digests(chunk: Chunk) -> Array:
 
 
 def float32_bits(values: Array) -> Array:
-    """In float32, with one NaN and one zero, so that a copy in another type is recognised."""
+    """Return the float32 bits of values, with one form of NaN and of zero, so copies hash alike."""
     with np.errstate(over="ignore"):
         narrow: Array = values.astype(np.float32) + np.float32(0)
     narrow[np.isnan(narrow)] = np.nan
@@ -67,6 +67,7 @@ def _as_bytes(bits: Ragged) -> list[bytes]:
 
 
 def are_telling(bits: Ragged) -> Array:
+    """Flag the rows that have enough distinct values to rule out a match by chance."""
     is_telling = np.zeros(len(bits), bool)
     runs = np.flatnonzero(bits.sizes >= TELLING_VALUES)
     places = np.minimum(np.arange(FIRST_LOOK), bits.sizes[runs, None] - 1)

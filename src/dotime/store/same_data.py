@@ -1,8 +1,8 @@
-"""Decides from their values whether episodes are of the same unit, such as one patient.
+"""Decide from their values whether episodes belong to the same unit, such as one patient.
 
-A unit is recognised by a series that is its own: that of any one variable, or of all its variables
-together. The series must hold more than chance could match, and a series that many units share,
-such as a season or a region's weather, is no evidence. Three jobs depend on this:
+A unit is recognised by a series that no other unit has, either of one variable or of all its
+variables together. The series must be too detailed to match by chance. A series that many units
+share, such as a season or a region's weather, is not evidence. Three jobs depend on this:
 
 - `UnitFinder` names the units of imported episodes that state none.
 - `repeating_parts` finds the parts of a build that repeat each other after a mistake in seeding.
@@ -38,15 +38,17 @@ RECENT_ROWS = 16  # of one variable's history, which are compared to find a unit
 MAX_PLANS = 10  # a series that goes with more histories than this is one that many units share
 MAX_SHARED_RUNS = 0.01  # of a part, since episodes that draw 32-bit seeds can meet by chance
 
-# Between suites, series are compared where they reach 8, 16, 32, ... points: their milestones.
+# Suites are compared by hashing each series where it reaches 8, 16, 32, ... points. Those places
+# are called its milestones.
 FIRST_MILESTONE = ENOUGH // 2
 CERTAIN_MILESTONE = 3  # at 64 points, no suite is large enough for a match by chance
-MAX_SHARED_SERIES = 0.05  # of a variable's series, if the variable is to tell units apart
-LINE_TOLERANCE = 0.02  # of the rise of a series that is taken for a clock
+# A variable identifies units only if at most this share of its series are copies.
+MAX_SHARED_SERIES = 0.05
+LINE_TOLERANCE = 0.02  # A series is a clock if it stays this close to a line, relative to its rise.
 
 
 def evidence_points(values: Array) -> Array:
-    """The points that each value earns if another run has it too."""
+    """Score each value by how strongly a match in another run suggests the same unit."""
     points = np.full(values.shape, WHOLE)
     is_fraction = values > np.floor(values)
     fractions = values[is_fraction].astype(np.float64)
@@ -62,7 +64,7 @@ def evidence_points(values: Array) -> Array:
 
 
 def running_sums(lists: Ragged) -> Array:
-    """Cumulative sums that start again in each list, and wrap around at 2**64."""
+    """Compute cumulative sums that restart in each list, and wrap around at 2**64."""
     sums = np.zeros(len(lists.values) + 1, np.uint64)
     np.cumsum(lists.values, dtype=np.uint64, out=sums[1:])
     running: Array = sums[1:] - lists.each(sums[lists.starts])
@@ -99,7 +101,7 @@ class UnitFinder:
     has the same history in both and then ends differently, as an outcome does under two plans. A
     variable that ends the same too is an outside influence, such as the weather.
 
-    Only the variables in `is_shown` are compared, and only those in `is_witness` are evidence.
+    Only the variables in `is_shown` are compared, and only those in `is_witness` earn points.
     """
 
     def __init__(self, is_shown: Array, is_witness: Array) -> None:
@@ -114,8 +116,8 @@ class UnitFinder:
         `last_rows` has each episode's final values, and `treated` flags its treated variables.
         """
         values, starts, n_rows = histories
-        # An opening is the shortest start with enough points. Most episodes share none, so the
-        # rest of their histories is never read.
+        # A history's opening is its shortest prefix with enough points. Most openings are unique,
+        # so the rest of those histories is never read.
         n_vague = _rows_before_enough(histories, np.flatnonzero(self._is_witness))
         ends = (n_vague + 1) * (n_vague < n_rows)
         openings = _history_digests(histories, n_vague, ends, self._is_shown)
@@ -141,7 +143,7 @@ class UnitFinder:
         return names.take(pa.array(numbers, mask=units == 0))
 
     def _shared_histories(self, batches: Iterable[Histories]) -> Array:
-        """For each episode, the digest of the shortest history that it shares, or 0."""
+        """Find the digest of the shortest history that each episode shares with another, or 0."""
         n_rows, n_vague, openings = map(np.concatenate, zip(*self._openings, strict=True))
         shared, may_share = np.zeros(len(n_rows), np.uint64), np.zeros(len(n_rows), bool)
         may_share[n_vague < n_rows] = _is_repeated(openings)
@@ -155,9 +157,9 @@ class UnitFinder:
         digests = Ragged(np.concatenate(by_batch), (ends - n_vague)[may_share])
 
         wholes, forks = digests.values[digests.offsets[1:] - 1], _forks(digests)
-        # A history of one row is no evidence if every episode starts from it, or if most equal
-        # openings part at once. The latter shows values that have many digits and yet recur,
-        # such as the logarithms of counts.
+        # A history of one row is not evidence if every episode starts from it, or if most equal
+        # openings differ in the very next row. That happens with values that have many digits and
+        # yet recur, such as the logarithms of counts.
         n_openings = len(np.unique(digests.values[digests.starts]))
         if (n_openings == 1 and may_share.all()) or 2 * len(forks) >= n_openings:
             wholes = wholes[n_rows[may_share] > 1]
@@ -203,7 +205,10 @@ def _history_digests(histories: Histories, first: Array, end: Array, is_shown: A
 
 
 def _rows_before_enough(histories: Histories, witnesses: Array) -> Array:
-    """Count each history's rows before it has enough points. A flat history never has enough."""
+    """Count the rows of each history that are too few to rule out a match by chance.
+
+    For a constant history, that is all of its rows.
+    """
     n_rows = histories.n_rows
     n_vague, episodes = n_rows.copy(), np.arange(len(n_rows))
     for limit in (2, ENOUGH, None):  # two rows settle most histories
@@ -223,23 +228,23 @@ def _rows_before_enough(histories: Histories, witnesses: Array) -> Array:
 
 
 def _forks(digests: Ragged) -> Array:
-    """Find the openings after which histories part at once, as after a fixed initial value."""
+    """Find the openings whose histories differ in the next row, as after a fixed initial value."""
     starts = digests.starts[digests.sizes > 1]
     distinct = np.unique(digests.values[starts + 1], return_index=True)[1]
     continued = digests.values[starts[distinct]]
     return np.unique(continued[_is_repeated(continued)])
 
 
-# The process that runs a build never sees the episodes, so the workers send it these digests.
-# A false alarm would stop a build for good. So values count only if eight of them are distinct,
-# as for the digest of a run, and the digests of other histories are 0.
+# The process that runs a build never sees the episodes, so the workers send it these digests. A
+# false alarm would make a build impossible. So a history counts only if it has eight distinct
+# values, as for the digest of a run, and otherwise its digest is 0.
 MARKS = np.dtype(
     [
         ("run", "<u8"),
         ("is_varied", bool),  # whether the run has enough distinct values
         ("history", "<u8"),
         ("outcomes", "<u8", 2),  # the histories of the first and the last query's variables
-        ("answers", "<f4", 2),  # to those two queries
+        ("answers", "<f4", 2),  # the answers to those two queries
         ("unit", "<u8"),  # 0 if the episode states none
     ]
 )
@@ -303,9 +308,10 @@ def repeating_parts(marks_by_part: list[Array]) -> dict[int, int]:
 
 
 def _first_of_other_unit(digests: Array, units: Array, parts: Array) -> Array:
-    """For each episode, find the first with its digest if that is of another unit, or else itself.
+    """Find the first episode with the same digest as each one, if it belongs to another unit.
 
-    A digest that several units of one part have is a common start, and does not count.
+    Otherwise the result is the episode itself. A digest that several units of one part share is a
+    common starting state, and does not count.
     """
     itself = np.arange(len(digests))
     first = np.where(digests > 0, _first_equal(digests), itself) if digests.any() else itself
@@ -331,7 +337,7 @@ def _arm_or_the_other(arm: Ragged, other: Ragged, is_absent: Array) -> Ragged:
 
 
 def _ends_varied(arm: Ragged, n_cells: Array) -> Array:
-    """Check that the last few of each episode's first `n_cells` have enough distinct values."""
+    """Check whether each episode's first `n_cells` end with enough distinct values."""
     n_last = np.minimum(n_cells, FIRST_LOOK)
     cells = spans(arm.starts + n_cells - n_last, n_last)
     return are_telling(cells.like(float32_bits(arm.values[cells.values])))
@@ -377,7 +383,7 @@ class Footprint:
         self._selected = self._episodes.searchsorted(ids)
 
     def marks(self) -> Array:
-        """Return what has to be kept of a training suite."""
+        """Return the marks that a model must keep to recognise this suite's units later."""
         series = self._own_series
         last = ~series.digest[series.is_last]  # inverted, which makes it a mark of another kind
         origin = _text_digests([self._origin])
@@ -405,7 +411,7 @@ class Footprint:
 
     @cached_property
     def _name_marks(self) -> Array:
-        """Hash each unit's name. A name that is just the episode's id is void in a saved copy."""
+        """Hash each unit's name. A default name, made from an id, is valid only in this copy."""
         reader, names = self._reader, self._names.to_pylist()
         scopes = [self._origin] * len(names)
         fingerprint = reader.suite.fingerprint
@@ -504,7 +510,7 @@ def _milestones(chunk: Chunk) -> _Milestones:
 def _observed_series(chunk: Chunk, onsets: Array) -> Array:
     """Return each history followed by its response, as (episodes, variables, steps) in float32.
 
-    Missing cells and padding are NaN. So are drivers and doses, since a unit does not make those.
+    Missing cells and padding are NaN. So are drivers and doses, which are set from outside.
     """
     rows = chunk.rows
     shape = (len(chunk), int(rows.length.max(initial=1)), int(rows.n_vars.max()))
@@ -523,7 +529,7 @@ def _observed_series(chunk: Chunk, onsets: Array) -> Array:
 
 
 def _are_clocks(values: Array, is_value: Array) -> Array:
-    """Flag the series that are straight lines, such as ages and dates, which strangers share."""
+    """Flag the series that are straight lines, such as dates, which unrelated units share."""
     steps = np.arange(values.shape[2], dtype=np.float32)
     first = is_value.argmax(axis=2)[..., None]
     last = len(steps) - 1 - is_value[..., ::-1].argmax(axis=2)[..., None]

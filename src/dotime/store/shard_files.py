@@ -1,4 +1,4 @@
-"""Give a suite's shards as files on this machine. Remote ones are fetched into the cache."""
+"""Provide a suite's shards as local files, fetching remote ones into the cache."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ from dotime.store.derived import DERIVED, REMOTE, derive, mark_used
 from dotime.store.quota import Claim, cache_limit
 from dotime.workers import look_ahead
 
-FETCHES = 4  # at once, since one connection seldom fills a link
+FETCHES = 4  # Several run at once, since one connection seldom uses all the bandwidth.
 
 
 class ShardFiles:
@@ -68,7 +68,7 @@ class ShardFiles:
 class RemoteShardFiles(ShardFiles):
     """The shards of a suite at a URL.
 
-    Each is fetched whole, because a part can cost as much to fetch and cannot be checked.
+    Each is fetched whole, because fetching a part can cost as much, and it cannot be verified.
     """
 
     place: Remote
