@@ -1,6 +1,8 @@
-"""Making shard rows of users' files, tables and arrays.
+"""Converts users' files, tables and arrays to the rows that a suite's shards store.
 
-Arrays (`arrays`) and tables (`table_set`, then `chunks`, then `grids`) become slabs (`experiment`).
-The `survey` infers what was not declared, and the `builder` makes rows of each slab. An export
-takes the same way, without the inference (`episodes_view`).
+Start with `choice`, which picks the importer for a path. Arrays go through `arrays`, and tables go
+through `table_set`, `chunks` and `grids`. Both routes produce slabs, which are dense arrays for
+some consecutive episodes (see `experiment`). Then `survey` infers what the user did not declare,
+and `builder` turns each slab into rows. Tables that `export` wrote take the same route, but skip
+the inference (see `episodes_view`).
 """

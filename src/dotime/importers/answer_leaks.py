@@ -1,4 +1,4 @@
-"""Refuses the variables that never change and so give an episode's answer away.
+"""Refuses variables that are constant within an episode and give its answer away.
 
 A final outcome that is repeated on every row is in every history, where a model can copy it.
 """
@@ -56,12 +56,13 @@ def _last_answers(slab: Slab, queries: Ragged) -> Array:
 
 
 class _Suspect:
-    """A variable that may be a copy, with the columns of answers that it has equalled so far."""
+    """A variable that may be a copy of an answer, with the answers that it has matched so far."""
 
     def __init__(self, var: int, is_asked: Array, n_arms: int) -> None:
         self._var, self._width = var, len(is_asked)
         self._columns = np.flatnonzero(np.tile(is_asked & (np.arange(self._width) != var), n_arms))
-        self._range = np.full((2, len(self._columns)), np.nan)  # of the answers that it equalled
+        # These are the least and the greatest of the answers that it has matched.
+        self._range = np.full((2, len(self._columns)), np.nan)
 
     def fits(self, slab: Slab, answers: Array, is_driver: bool) -> bool:
         """Compare it with the answers of some more episodes, and tell if it is still a suspect."""
@@ -83,7 +84,11 @@ class _Suspect:
         return len(self._columns) > 0
 
     def copied_targets(self) -> Array:
-        """Answers that are all the same, as for a rare event, tell a model nothing."""
+        """Return the variables whose answers this one copies.
+
+        Answers that are equal in all episodes, as for a rare event, reveal nothing and are left
+        out.
+        """
         least, greatest = self._range
         targets: Array = self._columns[least < greatest] % self._width
         return targets

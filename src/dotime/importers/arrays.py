@@ -1,4 +1,4 @@
-"""The arguments of `from_arrays` as slabs for the builder. Only a slab is copied at a time."""
+"""Converts the arguments of `from_arrays` to slabs for the builder, copying one slab at a time."""
 
 import math
 import sys
@@ -28,7 +28,7 @@ ARGUMENTS = (*ARRAYS, "var_names", "episodes", *DECLARATIONS)
 
 
 def read_arrays(arguments: Mapping[str, Any]) -> RowBatches:
-    """`arguments` are those of `from_arrays`, without the suite's name and version."""
+    """Build shard rows from the arguments of `from_arrays`, apart from the name and version."""
     for key in arguments.keys() - set(ARGUMENTS):
         raise UsageError(str(unknown("argument of from_arrays", key, ARGUMENTS)))
     given = {key: value for key, value in arguments.items() if value is not None}
@@ -56,7 +56,7 @@ def read_arrays(arguments: Mapping[str, Any]) -> RowBatches:
 
 
 class _Cut:
-    """Some consecutive episodes of the user's padded arrays, of which the first is an arm."""
+    """A range of episodes in the user's padded arrays. The first array must be x_obs or x_int."""
 
     def __init__(self, arrays: Mapping[str, Any], labels: Labels, episodes: slice) -> None:
         self._arrays = {name: array[episodes] for name, array in arrays.items()}
@@ -98,7 +98,7 @@ class _Cut:
         return Ragged(np.column_stack(triples), np.bincount(episodes, minlength=len(numbers)))
 
     def _cells(self, name: str) -> Ragged:
-        """The cells that an array of flags marks."""
+        """Return each episode's cells that are true in the named boolean array."""
         if name not in self._arrays:
             return Ragged(np.empty(0, np.int64), np.zeros_like(self._length))
         flags = self._arrays[name]
@@ -116,7 +116,7 @@ class _Cut:
         return Ragged(cells, np.diff(ends, prepend=0))
 
     def _doses(self, driven: Ragged, x_int: Array | None) -> tuple[Array, pa.Array]:
-        """The dose at each driven cell, and the type of each episode whose type is known."""
+        """Return the dose at each driven cell, and each episode's intervention type if known."""
         types, shift = self._types, self._rows("shift")
         doses = np.empty(0) if x_int is None else x_int.ravel()[driven.values]
         shifts = np.full(len(doses), np.nan) if shift is None else shift.ravel()[driven.values]
@@ -140,7 +140,7 @@ class _Cut:
         return self._unpadded(_numbers(name, self._arrays[name]))
 
     def _unpadded(self, array: Array) -> Array:
-        """The episodes' steps, stacked."""
+        """Stack the steps of all the episodes, without their padding."""
         rows = array.reshape(-1, *array.shape[2:])
         if (self._length == self._n_steps).all():
             return np.ascontiguousarray(rows)
@@ -154,7 +154,7 @@ class _Cut:
 
 
 def _as_array(name: str, array: Any) -> Any:
-    """Masked arrays and Tensors stay as they are, to be converted a slab at a time."""
+    """Convert to an array. Masked arrays and tensors are kept, and converted slab by slab."""
     if is_tensor(array) or isinstance(array, np.ndarray):
         return array
     try:

@@ -1,7 +1,8 @@
-"""The one builder, which makes shard rows of dense arrays, whether from tables or from arrays.
+"""Builds shard rows from slabs, whether the slabs came from tables or from arrays.
 
-Once there is a `Survey`, each slab becomes rows on its own, in any process. No Python statement
-runs for each episode, unless the episodes bring their own metadata. It does not need Polars.
+Given a `Survey`, each slab can be built independently and in any process. The work is vectorised:
+no Python code runs for each episode, unless the episodes bring their own metadata. This module does
+not need Polars.
 """
 
 import numpy as np
@@ -27,13 +28,13 @@ from dotime.importers.survey import Survey, queries_of
 
 
 def slab_episodes(cells_each: int, labels: Labels) -> int:
-    """How many episodes of this size make a slab, and so a batch of rows."""
+    """Return how many episodes of this size go into one slab, and so into one batch of rows."""
     size = 16 * (cells_each + len(labels.attributes))
     return int(np.clip(BATCH_BYTES // size, 1, writer.SHARD_EPISODES))
 
 
 def build_rows(slab: Slab, known: Survey) -> RowBatches:
-    """`known` is the survey of this slab's episodes."""
+    """Build the shard rows for a slab. `known` is the survey of this slab's episodes."""
     labels, declared = known.labels, known.declared
     asked = queries_of(slab, known.default_targets)
     is_hidden = declared.flags(declared.facts.hidden)
@@ -98,7 +99,8 @@ def _stored_arm(slab: Slab, known: Survey, regime: str) -> Array:
     arm = slab.history if regime == "obs" else slab.arms[-1]
     is_absent = ~known.has_arms[:, int(regime == "int")]
     is_zero = np.tile(declared.flags(declared.facts.hidden), (len(slab), 1))
-    if regime == "obs":  # columns that await their repair are out of order, and it zeroes them
+    # Columns that the reader will reorder are not zeroed here. The reader does that afterwards.
+    if regime == "obs":
         is_zero[labels.stated(lambda stated: stated.obs_columns is not None)] = False
     is_diverged = labels.flags("diverged")
     if labels.has("metadata") or is_diverged.any():
@@ -136,7 +138,7 @@ def _flattened(arm: Array, slab: Slab) -> pa.Array:
 
 
 def _clocks(slab: Slab) -> pa.Array:
-    """Null where time is the step."""
+    """Return each episode's times, or null if they are just its step numbers."""
     if slab.times is None:
         return pa.nulls(len(slab), SCHEMA.field("obs_times").type)
     times = Ragged(slab.times, slab.length)
@@ -146,7 +148,7 @@ def _clocks(slab: Slab) -> pa.Array:
 
 
 def _interventions(slab: Slab, known: Survey) -> tuple[pa.Array, Array]:
-    """Each episode's `intervention_json`, and whether its variables have schedules of their own."""
+    """Return each episode's `intervention_json`, and whether its targets' schedules differ."""
     doses = slab.driven.like(slab.doses)
     steps, variables = slab.steps_and_variables(slab.driven)
     is_new_time = np.diff(slab.driven.values - variables.values, prepend=-1) > 0
@@ -162,7 +164,8 @@ def _interventions(slab: Slab, known: Survey) -> tuple[pa.Array, Array]:
     data = json_floats(first_doses).fill_null("NaN")
     is_table = varies | own_schedules
     if is_table.any():
-        # A row a time and a column a target, with NaN where that target is not driven.
+        # The table has a row for each time and a column for each target, with NaN where that target
+        # is not driven.
         n_times = times.sizes * is_table
         table = Ragged(np.full(n_times @ targets.sizes, np.nan), n_times * targets.sizes)
         row = is_new_time.cumsum() - 1 - doses.each(times.starts)

@@ -1,4 +1,4 @@
-"""Choosing the importer for a path.
+"""Chooses the importer for a path.
 
 Every query imports this module, so each importer is imported only once it is chosen.
 """
@@ -32,9 +32,9 @@ READABLE = "Interfere JSON (.json, .zip) or a table (.csv, .tsv, .csv.gz, .parqu
 def import_paths(
     paths: list[Path], options: Mapping[str, Any] | None = None, *, skip_bad: bool = False
 ) -> "Parts":
-    """The episodes of files and folders of one kind.
+    """Import the episodes from files and folders, which must be all tables or all Interfere files.
 
-    `options` are those arguments of `from_frame` that the user gave, and so only suit tables.
+    `options` holds the arguments of `from_frame` that the user gave. They apply only to tables.
     """
     # Text files are tables, whatever their extension, unless they stand beside Interfere's files.
     expected = bool(options) or all(is_text_file(path) and not direct_files(path) for path in paths)
@@ -57,7 +57,7 @@ def import_paths(
 
 
 def direct_files(path: Path) -> list[Path]:
-    """The files at `path` that open as a suite with no `convert`. There may be none."""
+    """List the files at `path` that can be opened as a suite without `convert`, if any."""
     if not path.is_dir():
         is_direct = path.suffix.lower() in INTERFERE_SUFFIXES and not is_table_name(path)
         return [path] if is_direct else []
@@ -67,7 +67,7 @@ def direct_files(path: Path) -> list[Path]:
 
 
 def files_to_open(path: Path) -> list[Path]:
-    """The `direct_files`, or an error that says what `path` is instead."""
+    """Return the `direct_files`, or raise an error that says what `path` is instead."""
     if _tables_at(path, expected=False):
         refuse_foreign(path)
         what = "holds tables" if path.is_dir() else "is a table"
@@ -88,7 +88,7 @@ def _unreadable(path: Path) -> str:
 
 
 def _tables_at(path: Path, *, expected: bool) -> list[Path]:
-    """The tables that a file or folder is. Where one is `expected`, its name matters less."""
+    """List the tables in a file or folder. If a table is `expected`, unusual names count too."""
     if not path.is_dir():
         is_table = is_table_name(path) or (expected and path.suffix.lower() != ".json")
         return [path] if is_table else []
@@ -104,7 +104,8 @@ def _tables_at(path: Path, *, expected: bool) -> list[Path]:
         return tables
     if not (expected or is_table_name(path)) and direct_files(path):
         return []
-    # Parts are one table. Files side by side are each a table, since one may be a side table.
+    # Parquet parts form one table. Other files in a folder are separate tables, since one of them
+    # may hold interventions, queries or episodes.
     is_one = not tables or is_table_name(path) or _role(path) in VIEWS or any(path.glob("*=*/"))
     return [path] if is_one and has_parts(path) else tables
 
@@ -114,7 +115,7 @@ def _role(table: Path) -> str:
 
 
 def _from_tables(files: list[Path], options: Mapping[str, Any]) -> "Parts":
-    """A file named after a view is that table. Any other holds observations."""
+    """Import table files. A file named after a view is that table, and others are observations."""
     from dotime.importers.chunks import read_tables
 
     side = [options[role] for role in SIDE_TABLES if role in options]
@@ -130,7 +131,8 @@ def _from_tables(files: list[Path], options: Mapping[str, Any]) -> "Parts":
             raise UsageError(f"both {by_name[role]} and {file} are the {role} table; give one")
     if not observations:
         raise UsageError(f"converting tables needs one of observations, beside {first_few(files)}")
-    # An export's attributes are in its episodes too. A user's own file must not be passed over.
+    # An exported attributes file can be skipped, since the episodes file repeats it. A user's own
+    # attributes file must not be ignored silently.
     attributes = by_name.get("attributes")
     if attributes and not (attributes.suffix == ".parquet" and "episodes" in by_name):
         raise UsageError(f"{attributes}: give a table of attributes with episodes= (--episodes)")

@@ -1,7 +1,7 @@
-"""Tables of any size, in any order, as parts that each hold some whole episodes.
+"""Splits tables of any size and row order into parts that each hold whole episodes.
 
-One pass deals the rows out to chunks of episodes. Each chunk is then made dense and surveyed, and
-waits on the disk until its part is wanted. So only one chunk is in memory at a time.
+One pass sorts the rows into chunks of episodes. Each chunk is then made dense and surveyed, and is
+kept on disk until its part is written. So only one chunk is in memory at a time.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,13 +41,18 @@ from dotime.tables.table import EPISODE, Table
 from dotime.writing.parts import Parts
 
 CHUNK_CELLS = 1_000_000
-BATCH_CELLS = 4_000_000  # large, since a shuffled table makes a piece of each batch for each chunk
-FEW_VARIABLES = 8  # up to this, rows are a fair count of cells, however the times are spread
+# Batches are large, since each batch of a shuffled table adds a piece to every chunk.
+BATCH_CELLS = 4_000_000
+# With this few variables, the number of rows is a fair estimate of the number of cells.
+FEW_VARIABLES = 8
 ID_NUMBER, PLAN_NUMBER = "number of the episode", "number of the plan"
 
 
 def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Parts:
-    """`sources` hold observations. `options` are the other arguments of `from_frame`, if given."""
+    """Read tables as parts for the writer.
+
+    `sources` hold the observations, and `options` holds any other arguments of `from_frame`.
+    """
     tables = open_tables(sources, options)
     roster = Roster(tables)
     described = _described(tables, roster)
@@ -93,7 +98,7 @@ def _refuse_empty_tables(tables: TableSet) -> None:
 def _check_interventions(
     tables: TableSet, roster: "Roster", slabs: Sequence[Slab], has_arms: Array
 ) -> None:
-    """Refuse what a stored suite may have, but what in a user's own tables is likely a mistake."""
+    """Refuse interventions that a stored suite may have, but that are likely mistakes in tables."""
     doses = tables.timed.get("interventions")
     if not doses:
         return
@@ -119,7 +124,7 @@ def _check_interventions(
 
 
 class Roster:
-    """The suite's episodes in order: one for each id, or for each plan that the id has.
+    """Lists the suite's episodes in order: one for each id, or one for each of an id's plans.
 
     `id` and `plan` have each episode's position in `ids` and in `plans`, with -1 for no plan.
     """
@@ -157,8 +162,9 @@ class Roster:
         self._cut_into_chunks(np.bincount(ids, weights=copies * runs["cells"].to_numpy()))
 
     def _cut_into_chunks(self, cells_of_id: Array) -> None:
-        """A chunk ends at a shard's worth of episodes, or sooner if they are large."""
-        full = writer.SHARD_EPISODES * CHUNK_CELLS  # a chunk's load, by either measure
+        """End each chunk after one shard's worth of episodes, or sooner if they are large."""
+        # This is the load of a full chunk, whether it is filled by episodes or by cells.
+        full = writer.SHARD_EPISODES * CHUNK_CELLS
         by_cells = cells_of_id.astype(np.int64) * writer.SHARD_EPISODES
         load = np.maximum(by_cells, self._of_id.sizes * CHUNK_CELLS)
         places = (load.cumsum() - load) // full
@@ -173,14 +179,17 @@ class Roster:
         return f"episode {self.ids[self.id[episode]]!r}{plan}"
 
     def numbered(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """The rows with the position of each one's id and plan."""
+        """Add the position of each row's id and plan."""
         ids, plans = self._enums
         plan = _position("plan", plans) if self.plans and "plan" in rows else pl.lit(-1, pl.Int32)
         episode = _position("episode", ids)
         return rows.with_columns(episode.alias(ID_NUMBER), plan.alias(PLAN_NUMBER))
 
     def episodes_of(self, rows: pl.DataFrame) -> Ragged:
-        """For each of the `numbered` rows, its episode, or all the plans of its id."""
+        """Return the episodes that each `numbered` row applies to.
+
+        A row without a plan applies to all the plans of its id.
+        """
         ids, plans = (rows[name].to_numpy() for name in (ID_NUMBER, PLAN_NUMBER))
         first, count = self._of_id.starts[ids], self._of_id.sizes[ids]
         has_plan = plans >= 0
@@ -212,7 +221,7 @@ def _variables(files: list[ObservationTable]) -> list[str]:
 
 
 def _runs(file: ObservationTable, n_vars: int) -> pl.DataFrame:
-    """A row for each run in the file, with about the number of its cells."""
+    """Return a row for each run in the file, with its count of rows and its estimated cells."""
     table, cells = file.table, pl.len().cast(pl.Int64) * (n_vars if file.wide else 1)
     if not file.wide and n_vars > FEW_VARIABLES:
         cells = col("time").n_unique().cast(pl.Int64) * n_vars
@@ -237,7 +246,7 @@ def _check_keys(table: Table, runs: pl.DataFrame) -> None:
     if runs["plan"].is_not_null().any():
         faulty = named.join(runs, ["episode", "plan"], "anti", maintain_order="left")
         cause = "has no observations of the plan {!r}"
-    else:  # where the rows of several plans would pass for one schedule
+    else:  # Without plans, the rows of several plans would be read as one schedule.
         faulty = named.filter(~col("episode").is_first_distinct())
         cause = "names several plans, such as {!r}, but the observations have no column plan"
     for episode, name in faulty.head(1).rows():
@@ -246,13 +255,13 @@ def _check_keys(table: Table, runs: pl.DataFrame) -> None:
 
 
 def _described(tables: TableSet, roster: Roster) -> dict[str, pa.Array]:
-    """The labels and attributes, with a value for each of the roster's episodes."""
+    """Return the labels and attributes, with a value for each of the roster's episodes."""
     described = {}
     for table in tables.described:
         cells = table.collect(table.rows)
         episodes = roster.episodes_of(roster.numbered(cells))
         row_of = np.full(len(roster), -1)
-        row_of[episodes.values[::-1]] = episodes.rows[::-1]  # each episode's first
+        row_of[episodes.values[::-1]] = episodes.rows[::-1]  # The first row wins.
 
         def fault(cause: str, row: int, table: Table = table, cells: Any = cells) -> DataError:
             return table.fault(f"episode {str(cells['episode'][row])!r}: {cause}", cells[row])
@@ -270,7 +279,7 @@ def _described(tables: TableSet, roster: Roster) -> dict[str, pa.Array]:
 
 
 def _slabs(tables: TableSet, roster: Roster, labels: Labels) -> tuple[Sequence[Slab], Array]:
-    """Return the slabs, which wait on the disk, and which arms each episode has rows of."""
+    """Return the slabs, which are kept on disk, and flags for the arms that each episode has."""
     spill, has_arms = Spill(), []
     for grid in _grids(tables, roster, labels.columns["intervention_type"]):
         spill.add(len(spill), grid.slab)
@@ -313,7 +322,10 @@ def _grids(tables: TableSet, roster: Roster, types: pa.Array) -> Iterator[Grid]:
 
 
 def _dealt(sources: list[Table], roster: Roster) -> tuple[Spill, list[pl.DataFrame]]:
-    """The rows by the numbers of their chunk and their table, and each table without its rows."""
+    """Sort the rows into a spill, keyed by (chunk number, table number).
+
+    Also return an empty frame with each table's columns.
+    """
     variables, spill, no_rows = pl.Enum(roster.variables), Spill(), []
 
     def compact(rows: pl.DataFrame) -> pl.DataFrame:

@@ -1,7 +1,7 @@
-"""Reading a table of episodes that is the `episodes` view of a suite, as `export` writes it.
+"""Reads a table of episodes that `export` wrote from a suite's `episodes` view.
 
-Its computed columns are no attributes, and some of them would give answers away. Its column
-`metadata` records everything that was declared or inferred.
+Its computed columns must not become attributes, since some of them would give answers away. Its
+`metadata` column records everything that was declared or inferred.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -44,11 +44,12 @@ def common_names(view: Mapping[str, pa.Array], fault: Fault) -> Sequence[str] | 
 
 
 def recorded_labels(view: Mapping[str, pa.Array], shared: Facts, fault: Fault) -> Labels:
-    """Return the labels under which the episodes get the same row in the view again."""
+    """Return labels that make each episode reproduce its row of the view."""
     given = without_computed(view)
     ids, units = given.pop("episode"), given["unit"]
     is_selection = are_names(ids.to_pylist())  # its ids were positions in another suite
-    if not is_selection:  # an episode that is alone in its unit gets its id as that name anyway
+    # An episode that is alone in its unit needs no label, since its unit defaults to its id.
+    if not is_selection:
         taken = units.filter(pc.not_equal(units, ids))
         given["unit"] = pc.if_else(pc.is_in(units, taken), units, None)
     labels = read_labels(given, pa.nulls(len(ids)), shared, fault)

@@ -1,4 +1,4 @@
-"""What an importer hands to the builder: dense arrays, and what their author declared."""
+"""Defines what an importer gives the builder: dense arrays, and the user's declarations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,10 +21,11 @@ DECLARATIONS = ("targets", "hidden", "drivers", "edges", "static")
 
 @dataclass(frozen=True)
 class Slab:
-    """Consecutive episodes, with their steps stacked so that none needs padding.
+    """The arrays of some consecutive episodes, with their steps stacked so that none needs padding.
 
     An arm has a row for each step of each episode, and a column for each variable. A cell is a
-    position in the flattened arm. An episode with no driven cell has one run, that in `history`.
+    position in the flattened arm, and a driven cell is one that an intervention sets. An episode
+    with no driven cell has a single run, which is in `history`.
     """
 
     first: int  # the position of the first episode among all
@@ -32,7 +33,7 @@ class Slab:
     n_vars: Array  # the columns beyond an episode's own are missing
     x_obs: Array | None
     x_int: Array | None
-    times: Array | None  # of each row
+    times: Array | None  # the time of each row
     driven: Ragged  # each episode's cells, in order
     doses: Array  # for each driven cell: what it is set to, or what a soft intervention adds
     types: pa.Array  # each episode's type of intervention, or null if it is not stated
@@ -53,7 +54,7 @@ class Slab:
 
     @property
     def history(self) -> Array:
-        """The arm from which a model's history comes."""
+        """Return the arm that a model's history is taken from."""
         return self.arms[0]
 
     @property
@@ -62,7 +63,7 @@ class Slab:
 
     @cached_property
     def starts(self) -> Array:
-        """Each episode's first row."""
+        """Return each episode's first row."""
         starts: Array = self.length.cumsum() - self.length
         return starts
 
@@ -72,14 +73,14 @@ class Slab:
 
     @cached_property
     def treated(self) -> Array:
-        """(episodes, variables), true where some cell is driven."""
+        """Flag the variables that have a driven cell, in the shape (episodes, variables)."""
         flags = np.zeros((len(self), self.width), bool)
         flags[self.driven.rows, self.driven.values % self.width] = True
         return flags
 
     @cached_property
     def onset(self) -> Array:
-        """Each episode's first driven step, or its length if it has none."""
+        """Return each episode's first driven step, or its length if it has none."""
         first_cells = self.driven.values[self.driven.starts[self.is_treated]]
         onset = self.length.copy()
         onset[self.is_treated] = first_cells // self.width - self.starts[self.is_treated]
@@ -91,7 +92,7 @@ class Slab:
         return cells.like(steps), cells.like(cells.values - rows * self.width)
 
     def has_values(self, arm: Array) -> Array:
-        """(episodes, variables), true where the arm has a number at some step."""
+        """Flag the variables that have a number in this arm, in the shape (episodes, variables)."""
         found: Array = np.isfinite(arm[self.starts])
         if not found.all():  # otherwise the first step has settled it
             found = np.logical_or.reduceat(np.isfinite(arm), self.starts, axis=0)
@@ -100,10 +101,10 @@ class Slab:
 
 @dataclass(frozen=True)
 class Declared:
-    """What holds for all the episodes, with each variable as its position."""
+    """The user's declarations for all the episodes, with variables given by position."""
 
     facts: Facts
-    names: tuple[str, ...]  # of the variables: their positions, if they have no others
+    names: tuple[str, ...]  # Variables without names are named by their positions.
     targets: tuple[int, ...] | None
 
     def flags(self, variables: Iterable[int]) -> Array:
@@ -116,9 +117,9 @@ class Declared:
 def declare(
     var_names: Sequence[str] | None, n_vars: int, given: Mapping[str, Any], *, as_text: bool
 ) -> Declared:
-    """`given` has any of the user's DECLARATIONS.
+    """Check the DECLARATIONS in `given`, and convert their variables to positions.
 
-    With `as_text`, 2 means the variable named "2" if there is one, as it does in a table's cell.
+    With `as_text`, the key 2 means the variable named "2" if there is one, as it would in a table.
     """
     names = tuple(var_names or map(str, range(n_vars)))
     known = Names("variable", var_names or (), range(n_vars))

@@ -1,4 +1,4 @@
-"""The limits of `with_inputs`, as `export` records them in the footer of each Parquet file."""
+"""Writes and reads the limits of `with_inputs` in the footers of exported Parquet files."""
 
 import json
 import os
@@ -18,7 +18,7 @@ def footer_of(limits: InputLimits) -> dict[str, str]:
 
 
 def recorded_limits(tables: Iterable[Any]) -> InputLimits:
-    """The strictest limits that any of these tables has, since a user may have rewritten some."""
+    """Return the strictest limits in any of the tables, since a user may have rewritten some."""
     paths = [Path(table).expanduser() for table in tables if isinstance(table, str | os.PathLike)]
     found = [_limits_in(path) for path in paths if is_parquet_name(path) and path.is_file()]
     histories = [limits.history for limits in found if limits.history is not None]

@@ -1,6 +1,7 @@
-"""Placing the rows that tables have for some episodes on each episode's grid of times.
+"""Places the table rows of a chunk of episodes on each episode's grid of times and variables.
 
-A call to Polars or NumPy costs more than one episode's work, so every step is for all at once.
+A call to Polars or NumPy costs more than the work for one episode, so each step handles all the
+episodes of the chunk at once.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,38 +21,40 @@ from dotime.tables.clock import ROUNDING
 from dotime.tables.table import Table
 
 VAR_NUMBER = "number of the variable"  # its position among all, or -1
-MAX_CELLS_PER_ROW = 100  # beyond this an episode is nearly all missing, by some mistake
+# An episode with more cells for each value is nearly all missing, which suggests a mistake.
+MAX_CELLS_PER_ROW = 100
 WINDOW_COLUMNS = {"episode", "plan", "var", "start", "value", "type"}
 TYPES = [kind.value for kind in InterventionType]
-Cause = str | Callable[[int], str]  # a text, or a function of the position of what is at fault
+# A cause is a message, or a function that makes one from the position of the bad row.
+Cause = str | Callable[[int], str]
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How the rows of one chunk of consecutive episodes are to be read."""
+    """The settings for reading one chunk of consecutive episodes."""
 
     first: int
     types: pa.Array  # as the table of episodes states them
-    call: Callable[[int], str]  # how an error names the episode at a position among all
+    call: Callable[[int], str]  # This names an episode in errors, given its position in the suite.
     width: int
-    has_names: bool  # otherwise an episode's last variable is the last that it has rows for
-    has_two_arms: bool  # otherwise each episode's one run is stored as x_int
-    advice: str  # for a duplicate cell
+    has_names: bool  # If false, an episode's variables end with the last one that it has rows for.
+    has_two_arms: bool  # If false, each episode's single run is stored as x_int.
+    advice: str  # the remedy that the error about a duplicate cell gives
     dtype: type
 
 
 @dataclass(frozen=True)
 class TableRows:
-    """One table's rows for a chunk. A row that holds for several plans is here once for each."""
+    """One table's rows for a chunk. A row that applies to several plans appears once for each."""
 
     table: Table
     frame: pl.DataFrame
-    source: Array  # each one's position in the frame
-    episode: Array  # within the chunk
+    source: Array  # each row's position in the frame
+    episode: Array  # each row's episode, counted within the chunk
     reading: Reading
 
     def __getitem__(self, name: str) -> Array:
-        """NaN for a missing number, and throughout a column that the table lacks."""
+        """Return a column, with NaN for missing numbers. A column that is absent is all NaN."""
         if name not in self.frame:
             return np.full(len(self.source), np.nan)
         values: Array = self.frame[name].to_numpy()[self.source]
@@ -72,7 +75,7 @@ class TableRows:
 
 
 class Values(NamedTuple):
-    """Observations: for each row, one value and its variable, or a value for each wide column."""
+    """One file's observations for a chunk, with one value in each long row or wide column."""
 
     rows: TableRows
     variables: Array  # (rows, 1) or (1, columns)
@@ -81,7 +84,7 @@ class Values(NamedTuple):
 
     @property
     def is_filled(self) -> Array:
-        """Flag the values that claim their cell, which the empty ones of a wide table do not."""
+        """Flag the values that occupy their cell. Empty values in a wide table do not."""
         return ~np.isnan(self.values) if self.columns else np.ones(self.values.shape, bool)
 
     def describe(self, row: int, column: int) -> str:
@@ -100,7 +103,7 @@ class Grid(NamedTuple):
 
 
 class Timelines:
-    """Each episode's times. Their positions are the rows of the stacked arms."""
+    """The sorted times of each episode. A time's position is its row in the stacked arms."""
 
     def __init__(self, moments: Array, n_episodes: int, is_float32: bool) -> None:
         self._moments = moments
@@ -117,12 +120,15 @@ class Timelines:
         self._is_float32 = is_float32 | (fit & self.times.any(times != np.floor(times)))
 
     def find(self, rows: TableRows, times: Array, *, after: bool = False) -> Array:
-        """For each of the rows, where its episode's first time at, or `after`, that time is."""
+        """Return the position of each row's first episode time at or after the given time.
+
+        With `after`, a time that equals the given one is skipped.
+        """
         wanted = _moments(rows.episode, times)
         return self._moments.searchsorted(wanted, "right" if after else "left")
 
     def snapped(self, rows: TableRows, name: str) -> Array:
-        """A column of times, with the episode's own for those that differ from it by rounding."""
+        """Return a column of times, snapped to the episode's times where only rounding differs."""
         given, times, episode = rows[name], self.times.values, rows.episode
         wanted = given.astype(np.float64)
         first, last = self.times.starts[episode], self.times.offsets[episode + 1] - 1
@@ -142,7 +148,7 @@ class Timelines:
         return np.where(np.abs(nearest - wanted) <= slack, nearest, wanted)
 
     def positions(self, rows: TableRows) -> Array:
-        """Where each row's `time` is, or else its `step`."""
+        """Return each row's position, found from its `time` or else from its `step`."""
         time, step = self.snapped(rows, "time"), rows["step"]
         has_time = ~np.isnan(time)
         rows.refuse(~has_time & np.isnan(step), "needs a time or a step in each row")
@@ -191,14 +197,14 @@ def place(
 
 
 def _moments(episodes: Array, times: Array) -> Array:
-    """Pairs of an episode and a time. NumPy sorts and searches complex numbers as such pairs."""
+    """Pack (episode, time) pairs into complex numbers, which NumPy sorts and searches as pairs."""
     moments = episodes.astype(np.complex128)
     moments.imag = times
     return moments
 
 
 def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Timelines, Array]:
-    """Each episode's times, and the values as (arms, rows, variables)."""
+    """Return each episode's times, and the values in the shape (arms, rows, variables)."""
     given = [rows["time"] for rows, *_ in files]
     for (rows, *_), own in zip(files, given, strict=True):
         rows.refuse(~np.isfinite(own), "a row has no time")
@@ -280,7 +286,7 @@ def _check_size(files: Sequence[Values], length: Array, n_vars: Array) -> None:
 
 
 def _repeats(keys: Sequence[Array]) -> list[Array]:
-    """For each key in some arrays of small numbers, whether an earlier one equals it."""
+    """Flag each key that equals an earlier one. The keys must be small integers."""
     flat = np.concatenate([own.ravel() for own in keys])
     is_repeat = np.full(len(flat), np.bincount(flat).max(initial=0) > 1)
     if is_repeat.any():
@@ -323,11 +329,12 @@ def _with_interventions(slab: Slab, rows: TableRows, timelines: Timelines, has_i
 
 
 def _windows(rows: TableRows, timelines: Timelines) -> Ragged:
-    """The positions that each row drives: a time, a window, or none if it never starts."""
+    """Return the positions that each row drives: one time, a window, or none if it never starts."""
     headers = set(rows.table.columns)
     if not headers & {"start", "end"}:
         return Ragged(timelines.positions(rows), np.ones(len(rows.episode), np.int64))
-    # With any other column a lack of `end` is an error, since that may be it by another name.
+    # If the table has an unknown column, a missing `end` is an error, since that column may be the
+    # end under another name.
     if "start" not in headers or not ("end" in headers or headers <= WINDOW_COLUMNS):
         raise rows.table.fault(
             "a window needs the columns start and end; an empty end is the last time"
@@ -355,14 +362,14 @@ def _windows(rows: TableRows, timelines: Timelines) -> Ragged:
 
 
 def _types(rows: TableRows, stated: pa.Array) -> pa.Array:
-    """Each episode's type: that of its rows, or else the `stated` one of the table of episodes."""
+    """Return each episode's intervention type from its rows, or else from the table of episodes."""
     if "type" not in rows.frame:
         return stated
     words = rows.frame["type"].cast(pl.String).str.to_lowercase().replace("", None)
     rows = rows.take(words.is_not_null().to_numpy()[rows.source])
     numbers = words.replace_strict(TYPES, range(len(TYPES)), default=-1).to_numpy()[rows.source]
     own = np.full(len(stated), -1)
-    own[rows.episode[::-1]] = numbers[::-1]  # each episode's first
+    own[rows.episode[::-1]] = numbers[::-1]  # The first row of each episode wins.
     rows.refuse(
         (numbers < 0) | (numbers != own[rows.episode]),
         lambda row: f"needs one type of {', '.join(TYPES)}, not {rows.cell('type', row)!r}",
@@ -387,7 +394,7 @@ def _with_queries(
     rows.refuse(np.isinf(y_obs), "its y_obs is infinite")
     has_both = (has_obs & has_int)[rows.episode]
     rows.refuse(~np.isnan(y_obs) & ~has_both, "y_obs needs an episode with both arms")
-    # An answer is always its arm's value. One that the observations lack is put among them.
+    # An answer must equal its arm's value. If the observations lack that value, it is filled in.
     in_int = has_int[rows.episode]
     for arm, is_own in ((slab.history, ~in_int), (slab.arms[-1], in_int)):
         is_given = is_own & ~np.isnan(y_true)

@@ -1,4 +1,4 @@
-"""Interfere's JSON files as parts for the writer, with a group of files in each."""
+"""Turns Interfere's JSON files into parts for the writer, with a group of files in each part."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -32,7 +32,7 @@ class FileParts(Parts):
 
 
 def read_interfere(paths: list[Path], faults: list[str], *, skip_bad: bool) -> Parts:
-    """`faults` describes the bad files that were found already."""
+    """Return the parts for the files at `paths`. `faults` describes bad files found earlier."""
     files = find_files(paths, faults)
     if not files and not faults:
         raise DataError(f"found no JSON file in {first_few(paths)}")

@@ -1,6 +1,7 @@
-"""The table of episodes: their labels and attributes, and the metadata in which these are stored.
+"""Reads the labels and attributes in a table of episodes, and writes them as episode metadata.
 
-It is an Arrow table with a row an episode, since Polars does not survive a fork.
+Labels are the columns that dotime knows, such as `structure` and `unit`. Any other column is an
+attribute. They are held as Arrow arrays, since Polars does not work in a forked process.
 """
 
 import re
@@ -31,25 +32,30 @@ from dotime.importers.experiment import Declared
 from dotime.tables.arrow_columns import as_text, distinct
 from dotime.tables.keys import are_names
 
-# The columns that have a meaning. Any other is an attribute.
+# These columns have a meaning in dotime. Any other column is an attribute.
 LABELS = {
     **dict.fromkeys(("episode", "name", "structure", "variant", "unit"), pa.string()),
     **dict.fromkeys(("scm_id", "tier"), pa.int64()),
     **dict.fromkeys(("diverged", "shared_noise", "planned"), pa.bool_()),
     **dict.fromkeys(("metadata", "intervention_type"), pa.string()),
 }
-# The labels that are fields of Facts, and so may also be stated in the `metadata` column.
+# These labels are fields of Facts, so the `metadata` column may state them too.
 FACT_LABELS = ("name", "variant", "unit", "tier", "diverged", "shared_noise", "planned")
-# Labels that only the `episodes` view of a stored suite gives. In other tables they are null.
+# Only a stored suite's `episodes` view gives these labels. For other tables they are null.
 VIEW_LABELS = {"source_episode": pa.int64(), "treated": pa.list_(pa.int64())}
-# The facts that follow from the data alone, so that a value in the given metadata is out of date.
+# These facts are computed from the data, so any value in the given metadata is replaced.
 DATA_FACTS = ("query_steps", "clean_y_obs", "own_schedules", "absent_arm")
 FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-Fault = Callable[[str, int], DataError]  # of a cause and the position of an episode
+# This makes the error for a cause and the position of an episode.
+Fault = Callable[[str, int], DataError]
 
 
 class Labels:
-    """`columns` has all LABELS and VIEW_LABELS. `plans` tells apart the rows of one `episode`."""
+    """The labels and attributes of some episodes, with one value for each episode in every array.
+
+    `columns` has all the LABELS and VIEW_LABELS. `plans` distinguishes rows with the same
+    `episode`.
+    """
 
     def __init__(
         self, columns: dict[str, pa.Array], attributes: dict[str, pa.Array], plans: pa.Array
@@ -109,13 +115,14 @@ class Labels:
         return Labels(columns, self.attributes, self.plans)
 
     def with_units(self, histories: pa.Array) -> "Labels":
-        """`histories` names each episode's shared history. It counts where no unit was given.
+        """Fill in the missing units from `histories`, which names each episode's shared history.
 
         The plans of an episode always share a unit.
         """
         units, ids = self.columns["unit"], self.columns["episode"]
         if self.plans.null_count < len(self):
-            # An episode that has no unit does not join one that happens to have its name.
+            # The prefix keeps an episode without a unit out of a unit that happens to have its
+            # name.
             own = pc.if_else(pc.is_in(ids, units.drop_null()), joined("episode ", ids), ids)
             of_plans = pc.if_else(self.plans.is_valid(), own, None)
             histories = pc.coalesce(_linking(ids, histories), of_plans)
@@ -145,7 +152,10 @@ class Labels:
 def read_labels(
     given: Mapping[str, pa.Array], plans: pa.Array, shared: Facts, fault: Fault
 ) -> Labels:
-    """`given` has any of the user's columns, and `plans` each episode's plan or null."""
+    """Sort the user's columns into labels and attributes, and check them.
+
+    `plans` holds each episode's plan, or null.
+    """
     attributes = _attributes(given, fault)
     nothing = pa.nulls(len(plans))
     columns = {name: typed_label(name, given.get(name, nothing), fault) for name in LABELS}
@@ -156,7 +166,7 @@ def read_labels(
     if has_plans or ("episode" in given and are_names(ids.to_pylist())):
         columns["name"] = pc.coalesce(columns["name"], ids)
     labels = Labels(columns, attributes, plans)
-    if labels.has("metadata"):  # which gives the labels that no other column does
+    if labels.has("metadata"):  # The metadata supplies any label that no column gives.
         stated, numbers = stated_facts(columns["metadata"], shared.var_names, fault)
         for name in FACT_LABELS:
             values = [getattr(facts, name) for facts in stated]
@@ -203,7 +213,7 @@ def _attributes(given: Mapping[str, pa.Array], fault: Fault) -> dict[str, pa.Arr
 def stated_facts(
     metadata: pa.Array, var_names: Sequence[str] | None, fault: Fault
 ) -> tuple[list[Facts], Array]:
-    """What a column of metadata states: the distinct facts, and each episode's among them."""
+    """Parse a metadata column. Return the distinct facts, and each episode's index in them."""
     texts, numbers = distinct(metadata)
     stated = []
     for number, text in enumerate(texts):
@@ -221,7 +231,7 @@ def stated_facts(
 
 
 def typed_label(name: str, column: pa.Array, fault: Fault) -> pa.Array:
-    """One of the LABELS in its own type, from the numbers or text that a user has."""
+    """Convert a user's column of numbers or text to the type that LABELS gives for `name`."""
     kind = LABELS[name]
     if column.null_count == len(column):
         return pa.nulls(len(column), kind)
@@ -267,19 +277,24 @@ def _merged(given_text: str | None, attributes: str, ours: str, onset: int | Non
     for role in ("hidden", "drivers"):
         if role in changes:
             changes[role] = tuple(sorted({*changes[role], *getattr(stated, role)}))
-    if stated.clean_y_obs is not None:  # then it already says whether the cause is noise
+    # The given metadata then already says whether noise is the cause.
+    if stated.clean_y_obs is not None:
         changes.pop("measurement_noise", None)
     metadata = with_onset(given, onset) | parse_metadata(attributes)
     return metadata_json(with_facts(metadata, stated._replace(**changes)))
 
 
 def _linking(ids: pa.Array, histories: pa.Array) -> pa.Array:
-    """One name for all the plans of the episodes that shared histories link, and null elsewhere."""
+    """Name the groups of episodes that shared histories link, directly or through other plans.
+
+    All the plans in a group get the same name. An episode that is linked to no other gets null.
+    """
     names = pc.unique(histories).drop_null().sort()
     own = pc.index_in(histories, names).fill_null(len(names)).to_numpy()
     is_shared, (_, episodes) = own < len(names), distinct(ids)
     linked, before = own, np.empty(0)
-    while not np.array_equal(linked, before):  # the first name spreads through both kinds of link
+    # The smallest name spreads through shared episodes and shared histories until nothing changes.
+    while not np.array_equal(linked, before):
         before = linked
         linked = least_in_group(linked, episodes)
         linked = np.where(is_shared, least_in_group(linked, own), linked)

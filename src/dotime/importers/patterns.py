@@ -1,8 +1,8 @@
-"""Finding the variables that only keep time, such as a counter, an age or a `post` dummy.
+"""Finds variables that only track time, such as a counter, an age or a `post` dummy.
 
-A model can work them out, so they would flatter it as targets. They are equal in any two runs, so
-they show no shared history or noise either. Each search ends once it has ruled out every variable,
-which for most data takes a few episodes.
+A model can work these out, so using them as targets would inflate its score. They are also equal in
+any two runs, so they are no evidence of a shared history or shared noise. Each search ends once it
+has ruled out every variable, which for most data takes a few episodes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,20 +13,21 @@ import numpy as np
 from dotime.core.ragged import Array, Ragged
 from dotime.importers.experiment import Slab
 
-FIRST_LOOK = 8  # episodes, in which nearly every real variable shows itself
-LINE_TOLERANCE = 1e-3  # of a line's rise
-LEAST_RISE = 5  # in units of the last decimal, for a line whose values were rounded
-LEAST_TREADS = 3  # that a staircase shows from end to end
-MOST_MOMENTS = 100_000  # of a schedule; with more, episodes have times of their own
+FIRST_LOOK = 8  # This many episodes are checked first, which rules out nearly every real variable.
+LINE_TOLERANCE = 1e-3  # A line may bend by this fraction of its rise.
+LEAST_RISE = 5  # A line of rounded values must rise by this many units of its last decimal.
+LEAST_TREADS = 3  # A staircase needs this many complete treads, which are its flat stretches.
+# With more distinct times than this, the episodes are taken not to share a schedule.
+MOST_MOMENTS = 100_000
 MOST_CELLS = 10_000_000  # moments times variables, to bound the memory
 
 
 class Patterns(NamedTuple):
-    """Flags for each variable."""
+    """The patterns that were found, each as one flag for each variable."""
 
-    is_line: Array  # straight in each episode, or the staircase that whole numbers make of that
+    is_line: Array  # straight in each episode, perhaps rounded to whole numbers
     is_schedule: Array  # the same in all the episodes, or a copy of the treatment
-    is_attribute: Array  # a level line, at a height that differs between episodes
+    is_attribute: Array  # constant within each episode, but different between episodes
 
 
 class _Runs:
@@ -38,14 +39,14 @@ class _Runs:
         self.rows = slice(slab.starts[first], slab.starts[first] + self.length.sum())
 
     def series(self, variables: Array) -> Iterator[Ragged]:
-        """For each arm that differs, a list for each of these variables in each episode."""
+        """Yield each distinct arm's values, with one list for each variable in each episode."""
         arms = [arm[self.rows, variables].T.ravel() for arm in self.slab.arms]
         if len(arms) == 2 and np.array_equal(arms[0], arms[1], equal_nan=True):
             arms.pop()
         return (Ragged(values, np.tile(self.length, len(variables))) for values in arms)
 
     def clock(self, name: str) -> Array:
-        """Each row's "step", "time" or "step since the onset", which is -inf in a control."""
+        """Return each row's "step", "time" or "step since the onset" (-inf in a control)."""
         slab = self.slab
         if name == "time" and slab.times is not None:
             return slab.times[self.rows]
@@ -68,13 +69,17 @@ def find_patterns(slabs: Sequence[Slab]) -> Patterns:
         clocks.append("step since the onset")
     for clock in clocks:
         is_schedule |= _schedules(slabs, is_free & ~is_schedule, clock)
-    # If no variable is left, the episodes are cuts of one series, and agree for that reason.
+    # If every variable looks like a schedule, the episodes agree only because they were cut from
+    # one series.
     is_schedule &= (is_free & ~is_schedule).any()
     return Patterns(is_line, is_schedule, is_attribute)
 
 
 def _search(slabs: Sequence[Slab], is_open: Array) -> Iterator[tuple[_Runs, Array]]:
-    """Episodes, with the variables that are still open. The caller closes them in `is_open`."""
+    """Yield groups of episodes, each with the variables that are not yet ruled out.
+
+    The caller rules a variable out by clearing its flag in `is_open`.
+    """
     for slab in slabs if is_open.any() else ():
         for first, end in ((0, FIRST_LOOK), (FIRST_LOOK, len(slab))):
             if first < len(slab):
@@ -84,7 +89,7 @@ def _search(slabs: Sequence[Slab], is_open: Array) -> Iterator[tuple[_Runs, Arra
 
 
 def _straight_lines(slabs: Sequence[Slab]) -> tuple[Array, Array]:
-    """The lines in step or in time, and the attributes among them."""
+    """Flag the variables that are linear in step or time, and the attributes among them."""
     lines = _Lines(slabs[0].width)
     is_open = np.ones(slabs[0].width, bool)
     lowest, highest = np.full((2, len(is_open)), np.nan)  # of the first values
@@ -109,7 +114,7 @@ def _straight_lines(slabs: Sequence[Slab]) -> tuple[Array, Array]:
 
 
 class _Lines:
-    """For each variable, the most that any of its series has of bend, rise, values and decimals."""
+    """Tracks each variable's largest bend, rise and count of values, and its finest decimal."""
 
     def __init__(self, n_vars: int) -> None:
         self.bend, self.rise, self.count = np.zeros((3, n_vars))
@@ -141,7 +146,7 @@ class _Lines:
 
 
 def _distance_from_line(series: Ragged, clock: Array) -> Array:
-    """For each series, how far it gets from the line through its first value and its last."""
+    """Return each series' greatest distance from the line through its first and last values."""
     first, last = series.each(series.starts), series.each(series.offsets[1:] - 1)
     values = series.values.astype(np.float64)
     fraction = np.nan_to_num((clock - clock[first]) / (clock[last] - clock[first]))
@@ -150,14 +155,14 @@ def _distance_from_line(series: Ragged, clock: Array) -> Array:
 
 
 def _greatest(series: Ragged, values: Array) -> Array:
-    """For each series, the greatest of its `values`, or 0 if it is empty."""
+    """Return the greatest of the `values` in each series, or 0 for an empty series."""
     return np.where(series.sizes > 0, np.maximum.reduceat(np.append(values, 0), series.starts), 0)
 
 
 def _staircases(slabs: Sequence[Slab], candidates: Array) -> Array:
-    """The variables that go up by 1 at one fixed period, as an age in whole years does.
+    """Flag the variables that go up by 1 at a fixed interval, as an age in whole years does.
 
-    A count of events also goes up by 1, but no one period fits all its treads.
+    A count of events also goes up by 1, but not at a fixed interval.
     """
     first_rows = slabs[0].history[: slabs[0].length[0]]
     is_open = candidates & ~(first_rows > np.floor(first_rows)).any(axis=0)
@@ -184,7 +189,7 @@ def _staircases(slabs: Sequence[Slab], candidates: Array) -> Array:
 
 
 def _copies_of_treatment(slabs: Sequence[Slab], candidates: Array) -> Array:
-    """The variables that hold the dose, or a flag for whether one is given, in treated episodes."""
+    """Flag the variables that copy the dose, or whether one is given, in all treated episodes."""
     is_open, is_dose, is_flag = (candidates.copy() for _ in range(3))
     for runs, variables in _search(slabs, is_open):
         slab, values = runs.slab, runs.slab.arms[-1][runs.rows]
@@ -201,7 +206,7 @@ def _copies_of_treatment(slabs: Sequence[Slab], candidates: Array) -> Array:
 
 
 def _schedules(slabs: Sequence[Slab], candidates: Array, clock: str) -> Array:
-    """The variables that have one value at each moment of this clock, in all the episodes."""
+    """Flag the variables whose value at each moment of this clock is the same in all episodes."""
     is_open = candidates.copy()
     moments, schedule = np.empty(0), np.empty((0, len(is_open)))
     n_values = np.zeros(len(is_open))
@@ -221,7 +226,7 @@ def _schedules(slabs: Sequence[Slab], candidates: Array, clock: str) -> Array:
             known[places[is_first]] = own[is_first]
             is_open[var] = not (is_value & (known[places] != own)).any()
             n_values[var] += np.count_nonzero(is_value)
-    # Episodes that hardly share a moment have not shown that they agree.
+    # If the episodes share few moments, their agreement is no evidence.
     n_moments = np.isfinite(schedule).sum(axis=0)
     found: Array = is_open & (n_moments > 1) & (n_values >= 2 * n_moments)
     return found

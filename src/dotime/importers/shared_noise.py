@@ -13,9 +13,11 @@ from dotime.store.same_data import ENOUGH, evidence_points, running_sums
 def noise_in_doubt(slab: Slab, witnesses: Array, stored: Sequence[Array]) -> Array:
     """Flag the episodes whose arms share a history, but show no shared noise after it.
 
-    `witnesses` flags each episode's variables that could show it. One does so by staying equal in
-    both arms after the onset until it has enough points, in two values if there is room for two.
-    Histories are compared in the `stored` arms, which lack the hidden variables, as a reader does.
+    `witnesses` flags each episode's variables that could show shared noise. A variable shows it by
+    staying equal in both arms after the onset, for long enough to rule out chance (see
+    `evidence_points`). That takes at least two values, if two steps follow the onset.
+
+    Histories are compared in the `stored` arms, without the hidden variables, as a reader would.
     """
     if slab.x_obs is None or slab.x_int is None:
         return np.zeros(len(slab), bool)

@@ -1,7 +1,7 @@
-"""Looking at all the episodes before any is built, to infer what their author did not declare.
+"""Inspects all the episodes before any is built, to infer what the user did not declare.
 
-One episode cannot show which variables only keep time, or which episodes share a history. This pass
-also refuses data that is most likely a mistake. It does not need Polars.
+One episode alone cannot show which variables only track time, or which episodes share a history.
+This pass also refuses data that is most likely a mistake. It does not need Polars.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,9 +24,9 @@ from dotime.tables.arrow_columns import distinct
 
 @dataclass(frozen=True)
 class Survey:
-    """What is known of some episodes once all have been seen."""
+    """What the survey of the whole suite found, for all its episodes or for one slab's."""
 
-    origin: str  # how an error starts: with the file, if there is one
+    origin: str  # the prefix for errors, which names the file if there is one
     declared: Declared
     labels: Labels
     default_targets: Array  # (episodes, variables)
@@ -46,11 +46,12 @@ class Survey:
 
 
 def as_recorded(labels: Labels, declared: Declared, has_arms: Array, origin: str) -> Survey:
-    """Infer nothing, for episodes whose metadata and queries come from a stored suite."""
+    """Return a survey that infers nothing, for episodes that were exported from a stored suite."""
     return Survey(origin, declared, labels, np.empty((len(labels), 0), bool), has_arms, None, {})
 
 
 def survey(slabs: Sequence[Slab], labels: Labels, declared: Declared, origin: str = "") -> Survey:
+    """Check all the slabs, and infer the units, default targets and variables that track time."""
     has_queries = slabs[0].queries is not None
     if has_queries and declared.targets is not None:
         raise UsageError("targets chooses the default queries; give either targets or queries")
@@ -115,7 +116,7 @@ def _checked_arms(slab: Slab, is_diverged: Array, refuse: Callable[[Array, str],
 
 
 def _histories(slab: Slab, declared: Declared) -> Histories:
-    """A history ends at the onset or, if there is none, at the first query."""
+    """Return the histories. Each ends at the onset or, if there is none, at the first query."""
     ends = slab.length - (declared.targets is not None)
     if slab.queries is not None and not slab.is_treated.all():
         steps, _ = slab.steps_and_variables(slab.queries)
@@ -126,15 +127,16 @@ def _histories(slab: Slab, declared: Declared) -> Histories:
 def _default_targets(
     treated: Array, present: Array, patterns: Patterns, labels: Labels, declared: Declared
 ) -> tuple[Array, Array]:
-    """Return each episode's variables to ask for, and those that were left out as keeping time."""
+    """Flag each episode's variables to query, and the variables left out for only tracking time."""
     is_treated = treated.any(axis=1, keepdims=True)
     none_left_out = np.zeros_like(patterns.is_line)
     if declared.targets is not None:
-        # Controls are not scored beside treated episodes. With none of those, it is a forecast.
+        # Controls get queries only if no episode is treated, which makes the suite a forecasting
+        # task.
         is_asked = is_treated | ~is_treated.any()
         return is_asked & present & declared.flags(declared.targets), none_left_out
     if labels.plans.null_count < len(labels) and labels.has("episode"):
-        # A drug that only another plan gives is no outcome of this one.
+        # A variable that another plan of the episode treats is not an outcome of this plan.
         _, episodes = distinct(labels.columns["episode"])
         in_any_plan = np.zeros_like(treated)
         np.logical_or.at(in_any_plan, episodes, treated)

@@ -1,7 +1,7 @@
-"""Opening a user's tables together: under our names, on one clock, and with attributes set apart.
+"""Opens a user's tables together, renames their columns, aligns their times and finds attributes.
 
-A table may mix variables with attributes, such as an age or a final outcome. One that is taken
-for a variable reaches models and is scored, so each must show which it is.
+A table may mix variables with attributes, such as an age or a final outcome. An attribute that is
+mistaken for a variable would be shown to models and scored, so unclear columns are refused.
 """
 
 import re
@@ -55,7 +55,7 @@ class TableSet:
 
 
 def open_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> TableSet:
-    """`sources` hold observations. `options` are the other arguments of `from_frame`, if given."""
+    """Open the observations in `sources`, and the other tables in the `from_frame` `options`."""
     static = list(map(str, listed(options.get("static"))))
     renamed = _checked_columns(options.get("columns"), static)
     headers = {column_key(name): name for name in static}
@@ -97,7 +97,7 @@ def open_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> TableSet:
     clocked = on_one_clock([file.table for file in observations], list(timed.values()))
     tables, timed = clocked[: len(files)], dict(zip(timed, clocked[len(files) :], strict=True))
     if len({table.rows.collect_schema()["time"] for table in tables}) > 1:
-        # By way of text, a float32 400.3 becomes the 400.3 of the other files.
+        # Casting through text makes a float32 400.3 equal to the 400.3 of the other files.
         time = col("time").cast(pl.String).cast(pl.Float64)
         tables = [replace(table, rows=table.rows.with_columns(time)) for table in tables]
     observations = list(map(ObservationTable, tables, (file.wide for file in observations)))
@@ -157,7 +157,10 @@ def _check_headers(files: list[Table], others: list[Table], renamed: dict[str, s
 
 
 def _about_variables(files: list[Table], described: list[str]) -> set[str]:
-    """Which of `unit` and `name` are not the episode's in long tables, as a unit of "kg" is not."""
+    """Return which of the columns `unit` and `name` describe variables rather than episodes.
+
+    In a long table, for example, `unit` may hold "kg".
+    """
     found = {"unit", "name"}
     for name in found - set(described):
         tables = [table for table in files if {"var", name} <= set(table.columns)]
@@ -174,9 +177,10 @@ def _about_variables(files: list[Table], described: list[str]) -> set[str]:
 def _observations(
     table: Table, static: list[str], wanted: set[str], described: list[str], regime: str
 ) -> tuple[ObservationTable, Table]:
-    """The values, and the attributes beside them, which in a long table are the `wanted` columns.
+    """Split a table of observations into its values and its attributes.
 
-    The table of episodes has the columns `described`.
+    In a long table the attributes are the `wanted` columns. `described` lists the columns that the
+    table of episodes has already.
     """
     table = typed(table, labels=["episode", "var", "plan"])
     if "var" in table.columns:
@@ -206,12 +210,12 @@ def _observations(
 def _sorted_columns(
     table: Table, static: list[str], described: list[str]
 ) -> tuple[list[str], list[str]]:
-    """A wide table's attributes and variables."""
+    """Split a wide table's columns into attributes and variables."""
     names = [name for name in table.columns if name not in (*KEYS, "suite")]
     attributes = {*LABELS, *static} - {name for name in described if name not in LABELS}
     variables = numeric_columns(table, [name for name in names if name not in attributes])
     copies = [name for name in variables if name in described]
-    if copies:  # of the episodes' attributes, unless they change
+    if copies:  # They repeat the episodes' attributes, unless they change within an episode.
         changing = table.collect(table.rows.select(_changes(name).any() for name in copies))
         variables = [name for name in variables if name not in copies or changing[name][0]]
     if not variables:
@@ -220,12 +224,12 @@ def _sorted_columns(
 
 
 def _changes(name: str) -> pl.Expr:
-    """Whether a cell differs from the first that its episode has in this column."""
+    """Flag the cells that differ from their episode's first value in this column."""
     return column(name) != column(name).drop_nulls().first().over("episode")
 
 
 def _timed(table: Table, numbers: Sequence[str], wide: Collection[str]) -> Table:
-    """The table of interventions or of queries."""
+    """Convert the cells of a table of interventions or queries to their types."""
     used = table.rows.drop(set(CLOCK_COLUMNS) - set(numbers), strict=False)
     labels = ["episode", "var", "type", "plan"]
     table = typed(replace(table, rows=used), numbers=numbers, labels=labels)
@@ -240,7 +244,7 @@ def _variables_of(table: Table) -> pl.Series:
 
 
 def _distinct_rows(files: list[Table]) -> Table:
-    """As one table, so that a column gets the same type in each file."""
+    """Combine the files' distinct rows in one table, so that each column gets a single type."""
     distinct = []
     for number, table in enumerate(files):
         rows = table.rows.drop_nulls("episode").with_columns(EPISODE)
@@ -251,7 +255,7 @@ def _distinct_rows(files: list[Table]) -> Table:
 
 
 def _with_types(table: Table, static: Collection[str]) -> Table:
-    """A table of episodes in memory, with null for NaN, and a CSV's quantities as numbers."""
+    """Load a table of episodes, with null for NaN, and a CSV's measurements as numbers."""
     cells = table.collect(typed(table, labels=[*LABELS, "plan"]).rows)
     if table.separator:
         texts = [own for own in cells if own.name in static and own.dtype == pl.String]
@@ -288,7 +292,7 @@ def _without_constants(
     They are returned as attributes. Those that the user names as variables stay.
     """
     variables, runs = still_variables(files, reserved=LABELS)
-    # Nothing is still, or nothing moves, as where each episode has one time.
+    # Either no variable is constant, or all are, as when each episode has one time.
     if not 1 < runs.width <= len(variables):
         return files, []
     roles = [options.get(role) for role in ("targets", "hidden", "drivers")]
@@ -318,13 +322,13 @@ def _without_constants(
 
 
 def columns_of(table: Table) -> dict[str, pa.Array]:
-    """The user's columns of a table of episodes."""
+    """Return the user's columns in a table of episodes, as Arrow arrays."""
     cells = table.collect(table.rows).to_arrow()
     return {name: plain_column(cells[name]) for name in table.columns}
 
 
 def read_episode_columns(source: Any, static: Sequence[str]) -> dict[str, pa.Array]:
-    """The columns of a file or Polars frame that has a row for each episode of some arrays."""
+    """Read the `episodes` argument of `from_arrays` from a file or a Polars frame."""
     headers = {column_key(name): name for name in static}
     table = open_table(source, "episodes", [], [*LABELS, "plan", *static], headers)
     return columns_of(_with_types(table, static))

@@ -1,4 +1,7 @@
-"""A user's column as an Arrow array. Forked workers use this, so it imports no Polars."""
+"""Converts a user's column to an Arrow array.
+
+Forked workers use this module, so it must not import Polars.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,7 +20,10 @@ MISSING = ("None", "nan", "NaT", "<NA>")  # as Python, NumPy and pandas print it
 
 
 def arrow_column(values: Any, count: int) -> pa.Array:
-    """Numbers, flags, text, dates or lists. One value stands for all, and NaN is missing."""
+    """Convert numbers, booleans, text, dates or lists to an Arrow array.
+
+    A single value is repeated `count` times, and NaN becomes null.
+    """
     if np.ma.isMaskedArray(values) or is_tensor(values) or getattr(values, "ndim", 1) != 1:
         values = (values if np.ma.isMaskedArray(values) else to_numpy(values)).tolist()
     if isinstance(values, Iterator):
@@ -28,8 +34,9 @@ def arrow_column(values: Any, count: int) -> pa.Array:
         column = plain_column(pa.array(values, from_pandas=True))
         if not isinstance(column, pa.ExtensionArray):
             return column
-    # Mixed kinds, or objects such as UUIDs and the bands of `pd.cut`.
-    if hasattr(values, "cat"):  # or one gap would respell (0, 2] as (0.0, 2.0]
+    # Arrow cannot convert mixed types, or objects such as UUIDs and the bins of `pd.cut`.
+    # Otherwise one missing value would turn the label (0, 2] into (0.0, 2.0].
+    if hasattr(values, "cat"):
         values = values.cat.rename_categories(str)
     cells = [None if str(cell) in MISSING else cell for cell in values]
     kinds = {type(cell) for cell in cells if cell is not None}
@@ -39,7 +46,7 @@ def arrow_column(values: Any, count: int) -> pa.Array:
 
 
 def plain_column(column: pa.Array) -> pa.Array:
-    """The column in the one Arrow type that we use for its kind of values."""
+    """Convert a column to one unchunked array of a basic type, such as float64 or string."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if isinstance(column, pa.DictionaryArray):
@@ -51,7 +58,10 @@ def plain_column(column: pa.Array) -> pa.Array:
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """48.0 is "48", since one empty cell turns a column of ids into floats."""
+    """Convert a column to text.
+
+    48.0 becomes "48", because pandas turns a column of ids into floats if one cell is empty.
+    """
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)
         is_whole = (values == np.floor(values)) & (np.abs(values) < 2.0**63)
@@ -63,6 +73,6 @@ def as_text(column: pa.Array) -> pa.Array:
 
 
 def distinct(column: pa.Array) -> tuple[list[Any], Array]:
-    """The column's values once each, and each cell's position among them."""
+    """Return the column's distinct values, and each cell's position among them."""
     encoded = column.dictionary_encode(null_encoding="encode")
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()

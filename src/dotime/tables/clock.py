@@ -1,7 +1,8 @@
-"""Putting the times of all the tables on one clock of seconds.
+"""Converts the times in a user's tables to floats that can be compared across the tables.
 
-Dates in text are parsed for all the tables at once, since one may show whether the others have the
-day or the month first. Polars parses; this module picks the formats, and refuses to guess.
+Dates and durations become seconds. Dates in text are parsed for all the tables at once, since one
+table may show whether the others put the day or the month first. Polars does the parsing. This
+module picks the formats, and raises an error where it would have to guess.
 """
 
 from collections.abc import Sequence
@@ -17,12 +18,12 @@ from dotime.errors import DataError
 from dotime.tables.table import CLOCK_COLUMNS, DURATION_START, Table
 
 SERIES = ("episode", "var", "regime", "plan")
-ROUNDING = 1e-4  # of a step: times that are closer than this are one time
+ROUNDING = 1e-4  # Times that differ by less than this fraction of a step count as equal.
 PIECES = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?<day>.*?)"
     r"(?:[T,\s]+(?<hour>\d{1,2}:[\d:.,]+(?:\s*[AP]M)?)\s*(?<zone>Z|UTC|GMT|[+-][\d:]+)?)?$"
 )
-# Each format goes with a shape, since %Y would also read a year of two digits.
+# Each format has a regular expression, since %Y alone would also read a two-digit year.
 PLAIN_FORMATS = {
     r"\d{4} \d+ \d+": "%Y %m %d",
     r"\d{4} \d+": "%Y %m",
@@ -47,7 +48,7 @@ HOUR_FORMATS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p")
 
 
 class Clock(NamedTuple):
-    """One column of times."""
+    """A column of times in one table."""
 
     table: Table
     name: str
@@ -58,7 +59,7 @@ class Clock(NamedTuple):
         return self.dtype in (pl.Date, pl.Datetime)
 
     def example(self, condition: pl.Expr | None = None) -> pl.DataFrame:
-        """The first row that has a time, and meets any condition."""
+        """Return the first row that meets the condition, which by default is having a time."""
         return self.table.first(col(self.name).is_not_null() if condition is None else condition)
 
 
@@ -68,9 +69,9 @@ class UnclearDate(Exception):
 
 
 def on_one_clock(observations: Sequence[Table], others: Sequence[Table]) -> list[Table]:
-    """The tables in order, with floats for times.
+    """Return the `observations` followed by the `others`, with their times as floats.
 
-    Dates become seconds since 1970, and times of day seconds since midnight.
+    Dates become seconds since 1970, and times of day become seconds since midnight.
     """
     tables = _with_dates([_with_durations(table) for table in (*observations, *others)])
     observed = tables[: len(observations)]
@@ -103,7 +104,7 @@ def _distinct_texts(clock: Clock) -> pl.Series:
 
 
 def _with_durations(table: Table) -> Table:
-    """Text such as 08:30, 8:30 PM or 2 days 08:30:00, as times of day or as durations."""
+    """Parse text such as 08:30, 8:30 PM or 2 days 08:30:00 as times of day or durations."""
     for clock in _clocks([table]):
         if clock.dtype != pl.String:
             continue
@@ -160,7 +161,8 @@ def _with_dates(tables: list[Table]) -> list[Table]:
 
 
 def _check_zones(tables: list[Table], dates: pl.DataFrame) -> None:
-    examples: dict[bool, tuple[Clock, pl.DataFrame]] = {}  # by whether it has a zone
+    # The key says whether the example has a time zone.
+    examples: dict[bool, tuple[Clock, pl.DataFrame]] = {}
     for clock in _clocks(tables):
         rows = {}
         if clock.dtype == pl.String:
@@ -177,7 +179,11 @@ def _check_zones(tables: list[Table], dates: pl.DataFrame) -> None:
 
 
 def _check_kinds(observed: list[Clock], clocks: list[Clock]) -> None:
-    """A date lies far past any count of days or hours, so it would quietly mean "never"."""
+    """Refuse dates in one column when the observed times are not dates.
+
+    In seconds since 1970, a date is far past any count of days or hours. An intervention on that
+    date would silently never start.
+    """
     dated = [clock for clock in clocks if clock.has_dates]
     for clock in observed:
         if clock.has_dates or not dated:
@@ -193,7 +199,11 @@ def _check_kinds(observed: list[Clock], clocks: list[Clock]) -> None:
 
 
 def _check_units(observed: list[Clock], others: list[Clock]) -> None:
-    """Beside durations, a start of 5 may be hours or days. It is seconds if that fits a time."""
+    """Refuse plain numbers as times when the observed times are durations or times of day.
+
+    A start of 5 could be hours or days. The numbers are accepted as seconds only if one of them
+    equals an observed time.
+    """
     spans = [clock for clock in observed if clock.dtype in (pl.Time, pl.Duration)]
     numeric = [clock for clock in others if clock.dtype.is_numeric()]
     if not spans or not numeric:
@@ -221,7 +231,7 @@ def _mismatch(
 
 
 def _check_midnight(table: Table) -> None:
-    """Refuse rows that are in order but for a leap back, as from 23:00 to 00:00."""
+    """Refuse times of day that are in order except for a jump back, as from 23:00 to 00:00."""
     step = _within_series(table, col("time").to_physical().diff())
     half_a_day = 12 * 3600 * 10**9
     is_shuffled = len(table.first(step.is_between(-half_a_day, 0, closed="none"))) > 0
@@ -256,7 +266,7 @@ def _counts_nanoseconds(dtype: pl.DataType) -> bool:
 
 
 def _nanoseconds(time: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-    """What is left over after the whole microseconds."""
+    """Return the nanoseconds that remain after the whole microseconds."""
     return time.to_physical() - _microseconds(time, dtype) * 1000
 
 
@@ -271,7 +281,7 @@ def _loses_digits(clock: Clock) -> bool:
 
 
 def _check_steps(table: Table) -> None:
-    """Refuse times that a float would move by more than counts as rounding."""
+    """Refuse times that are so close together that converting them to floats would distort them."""
     ticks = col("time").to_physical()
     gap = _within_series(table, ticks.diff(), order_by="time")
     float_error = ticks.cast(pl.Float64).abs() * (np.finfo(np.float64).eps / 2)
@@ -285,7 +295,11 @@ def _check_steps(table: Table) -> None:
 
 
 def _parse_dates(texts: pl.Series) -> pl.DataFrame:
-    """Distinct `text` with its `moment`, which is in UTC if it is `zoned`."""
+    """Parse dates into a frame with a row for each distinct `text`.
+
+    `moment` is the parsed time. `zoned` says whether the text had a time zone, in which case the
+    moment is in UTC.
+    """
     pieces = (
         texts.drop_nulls()
         .unique(maintain_order=True)
@@ -298,7 +312,8 @@ def _parse_dates(texts: pl.Series) -> pl.DataFrame:
         )
     )
     open_order = col("day").str.contains(f"^({LONG_YEAR}|{SHORT_YEAR})$").fill_null(False)
-    # 13.01.2024 says nothing of the order in 01/02/2024, which another program wrote.
+    # Each separator is treated alone: 13.01.2024 says nothing about the order in 01/02/2024, which
+    # another program probably wrote.
     dated = pl.concat(
         [
             pieces.remove(open_order).with_columns(date=_date(PLAIN_FORMATS)),
@@ -329,7 +344,7 @@ def _date(formats: dict[str, str]) -> pl.Expr:
 
 
 def _in_one_order(pieces: pl.DataFrame) -> pl.DataFrame:
-    """The dates in the one order of day, month and year that fits them all."""
+    """Parse the dates in the only order of day, month and year that fits them all."""
     readings = pieces.select(**{order: _date(formats) for order, formats in ORDERS.items()})
     fitting = [dates for dates in readings if not dates.has_nulls()]
     if not fitting:

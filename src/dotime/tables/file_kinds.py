@@ -1,4 +1,7 @@
-"""Telling the kinds of table file apart mostly by their names. This imports no engine."""
+"""Identifies the format of a table file, mostly from its name.
+
+This module imports neither Polars nor DuckDB, so it is cheap to import.
+"""
 
 import os
 from pathlib import Path
@@ -7,7 +10,7 @@ from dotime.errors import DataError
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 CSV_SUFFIXES = (".csv", ".tsv")
-# What each format is called, and the call that makes a frame of it.
+# For each format that we cannot read, this gives its name and a function that can read it.
 FOREIGN_FORMATS = {
     ".dta": ("a Stata file", "pandas.read_stata"),
     ".sav": ("an SPSS file", "pandas.read_spss"),
@@ -35,29 +38,32 @@ def is_table_name(path: Path) -> bool:
 
 
 def is_parquet_name(path: Path) -> bool:
-    """pandas suggests names such as runs.parquet.gz, for a file that is packed only inside."""
+    """Tell whether a file is named like a Parquet file.
+
+    pandas suggests names such as runs.parquet.gz for ordinary Parquet that is compressed inside.
+    """
     name = Path(path.stem) if path.suffix.lower() in PACKED_SUFFIXES else path
     return name.suffix.lower() in PARQUET_SUFFIXES
 
 
 def table_stem(path: Path) -> str:
-    """`runs`, for runs.csv and for runs.csv.gz."""
+    """Return the name without its suffixes, such as `runs` for runs.csv or runs.csv.gz."""
     is_packed = path.suffix.lower() in PACKED_SUFFIXES and is_table_name(path)
     return Path(path.stem).stem if is_packed else path.stem
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file is the system's or a spreadsheet's own, and not the user's."""
+    """Tell whether a file is a hidden system file or a spreadsheet's lock file."""
     return name.startswith((".", "~$"))
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether a file is a table in another program's own format."""
+    """Tell whether a file is named like a table in another program's format, such as Stata's."""
     return path.suffix.lower() in FOREIGN_FORMATS
 
 
 def is_text_file(path: Path) -> bool:
-    """Tell text from the binary formats of other programs, which all have a zero byte early on."""
+    """Tell whether a file is text. Other programs' binary formats have a zero byte early on."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -65,7 +71,7 @@ def is_text_file(path: Path) -> bool:
 
 
 def refuse_foreign(path: Path) -> None:
-    """Refuse a file in another program's format. Text is often saved as .dta or .xls too."""
+    """Refuse a file in another program's format, unless it is really text under that suffix."""
     if not is_foreign(path) or is_text_file(path):
         return
     kind, reader = FOREIGN_FORMATS[path.suffix.lower()]
@@ -75,7 +81,7 @@ def refuse_foreign(path: Path) -> None:
 
 
 def parquet_parts(folder: Path) -> list[Path]:
-    """The Parquet files in a folder and below it, without their writer's markers and drafts."""
+    """List the Parquet files under a folder, skipping markers and drafts such as _temporary."""
 
     def is_data(name: str) -> bool:
         return not is_hidden(name) and (not name.startswith("_") or "=" in name)

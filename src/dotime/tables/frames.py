@@ -1,4 +1,4 @@
-"""Users' frames, Parquet files and folders of Parquet parts, as Polars frames.
+"""Converts users' frames, Parquet files and folders of Parquet parts to Polars frames.
 
 Polars refuses or mangles some ordinary types, such as UUIDs, integers past 64 bits and offsets like
 +05:30, so those are converted on the way in. pandas is imported only for data that came from it.
@@ -35,7 +35,7 @@ INTERVALS = {"left": "[{}, {})", "right": "({}, {}]", "both": "[{}, {}]", "neith
 
 
 def column(*names: str) -> pl.Expr:
-    """The columns of exactly these names. `col` would take `*` and `^a.*$` for patterns."""
+    """Select columns by their exact names. `col` would treat `*` and `^a.*$` as patterns."""
     return pl.selectors.by_name(names).as_expr()
 
 
@@ -59,7 +59,10 @@ def lazy_frame(frame: Any, role: str) -> pl.LazyFrame:
 
 
 def with_pandas_types(rows: pl.LazyFrame, origin: str) -> pl.LazyFrame:
-    """Periods as their first moments, and intervals as text. Arrow holds them as bare numbers."""
+    """Convert pandas periods to their start times, and pandas intervals to text.
+
+    Arrow stores both as bare numbers, which would be misread.
+    """
     converted = []
     for name, dtype in rows.collect_schema().items():
         if not isinstance(dtype, pl.BaseExtension) or not dtype.ext_name().startswith("pandas."):
@@ -91,12 +94,13 @@ def _data_frame(frame: Any, role: str) -> pl.DataFrame:
     if pandas and isinstance(frame, pandas.DataFrame | pandas.Series):
         return _from_pandas(pandas.DataFrame(frame), role)
     if isinstance(frame, list | tuple) and frame and isinstance(frame[0], Mapping):
-        # Polars lets the first rows settle each type, so 1.5 after many zeros would become 1.
+        # Polars infers each type from the first rows, so 1.5 after many zeros would become 1.
         names = dict.fromkeys(name for row in frame for name in row)
         frame = {name: [row.get(name) for row in frame] for name in names}
     if not isinstance(frame, Mapping):
         return pl.DataFrame(frame, strict=False, infer_schema_length=None)
-    # Polars spreads a single value over the rows with `col`, so names are given afterwards.
+    # Polars broadcasts a single value with `col`, which treats some names as patterns. So the
+    # columns are numbered at first, and named afterwards.
     columns = {str(number): _plain_column(values) for number, values in enumerate(frame.values())}
     rows = pl.DataFrame(columns, strict=False, infer_schema_length=None)
     rows.columns = [str(name) for name in frame]
@@ -115,7 +119,10 @@ def _plain_column(values: Any) -> Any:
 
 
 def _needs_text(values: Sequence[Any]) -> bool:
-    """Polars would give all dates the first one's zone, and drop an integer that is too long."""
+    """Tell whether Polars would damage these values unless they are converted to text first.
+
+    For example, it gives all dates the first one's time zone, and drops integers beyond 64 bits.
+    """
     kinds = set(map(type, values)) - {type(None)}
     if any(issubclass(kind, date) for kind in kinds):
         zones = {str(getattr(value, "tzinfo", None)) for value in values if value is not None}
@@ -131,7 +138,7 @@ def _texts(values: Any) -> list[str | None]:
 
 
 def _text(value: Any) -> str:
-    return str(getattr(value, "start_time", value))  # a Period is its first moment
+    return str(getattr(value, "start_time", value))  # A pandas Period becomes its start time.
 
 
 def _from_pandas(frame: Any, role: str) -> pl.DataFrame:
@@ -174,7 +181,7 @@ def _pandas_column(values: Any) -> pl.Series:
 def scan_file(path: Path) -> pl.LazyFrame:
     schema = _schema_of(path)
     rows = _scan_alike([path.resolve()], schema).drop(PART)
-    # pandas keeps an index that counts evenly in the file's metadata alone.
+    # pandas stores a RangeIndex only in the file's metadata, so its column is rebuilt here.
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index["name"] not in (None, *schema.names):
             count = pl.int_range(pl.len()) * index["step"] + index["start"]
@@ -183,7 +190,7 @@ def scan_file(path: Path) -> pl.LazyFrame:
 
 
 def scan_folder(folder: Path) -> pl.LazyFrame:
-    """All the parts as one table. Folders named key=value give columns."""
+    """Scan all the Parquet parts in a folder as one table. Folders named key=value add columns."""
     for log in CHANGE_LOGS:
         if (folder / log).exists():
             raise DataError(
@@ -204,7 +211,7 @@ def scan_folder(folder: Path) -> pl.LazyFrame:
     scans = {paths[0]: _scan_alike(paths, schema) for schema, paths in alike}
     rows = _joined({path: with_pandas_types(scan, str(path)) for path, scan in scans.items()})
 
-    # Polars would also take keys from the folders above this one.
+    # The keys are parsed here, because Polars would also take keys from the parent folders.
     keys = {part.as_posix(): _partition(part.relative_to(root)) for part in parts}
     names = dict.fromkeys(name for found in keys.values() for name in found)
     stored = rows.collect_schema()
@@ -223,7 +230,7 @@ def _schema_of(path: Path) -> pa.Schema:
 
 
 def _scan_alike(paths: list[Path], schema: pa.Schema) -> pl.LazyFrame:
-    """Files of one schema, with each row's file in PART."""
+    """Scan files that share a schema, and put each row's file name in the column PART."""
     names = [path.as_posix() for path in paths]
     readable = _in_utc(schema)
     if readable == schema:
@@ -239,7 +246,7 @@ def _scan_alike(paths: list[Path], schema: pa.Schema) -> pl.LazyFrame:
 
 
 def _in_utc(schema: pa.Schema) -> pa.Schema:
-    """With UTC for a zone that is a bare offset. The moments stay the same."""
+    """Replace time zones that are bare offsets with UTC. The instants do not change."""
     fields = []
     for field in schema:
         is_offset = (getattr(field.type, "tz", None) or "").startswith(("+", "-"))
@@ -248,14 +255,17 @@ def _in_utc(schema: pa.Schema) -> pa.Schema:
 
 
 def _with_uuids(rows: pl.LazyFrame, schema: pa.Schema) -> pl.LazyFrame:
-    """UUIDs as the text that a CSV would have, in place of their 16 bytes."""
+    """Convert UUIDs from 16 bytes to the text that a CSV would have."""
     names = [field.name for field in schema if field.type == pa.uuid()]
     digits = column(*names).bin.encode("hex")
     return rows.with_columns(digits.str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-"))
 
 
 def _joined(scans: dict[Path, pl.LazyFrame]) -> pl.LazyFrame:
-    """Parts whose types differ, as when a column happens to be whole or empty in one of them."""
+    """Concatenate parts whose column types may differ.
+
+    This happens when a column holds only whole numbers, or only nulls, in one of the parts.
+    """
     schemas = {path: scan.collect_schema() for path, scan in scans.items()}
     first, *others = schemas
     if not others:
@@ -271,7 +281,7 @@ def _joined(scans: dict[Path, pl.LazyFrame]) -> pl.LazyFrame:
             found = " and ".join(sorted(map(str, types)))
             raise DataError(f"{first.parent}: the parts have {name} as {found}")
         if len(types) > 1 and all(dtype.is_float() for dtype in types):
-            # By way of text, a float32 400.3 becomes the 400.3 of the other parts.
+            # Casting through text makes a float32 400.3 equal to the 400.3 of the other parts.
             casts.append(column(name).cast(pl.String).cast(pl.Float64))
         elif len(types) > 1 and all(getattr(dtype, "time_zone", None) for dtype in types):
             casts.append(column(name).cast(pl.Datetime("ns", "UTC")))
@@ -281,7 +291,7 @@ def _joined(scans: dict[Path, pl.LazyFrame]) -> pl.LazyFrame:
 
 
 def _kind(dtype: pl.DataType) -> object:
-    """Types of one kind can share a column without a change of meaning."""
+    """Classify a type. Types of the same kind can share a column without changing meaning."""
     if dtype in (pl.Date, pl.Datetime):
         return "date", getattr(dtype, "time_zone", None) is None
     return dtype.base_type() if dtype.is_temporal() else "number or text"
@@ -293,7 +303,7 @@ def _partition(part: Path) -> dict[str, str | None]:
 
 
 def _partition_column(texts: list[str | None]) -> pl.Series:
-    """Integers, if that loses nothing, and otherwise text, so that ids such as 007 survive."""
+    """Convert partition values to integers, unless that would damage an id such as 007."""
     are_integers = all(
         re.fullmatch(r"0|[1-9][0-9]{0,17}", text) for text in texts if text is not None
     )

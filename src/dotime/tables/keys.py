@@ -1,8 +1,10 @@
-"""The one rule for whether a key, of an episode or a variable, is an id or a name.
+"""Decides whether a user's key for an episode or a variable is an id or a name.
 
-Ids count from 0, and users' own keys are kept as names. Those are often numbers too, such as
-patients 1 to 10, so the key 2 may mean either. All the keys of a column are read one way, and a
-column that makes sense both ways is refused. Forked workers use this, so it imports no Polars.
+Ids count from 0, and users' own keys are kept as names. Names are often numbers too, such as
+patients 1 to 10, so the key 2 may mean either. All the keys of a column are read the same way, and
+a column that makes sense both ways is refused.
+
+Forked workers use this module, so it must not import Polars.
 """
 
 import operator
@@ -22,17 +24,19 @@ from dotime.store.index import IndexFile
 from dotime.views.source import Source
 
 Key = TypeVar("Key")
-Form = Literal["ids", "names"] | None  # what the way the keys were given says about them
+# This says whether the way the keys were given marks them as ids or as names.
+Form = Literal["ids", "names"] | None
 
-# As programs write one, such as 48 or 48.0. 007 is a name, and 1.000 may be a thousand.
+# This matches a whole number as programs write it, such as 48 or 48.0. It does not match 007, which
+# is a name, or 1.000, which may be a thousand.
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]*)(?:[.,]00?)?")
-# A terminal's colour codes, the padding of fixed-width exports, and marks that have no width.
+# This matches terminal colour codes, the padding of fixed-width exports, and zero-width marks.
 INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 MAX_ID_LENGTH = 18  # digits, so that an id fits in 64 bits
 
 
 def plain_key(key: object) -> str:
-    """A key as text, without what saving or typing it may add: a `.0`, or odd spaces."""
+    """Convert a key to text, without a trailing `.0`, invisible characters or extra spaces."""
     text = str(key)
     if not text.isascii() or not text.isprintable():
         text = unicodedata.normalize("NFC", INVISIBLE.sub("", text))
@@ -42,12 +46,15 @@ def plain_key(key: object) -> str:
 
 
 def column_key(header: str) -> str:
-    """What all the spellings of one header share."""
+    """Normalise a header, so that spellings that differ in case or spacing compare equal."""
     return plain_key(header).lower().replace(" ", "_")
 
 
 def in_order(keys: Iterable[Key]) -> list[Key]:
-    """A new suite's keys in the order of their ids: by number if all are whole, or else as text."""
+    """Sort a new suite's keys into the order of its ids.
+
+    They are sorted as numbers if all are whole numbers, and as text otherwise.
+    """
     by_text = sorted(keys, key=str)
     numbers = [WHOLE_NUMBER.fullmatch(str(key)) for key in by_text]
     if not all(numbers):
@@ -56,15 +63,16 @@ def in_order(keys: Iterable[Key]) -> list[Key]:
 
 
 def are_names(keys_in_order: Iterable[object]) -> bool:
-    """Whether a new suite keeps its keys as names. Those that count from 0 are just its ids."""
+    """Tell whether a new suite keeps its keys as names. Keys 0, 1, 2 and so on are just ids."""
     return any(str(key) != str(position) for position, key in enumerate(keys_in_order))
 
 
 class Names:
-    """The names of a suite's episodes, or of an episode's variables, in the order of their ids.
+    """Looks up episodes of a suite, or variables of an episode, by name.
 
-    `names` may be empty if there are none. `ids` is by default one for each name, from 0.
-    `selected` are the ids of a selection, which decides between episodes of the same name.
+    `names` is in the order of the ids, and is empty if nothing is named. `ids` defaults to one id
+    for each name, from 0. `selected` holds the ids in the current selection, which are preferred
+    when several episodes share a name.
     """
 
     def __init__(
@@ -79,7 +87,7 @@ class Names:
         self.selected = self.ids if selected is None else selected
 
     def ids_of(self, keys: Sequence[Any]) -> list[int]:
-        """The ids for a list from Python, in which text is a name. They may be out of range."""
+        """Convert a Python list of keys to ids. Text counts as a name. The range is not checked."""
         keys = [str(key) if isinstance(key, UUID) else key for key in keys]
         for key in keys:
             if isinstance(key, bool | np.bool_):
@@ -94,14 +102,14 @@ class Names:
         return [next(of_texts if isinstance(key, str) else of_numbers) for key in keys]
 
     def id_of_name(self, name: str) -> int:
-        """The one among the `selected` that has this name."""
+        """Return the selected id that has this name."""
         if not any(one in self.selected for one in self.called(name)):
             own = (text for one, text in self._pairs() if one in self.selected)
             raise unknown(f"{self.kind} name", name, own)
         return _by_name([name], [self])[0]
 
     def called(self, key: object) -> list[int]:
-        """The ids that have this name, as it is spelled or else as a file may have changed it."""
+        """Return the ids that have this name, matching it exactly or else through `plain_key`."""
         found = self._by_name.get(str(key)) or self._by_plain_name.get(plain_key(key), [])
         if len(found) > 1:
             return [one for one in found if one in self.selected] or found
@@ -131,7 +139,10 @@ class Names:
 
 
 def episode_names(source: Source) -> Names:
-    """Those of the whole stored suite, so that a key means the same in every selection of it."""
+    """Return the episode names of the whole stored suite.
+
+    Using the whole suite makes a key mean the same episode in every selection.
+    """
     column = IndexFile(source.stored.index).columns().arrow("name")
     names = [] if column.null_count == len(column) else column.to_pylist()
     selected = source.episodes if isinstance(source.episodes, range) else set(source.episodes)
@@ -141,10 +152,11 @@ def episode_names(source: Source) -> Names:
 def read_keys(
     keys: Sequence[Any], known: Sequence[Names], form: Form, *, cover_selection: bool = False
 ) -> list[int]:
-    """The id that each key stands for, among its own `known`. The caller checks their range.
+    """Convert keys to ids, looking each key up in the matching item of `known`.
 
-    With `cover_selection` the keys should cover the selection, as predictions do. They are then
-    names if they all lie in the selection as names, but not as ids.
+    The caller checks that the ids are in range. `cover_selection` says that the keys should cover
+    the selected episodes, as those of predictions do. The keys are then read as names if they all
+    lie in the selection as names, but not as ids.
     """
     numbers = _as_numbers(keys)
     distinct = set(known)
@@ -173,7 +185,7 @@ def ambiguous(kind: str, keys: Sequence[object]) -> UsageError:
 
 
 def as_id(key: object) -> int | None:
-    """The id that a key would be, if it is a whole number."""
+    """Return a key as an id if it is a whole number, and None otherwise."""
     text = str(key) if isinstance(key, Integral) else plain_key(key)
     is_id = len(text) <= MAX_ID_LENGTH and WHOLE_NUMBER.fullmatch(text)
     return int(text) if is_id else None
@@ -196,7 +208,7 @@ def _by_name(keys: Sequence[Any], known: Sequence[Names]) -> list[int]:
     strays = [at for at, ids in enumerate(found) if len(ids) != 1]
     if not strays:
         return [ids[0] for ids in found]
-    # One slip among ids makes names of them all. It is the slip that the user needs to see.
+    # One typo among ids makes all the keys count as names, so report the typo and not an id.
     at = next((at for at in strays if as_id(keys[at]) is None), strays[0])
     key, names = str(keys[at]), known[at]
     if found[at]:
@@ -205,7 +217,7 @@ def _by_name(keys: Sequence[Any], known: Sequence[Names]) -> list[int]:
 
 
 def listed(keys: Any) -> tuple[Any, ...]:
-    """The distinct keys of an argument that may also be None, or a single key."""
+    """Return the distinct keys in an argument that may be None, one key or several."""
     if keys is None:
         return ()
     is_single = isinstance(keys, str) or not isinstance(keys, Iterable)
@@ -213,7 +225,10 @@ def listed(keys: Any) -> tuple[Any, ...]:
 
 
 def as_spelled(name: str, names: Collection[str]) -> str:
-    """The one of the `names` that differs from `name` in case or spacing alone, or else `name`."""
+    """Return the only item of `names` that matches `name` apart from case and spacing.
+
+    If there is no such item, or there are several, return `name` unchanged.
+    """
     if name in names:
         return name
     alike = [other for other in names if column_key(other) == column_key(name)]

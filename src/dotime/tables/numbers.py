@@ -1,4 +1,4 @@
-"""Numbers in text, with decimal commas, thousands marks and flags among them."""
+"""Parses numbers in text, allowing decimal commas, thousands separators, and true or false."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,8 @@ from polars import col
 from dotime.errors import DataError
 from dotime.tables.frames import column
 
-Fault = Callable[[str, pl.DataFrame], DataError]  # makes the error for a cause and a row
+# This makes the error for a cause and the row where it was found.
+Fault = Callable[[str, pl.DataFrame], DataError]
 
 MISSING = ["", "na", "n/a", "#n/a", "null", "none", "."]  # NONMEM, SAS and Stata write "."
 BATCH_CELLS = 1 << 18
@@ -18,8 +19,8 @@ NUMBER = r"^[+\-\u2212]?[\d\s.,']*\d\.?([eE][+-]?\d+)?$"
 
 
 def meant_as_numbers(rows: pl.LazyFrame, names: list[str]) -> list[str]:
-    """The text columns that hold a number, or nothing at all."""
-    # The first rows settle most columns, and cheaply.
+    """Return the text columns that hold at least one number, or are empty."""
+    # Checking the first rows is cheap, and decides most columns.
     first = column(*names).cast(pl.String).str.replace(",", ".", literal=True)
     starts_so = _where_any(rows.head(100), first.cast(pl.Float64, strict=False).is_finite())
     words = _words(column(*(name for name in names if name not in starts_so)))
@@ -28,13 +29,13 @@ def meant_as_numbers(rows: pl.LazyFrame, names: list[str]) -> list[str]:
 
 
 def _where_any(rows: pl.LazyFrame, conditions: pl.Expr) -> set[str]:
-    """The columns in which a cell meets its condition."""
+    """Return the names of the columns in which any cell meets the condition."""
     found = rows.select(conditions.any()).collect()
     return {flag.name for flag in found if flag.item()}
 
 
 def is_quantity(text: pl.Series) -> bool:
-    """Whether text measures something, as 41.5 does, and is no label, as 007 or 3a is."""
+    """Tell whether a text column holds measurements such as 41.5, not labels such as 007 or 3a."""
     words = _words(col("cell")).drop_nulls()
     is_code = words.str.contains(r"^(0\d+|\d{16,})$").any()
     has_fraction = words.str.contains(r"^-?\d+[.,]\d+$").any()
@@ -43,10 +44,10 @@ def is_quantity(text: pl.Series) -> bool:
 
 
 def typed_text(text: pl.Series, separator: str) -> pl.Series:
-    """A CSV's column as flags, integers or floats if all its cells are such, and else as it is."""
+    """Convert a CSV column to booleans, integers or floats if all its cells allow that."""
     cells = text.alias("cell").to_frame()
     words = cells.select(_words(col("cell"))).to_series()
-    if words.is_null().all():  # with no number beside it, NA may be a country
+    if words.is_null().all():  # With no number beside it, NA may be a country code.
         return text
     if words.drop_nulls().is_in(list(FLAGS)).all():
         return (words == "true").alias(text.name)
@@ -62,7 +63,7 @@ def typed_text(text: pl.Series, separator: str) -> pl.Series:
 
 
 def _words(text: pl.Expr) -> pl.Expr:
-    """In lower case, and null where the text says that it is missing."""
+    """Convert text to lower case, with null for markers of a missing value such as NA."""
     words = text.cast(pl.String).str.strip_chars().str.to_lowercase()
     return words.replace([*MISSING, "nan"], None)
 
@@ -74,14 +75,14 @@ def _is_number(words: pl.Expr) -> pl.Expr:
 def parse_numbers(
     cells: pl.DataFrame, columns: Iterable[str], separator: str, fault: Fault
 ) -> pl.DataFrame:
-    """`with_numbers`, for rows that are in memory."""
+    """Apply `with_numbers` to rows that are in memory."""
     return with_numbers(cells.lazy(), list(columns), separator, fault).collect()
 
 
 def with_numbers(
     rows: pl.LazyFrame, names: list[str], separator: str, fault: Fault
 ) -> pl.LazyFrame:
-    """Text columns as Float64. One decimal mark holds for them all.
+    """Convert text columns to Float64, using the same decimal mark for all of them.
 
     The cells are checked now, a batch at a time, and parsed whenever the rows are collected.
     """
@@ -91,7 +92,7 @@ def with_numbers(
     is_odd = text.is_not_null() & text.cast(pl.Float64, strict=False).is_null()
     with_odd_cells = _where_any(rows, is_odd)
     odd = [name for name in names if name in with_odd_cells]
-    # Between semicolons, even 1.234 may not be what it seems.
+    # Files with semicolons often use decimal commas, so even 1.234 may mean 1234 there.
     mark = _decimal_mark(rows, names, separator, fault) if odd or separator == ";" else "."
     if mark == ",":
         odd = names
@@ -103,7 +104,10 @@ def with_numbers(
 
 
 def _hard_columns(rows: pl.LazyFrame, names: list[str], mark: str, fault: Fault) -> set[str]:
-    """Those that need all of `_number`, which is slow. A cell that is no number is an error."""
+    """Return the columns that need the slow parser, `_number`.
+
+    Raise an error for any cell that is neither a number nor missing.
+    """
     cell = col("cell")
     hard: set[str] = set()
     for batch, cells in _batches(rows, names):
@@ -120,7 +124,7 @@ def _hard_columns(rows: pl.LazyFrame, names: list[str], mark: str, fault: Fault)
 
 
 def _batches(rows: pl.LazyFrame, names: list[str]) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
-    """Each batch of rows, and its (position, cell) with the named columns laid end to end."""
+    """Yield each batch of rows, with the named columns stacked into (position, cell) rows."""
     if not names:
         return
     for batch in rows.collect_batches(chunk_size=max(BATCH_CELLS // len(names), 256)):
@@ -138,7 +142,7 @@ def _plain_number(text: pl.Expr, mark: str) -> pl.Expr:
 
 
 def _number(text: pl.Expr, mark: str) -> pl.Expr:
-    """Null where the text is no number."""
+    """Parse numbers with thousands separators, and true or false. Other text becomes null."""
     group = "," if mark == "." else "."
     is_grouped = text.str.contains(
         rf"^[+-]?[1-9]\d{{0,2}}([\s'\u2019{group}]\d{{3}})+([{mark}]\d*)?$"
@@ -151,7 +155,10 @@ def _number(text: pl.Expr, mark: str) -> pl.Expr:
 
 
 def _decimal_mark(rows: pl.LazyFrame, names: list[str], separator: str, fault: Fault) -> str:
-    """The mark that some number shows to be the decimal one, or else the separator's usual one."""
+    """Work out whether the decimal mark is a point or a comma.
+
+    If no number shows which it is, use the mark that usually goes with the file's separator.
+    """
     counts: Counter[str] = Counter()
     decimal: dict[str, tuple[str, pl.DataFrame]] = {}  # for each mark, a number and its row
     doubtful: dict[str, tuple[str, pl.DataFrame]] = {}

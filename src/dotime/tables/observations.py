@@ -1,4 +1,7 @@
-"""A table of observations, long or wide, and which of its variables never change within a run."""
+"""Holds a long or wide table of observations, and finds the variables that are constant in time.
+
+A run is the series of one episode under one regime and plan.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -15,10 +18,14 @@ COLUMNS_AT_ONCE = 100  # Polars takes 300 kB for each column that it aggregates
 
 @dataclass(frozen=True)
 class ObservationTable:
-    """One file or frame. Its table has the keys, then `var` and `value`, or the `wide` columns."""
+    """The observations from one file or frame.
+
+    The table has the key columns, and then either `var` and `value` or one column for each
+    variable.
+    """
 
     table: Table
-    wide: dict[str, str]  # each variable's column
+    wide: dict[str, str]  # This maps each variable to its column. It is empty for a long table.
 
     @property
     def is_float32(self) -> bool:
@@ -36,9 +43,10 @@ class ObservationTable:
 def still_variables(
     files: list[ObservationTable], reserved: Collection[str]
 ) -> tuple[list[str], pl.DataFrame]:
-    """The variables, and a row a run with its episode and the value of each that no run changes.
+    """Return all the variable names, and the values of those that are constant within every run.
 
-    In long tables, those with `reserved` names count as changing.
+    The frame has a row for each run, with its episode and a column for each constant variable. In
+    long tables, variables with `reserved` names never count as constant.
     """
     return _still_columns(files) if files[0].wide else _still_rows(files, reserved)
 
@@ -46,7 +54,7 @@ def still_variables(
 def _still_rows(
     files: list[ObservationTable], reserved: Collection[str]
 ) -> tuple[list[str], pl.DataFrame]:
-    """A variable that lacks some of a run's times is not still."""
+    """Find the constant variables of long tables. Each needs a value at all of a run's times."""
     run, value = ["episode", "regime", "plan"], col("value").cast(pl.Float64).fill_nan(None)
     summary = {"least": value.min(), "most": value.max(), "count": value.count()}
     keys = col(*run, "var").cast(pl.String)
@@ -59,7 +67,7 @@ def _still_rows(
     variables = series["var"].drop_nulls().unique().sort().to_list()
     is_level = (col("least") == col("most")) & (col("count") == pl.max("count").over(run))
     moving = series.filter(col("count") > 0, ~is_level)["var"].unique()
-    # Without a variable that is only a number, those after it would be renumbered.
+    # Variables that are only numbered all stay, since removing one would renumber the later ones.
     still = set(variables) - {*moving, *reserved} if are_names(variables) else set()
     levels = series.filter(col("var").is_in(still)).with_columns(col("var") + ":")
     return variables, levels.pivot("var", index=run, values="least").drop("regime", "plan")
@@ -76,7 +84,7 @@ def _still_columns(files: list[ObservationTable]) -> tuple[list[str], pl.DataFra
 
 
 def _levels(file: ObservationTable, names: list[str]) -> pl.DataFrame:
-    """A row for each run, with each of these variables' one value there, or NaN for several."""
+    """Return a row for each run with each variable's constant value, or NaN if it has none."""
     levels = []
     n_times = col("time").n_unique()  # a dose and a sample may have a row each at one time
     for name in file.wide.keys() & names:

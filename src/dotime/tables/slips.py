@@ -1,4 +1,4 @@
-"""Refusing the typing slips in observations that would split one episode or variable in two."""
+"""Refuses typos in observations that would split one episode or variable in two."""
 
 import re
 import unicodedata
@@ -11,11 +11,11 @@ from polars import col
 
 from dotime.tables.table import EPISODE, Table
 
-MOST_WORDS = 20  # of an id, that are searched for another id
+MOST_WORDS = 20  # Only this many words of an id are searched for another id.
 
 
 def check_spellings(tables: list[Table], variables: Collection[str]) -> None:
-    """`x` and `X` are two variables of long tables only if they share a time somewhere."""
+    """Refuse similar names in long tables, such as `x` and `X`, unless they occur at one time."""
     spellings = defaultdict(list)
     for name in sorted(variables):
         spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)
@@ -36,9 +36,10 @@ def _check_alike(tables: list[Table], alike: list[str]) -> None:
 
 
 def check_lone_ids(runs: pl.DataFrame, tables: list[Table]) -> None:
-    """An id that is mistyped in one row would pass for an episode that was never treated.
+    """Refuse an episode with a single row whose id looks like a typo for another id.
 
-    `runs` has the number of `rows` of each `episode`, perhaps in several pieces.
+    It would otherwise pass for an episode that was never treated. `runs` has the columns `episode`
+    and `rows`, a count, and may list an episode several times.
     """
     sizes = runs.group_by("episode").agg(col("rows").sum()).sort("episode")
     lone, usual = (sizes.filter(own)["episode"] for own in (col("rows") == 1, col("rows") > 2))
@@ -54,7 +55,7 @@ def check_lone_ids(runs: pl.DataFrame, tables: list[Table]) -> None:
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """A number keeps its sign and decimals, since 1.5 is no slip for 1."""
+    """Split an id into words. A number keeps its sign and decimals, so 1.5 differs from 1."""
     return tuple(re.findall(r"-?\d[\w.]*|\w+", unicodedata.normalize("NFKC", name).casefold()))
 
 

@@ -1,4 +1,4 @@
-"""Working through more rows than fit in memory, a piece at a time."""
+"""Helps to process more rows than fit in memory, one piece at a time."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 
 class Spill:
-    """Values that wait in a file with no name, so that a kill leaves nothing behind."""
+    """Stores values under keys in an unnamed temporary file, so a kill leaves nothing behind."""
 
     def __init__(self) -> None:
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
@@ -41,7 +41,7 @@ class Spill:
 
 
 class Lazy(Sequence[Item]):
-    """Items that are made when asked for, since all would not fit in memory. The last is kept."""
+    """A sequence that makes each item on request, and keeps only the latest one in memory."""
 
     def __init__(self, make: Callable[[int], Item], count: int) -> None:
         self._make, self._count = lru_cache(maxsize=1)(make), count

@@ -1,8 +1,8 @@
-"""CSV as people save it: any separator, a title above the header, blank rows, compression.
+"""Reads CSV files, allowing any separator, a title above the header, blank rows and compression.
 
-Every cell is read as text, so that ids such as 007 survive. Polars needs 16 bytes for the shortest
-text, several times a file's size in all. So the file is read a block at a time, and the blocks
-wait in memory as compressed Parquet.
+Every cell is read as text, so that ids such as 007 survive. Polars needs 16 bytes for even the
+shortest text, which adds up to several times the file's size. So the file is read a block at a
+time, and the blocks are kept in memory as compressed Parquet.
 """
 
 import bz2
@@ -35,14 +35,16 @@ MAX_COLUMNS = 50_000
 HEADER_LINES = 50  # how far down the header may be
 BLOCK_CHARACTERS = 2 << 20
 BLOCK_CELLS = 1 << 20
-BLOCK_ROWS = 256  # at least, since each column of a block has a fixed cost
+BLOCK_ROWS = 256  # This is a minimum, since each column of a block has a fixed cost.
 
 SEPARATORS = ",;\t|"
 SPACED_CELL = r'"(?:[^"]|"")*"|\S+'
 LINE = "line in the file"
 ID_COLUMNS = ("episode", "var", "name")
-QUOTED_NA = "NA\0"  # stands for "NA" while the file is read, since parsers drop the quotes
-# What a spreadsheet would run as a formula. A leading ' keeps it text, and is not part of it.
+# This replaces a quoted "NA" while the file is read, since parsers drop the quotes.
+QUOTED_NA = "NA\0"
+# A spreadsheet would run such a cell as a formula. Writers prevent that with a leading ', which is
+# removed on reading.
 FORMULA_START = r"'*[=+\-@\t\r]"
 DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
@@ -57,12 +59,12 @@ class Header:
 
     @property
     def is_quoted(self) -> bool:
-        """Whether every name is in quotes, as R's `write.csv` has them."""
+        """Tell whether every name is in quotes, as R's `write.csv` writes them."""
         return self.text.startswith('"') and self.text.count('"') >= 2 * len(self.names)
 
 
 class Lines:
-    """A file's text in whole lines, within the limits."""
+    """Reads a file's text in whole lines, and enforces the limits on line and file size."""
 
     def __init__(self, path: Path, stream: IO[str]) -> None:
         self.path, self._stream = path, stream
@@ -73,7 +75,7 @@ class Lines:
         return iter(lambda: self.block(0), "")
 
     def block(self, size: int) -> str:
-        """At least one line, and about `size` characters. Empty at the end of the file."""
+        """Read about `size` characters, but at least one line. Return "" at the end of the file."""
         if self._put_back and not size:
             return self._put_back.pop(0)
         start = self._stream.read(size)
@@ -94,16 +96,16 @@ class Lines:
 def read_csv(
     path: Path, required: Collection[str], known: Collection[str], key_of: Callable[[str], str]
 ) -> tuple[pl.LazyFrame, str]:
-    """The cells as text, with each row's LINE; and the separator.
+    """Return the cells as text, with each row's line number in LINE, and the file's separator.
 
-    `key_of` gives our name for a header. The header is the row that has the `required` names.
+    `key_of` maps a user's column name to ours. The header is the row that has the `required` names.
     """
     with _text_of(path) as stream, _long_cells_allowed():
         lines = Lines(path, stream)
         header = _find_header(lines, required, known, key_of)
         cells = _kept(_blocks(lines, header))
     cells = _with_missing(cells, header, key_of, path)
-    # Until here the columns go by their positions, since Polars takes some names for patterns.
+    # The columns were numbered up to this point, since Polars treats some names as patterns.
     names = {str(number): name for number, name in enumerate(header.names) if name}
     return cells.rename(names), header.separator
 
@@ -144,7 +146,7 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> IO[bytes]:
         for member in archive.infolist()
         if not member.is_dir() and not is_hidden(Path(member.filename).name)
     ]
-    # zipfile unpacks the other methods whole, whatever the limit.
+    # With any other method, zipfile decompresses everything at once and ignores our size limit.
     methods = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
     if len(members) != 1 or members[0].compress_type not in methods:
         raise DataError(f"{path}: is not one CSV compressed with Deflate; unpack it first")
@@ -157,7 +159,7 @@ def _too_large(path: Path) -> DataError:
 
 @contextmanager
 def _long_cells_allowed() -> Iterator[None]:
-    """The csv module has one limit for the whole process, which is below an export's metadata."""
+    """Raise the csv module's global limit on cell size, which exported metadata can exceed."""
     before = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         yield
@@ -207,7 +209,7 @@ def _best_header(
         rank = (n_required, n_known, len(keys - {""}) > 1)
         if best is None or rank > best_rank:
             best, best_rank = header, rank
-        if n_required == len(required) and n_known > 1:  # no title has two of our names
+        if n_required == len(required) and n_known > 1:  # A title would not have two of our names.
             break
     return best
 
@@ -240,7 +242,7 @@ def _possible_headers(top: list[str]) -> Iterator[Header]:
     for first, line in enumerate(top):
         if not line.strip() or line.lower().startswith("sep="):  # Excel's hint
             continue
-        # With equal claims, the separator that the line has most of wins.
+        # In a tie, the separator that occurs most often in the line wins.
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
             reader = csv.reader(top[first:], delimiter=separator, skipinitialspace=True)
             try:
@@ -253,12 +255,12 @@ def _possible_headers(top: list[str]) -> Iterator[Header]:
 
 
 def _blocks(lines: Lines, header: Header) -> Iterator[pl.DataFrame]:
-    """The rows below the header, in pieces of bounded size. There is always one."""
+    """Yield the rows below the header in blocks of bounded size. There is always at least one."""
     n_columns = len(header.names)
     block_rows = max(BLOCK_CELLS // n_columns, BLOCK_ROWS)
     block_characters = max(BLOCK_CHARACTERS, 8 * BLOCK_ROWS * n_columns)
     is_blank = col("text").str.contains(rf'^[\s"{header.separator}]*$')
-    # Files that were joined end to end repeat their header. One word alone may be a value.
+    # Concatenated files repeat their header. With one column, such a line may be a value instead.
     spellings = [header.text, _quoted(header.names, header.separator)]
     is_header = col("text").str.strip_prefix("\ufeff").is_in(spellings) & (n_columns > 1)
     last_line, n_cells = header.last_line, 0
@@ -278,7 +280,10 @@ def _blocks(lines: Lines, header: Header) -> Iterator[pl.DataFrame]:
 
 
 def _rows_in(text: str, lines: Lines, separator: str, above: int) -> tuple[pl.DataFrame, int]:
-    """Each row's `text` and first LINE; and the last line used, which may lie past the block."""
+    """Split a block into rows, each with its `text` and the number of its first LINE.
+
+    Also return the last line that was read, which is past the block if a quoted cell continues.
+    """
     text = _with_quoted_na(text, separator).removesuffix("\n")
     texts = pl.Series("text", [text]).str.split("\n").explode()
     cell = f'(?:[^"{separator}]*|"(?:[^"]|"")*")'
@@ -313,7 +318,7 @@ def _with_quoted_na(text: str, separator: str) -> str:
 
 
 def _cells_of(rows: pl.DataFrame, header: Header, path: Path) -> pl.DataFrame:
-    # One column too many, to tell a trailing separator from a row that is too long.
+    # Read one extra column, to tell a trailing separator from a row that is too long.
     n_columns = len(header.names)
     surplus = str(n_columns)
     text = header.separator * n_columns + "\n" + rows["text"].str.join("\n").item() + "\n"
@@ -355,10 +360,11 @@ def _kept(blocks: Iterator[pl.DataFrame]) -> pl.LazyFrame:
 def _with_missing(
     cells: pl.LazyFrame, header: Header, key_of: Callable[[str], str], path: Path
 ) -> pl.LazyFrame:
-    """Settle what each NA means.
+    """Decide for each column whether NA is a missing value or the text "NA".
 
     R writes a bare NA for a missing cell, and quotes the text "NA". Other programs leave a missing
-    cell empty, and do not quote. Only R's `write.csv` shows itself, by quoting all text.
+    cell empty, and do not quote. A file from R's `write.csv` can be recognised because all its text
+    is quoted.
     """
     text = pl.exclude(LINE)
     evidence = cells.select(
@@ -381,7 +387,10 @@ def _with_missing(
 
 
 def _refuse_unit_na(cells: pl.LazyFrame, unit: pl.Expr, path: Path) -> None:
-    """Either wrong guess about a unit would change which episodes count as independent."""
+    """Refuse an ambiguous NA among named units.
+
+    A wrong guess either way would change which episodes count as independent.
+    """
     if cells.select(unit.str.contains(r"^(NA|\d+)$").all()).collect().item():
         return
     line = cells.filter(unit == "NA").select(col(LINE).min()).collect().item()

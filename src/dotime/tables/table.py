@@ -1,7 +1,7 @@
-"""A frame, Parquet file or CSV from a user, with known columns in known types.
+"""Opens a user's frame, Parquet file or CSV as a `Table` with our column names and types.
 
-`open_table` finds the columns, and `typed` makes numbers and keys of their cells. The rows stay
-lazy, so a table may be larger than memory, and each knows its line, so an error can point at it.
+`open_table` finds the columns, and `typed` converts their cells to numbers and keys. The rows stay
+lazy, so a table may be larger than memory. Each row carries its line number for error messages.
 """
 
 import os
@@ -35,9 +35,10 @@ DATE_START = (
 )
 DURATION_START = r"^\d+(:\d\d| days?)"
 KEY_COLUMNS = ("episode", "var", "plan", "unit")
-# What pandas, Dask, readr and Spark call a column that had no name.
+# These are the names that pandas, Dask, readr and Spark give to an unnamed column.
 ROW_NUMBERS = r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|\.\.\.1|_c0|^$"
-# What pandas and Polars call the row numbers that they add. A variable may be called so too.
+# These are the names of the row numbers that pandas and Polars add. A real variable may have such a
+# name too.
 POSSIBLE_ROW_NUMBERS = r"(?i)index|level_\d|row_nr|row_?number|column0"
 TEXT_TYPES = (pl.String, pl.Categorical, pl.Enum)
 REGIMES = {"obs": "obs", "observational": "obs", "int": "int", "interventional": "int"}
@@ -45,11 +46,14 @@ REGIMES = {"obs": "obs", "observational": "obs", "int": "int", "interventional":
 
 @dataclass(frozen=True)
 class Table:
-    """Beside the user's columns, the rows have LINE, and FILE if they come from several files."""
+    """A user's table, with what is needed to point to one of its rows in an error.
+
+    Besides the user's columns, the rows have LINE, and also FILE if they come from several files.
+    """
 
     origin: str  # the file, or the argument's name
     rows: pl.LazyFrame
-    separator: str | None = None  # of a CSV
+    separator: str | None = None  # None unless the table is a CSV file.
     files: tuple["Table", ...] = ()
 
     @cached_property
@@ -60,7 +64,7 @@ class Table:
         return DataError(f"{self.place(row)}: {cause}")
 
     def place(self, row: pl.DataFrame | None) -> str:
-        """Where the first of these rows is: a CSV's line, or else its position from 0."""
+        """Describe where the first of these rows is, by its CSV line or its position from 0."""
         if row is None or row.is_empty() or LINE not in row or row[LINE][0] is None:
             return self.origin
         file = self.files[row[FILE][0]] if FILE in row else self
@@ -91,7 +95,10 @@ def read_table(
     numbers: Collection[str] = (),
     others: Collection[str] = (),
 ) -> Table:
-    """`numbers` become floats, and `others` stay as they are. Both match in any letter case."""
+    """Open a table and convert the `numbers` columns to floats.
+
+    `others` are further optional columns, whose cells stay as they are. Names match in any case.
+    """
     table = open_table(source, role, required, [*numbers, *others])
     return typed(table, numbers=numbers)
 
@@ -103,9 +110,9 @@ def open_table(
     optional: Collection[str],
     headers: Mapping[str, str] | None = None,
 ) -> Table:
-    """The table with our names for the columns that we know, and its cells as they are.
+    """Open a table and give the known columns our names, without converting any cells.
 
-    `headers` gives the name for a user's header, by its `column_key`.
+    `headers` maps the `column_key` of a user's header to our name for that column.
     """
     require_polars("reading a table")
     is_file = isinstance(source, str | os.PathLike)
@@ -137,7 +144,10 @@ def open_table(
 
 
 def typed(table: Table, *, numbers: Collection[str] = (), labels: Collection[str] = ()) -> Table:
-    """Any of the CLOCK_COLUMNS among the `numbers` is left for `on_one_clock` to finish."""
+    """Convert the `numbers` columns to floats, and the `labels` columns to integers or text.
+
+    The CLOCK_COLUMNS may still hold dates afterwards, and `on_one_clock` finishes converting them.
+    """
     with _blaming(table.origin):
         present = set(table.columns)
         rows = _with_numbers(table, [name for name in numbers if name in present])
@@ -161,7 +171,7 @@ def with_regimes(table: Table, advice: str = "") -> Table:
 
 
 def numeric_columns(table: Table, names: Sequence[str]) -> list[str]:
-    """Those that hold numbers or flags, even as text, or that hold nothing."""
+    """Return the named columns that hold numbers or booleans, even as text, or that are empty."""
     schema = table.rows.collect_schema()
     texts = [name for name in names if schema[name] in TEXT_TYPES]
     with _blaming(table.origin):
@@ -183,7 +193,10 @@ def without_row_numbers(table: Table) -> Table:
 
 
 def _counts_rows(table: Table, name: str) -> bool:
-    """Row numbers are distinct, unless frames were joined end to end: then most go up by one."""
+    """Tell whether a column holds row numbers.
+
+    Row numbers are distinct, unless frames were concatenated, in which case most go up by one.
+    """
     numbers = col(name).cast(pl.String).str.strip_suffix(".0").cast(pl.UInt32, strict=False)
     counted = table.collect(table.rows.select(numbers))[name].cast(pl.Int64)
     if counted.has_nulls() or counted.is_empty():
@@ -225,7 +238,10 @@ def _with_numbers(table: Table, names: list[str]) -> pl.LazyFrame:
 
 
 def _exact_times(rows: pl.LazyFrame, name: str) -> pl.Expr | None:
-    """Times that are no floats: dates and durations, which stay text, or long integers."""
+    """Return an expression for times that must not be parsed as floats, or None for other times.
+
+    Dates and durations stay text, and long integers become Int64.
+    """
     text = col(name).str.strip_chars()
     is_missing = text.str.to_lowercase().is_in([*MISSING, "nat", "nan", "inf", "infinity"])
     present = pl.when(~is_missing).then(text)
@@ -246,7 +262,7 @@ def _exact_times(rows: pl.LazyFrame, name: str) -> pl.Expr | None:
 
 
 def _label(table: Table, name: str, dtype: pl.DataType) -> pl.Expr:
-    """Integers or text, alike however a key was saved: 48, 48.0 and "48.0" are one."""
+    """Convert a label to integers or text, so that 48, 48.0 and "48.0" give the same key."""
     label = column(name)
     if dtype.is_integer():
         may_overflow = dtype in (pl.UInt64, pl.Int128, pl.UInt128)  # as hashes do
