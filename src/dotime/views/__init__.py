@@ -1,1 +1,5 @@
-"""The tidy views, in DuckDB and in Polars."""
+"""Present suites as tidy tables, called views, that DuckDB and Polars can query.
+
+`definitions.py` writes each view's SQL, `query.py` runs a user's SQL, and `scans.py` makes
+LazyFrames. The two large views, `observations` and `effects`, are defined in `cell_tables.py`.
+"""

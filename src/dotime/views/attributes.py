@@ -34,7 +34,7 @@ class Attribute(NamedTuple):
 
 
 def attributes_of(sources: Sequence[Source]) -> list[Attribute]:
-    """The view's columns for these suites together. They do not depend on a selection."""
+    """List the view's columns for these suites together, whichever episodes are selected."""
     types: dict[str, set[str]] = {}
     for source in sources:
         for key, found in _stored_types(source):
@@ -51,7 +51,9 @@ def _common_type(types: set[str]) -> str:
 
 
 def _stored_types(source: Source) -> Any:
-    """Pairs of a key and the types of its values, which are kept in a small derived file."""
+    """Return each attribute's key with the types of its values. A derived file caches the
+    result.
+    """
 
     def write(draft: Path) -> None:
         draft.write_text(json.dumps(_find_types(source)), encoding="ascii")
@@ -72,7 +74,7 @@ def _find_types(source: Source) -> list[Any]:
 
 
 def attributes_sql(index: str, attributes: Sequence[Attribute]) -> str:
-    """A SELECT of `episode` and these columns from an index."""
+    """Write a SELECT that reads `episode` and these attributes from an index."""
     # A JSON pointer can name any key, which a JSON path cannot.
     pointers = ["/" + one.key.replace("~", "~0").replace("/", "~1") for one in attributes]
     cells = f"json_extract(attributes, {literal(pointers)}::VARCHAR[])"
@@ -82,7 +84,7 @@ def attributes_sql(index: str, attributes: Sequence[Attribute]) -> str:
 
 
 def _typed(cell: str, attribute: Attribute) -> str:
-    """NaN and infinities become NULL, as in every view: in DuckDB, NaN > 70 is true."""
+    """Write the SQL for one attribute. NaN and infinities become NULL, since in DuckDB NaN > 70."""
     value = f"({cell} ->> '$')" if attribute.type == "VARCHAR" else f"{cell}::VARCHAR"
     is_real = f"{cell}::VARCHAR NOT IN ('NaN', 'Infinity', '-Infinity')"
     return f"CASE WHEN {is_real} THEN {value}::{attribute.type} END AS {identifier(attribute.name)}"

@@ -1,4 +1,4 @@
-"""The connections that `query` runs on, and the few that are kept for the next query."""
+"""The DuckDB connections that `query` runs on, and a small pool that keeps them for reuse."""
 
 import os
 import re
@@ -16,10 +16,11 @@ _LISTINGS = ("show", "tables", "duckdb_", "pragma", "information_schema", "sqlit
 
 
 class Catalog:
-    """A connection whose views are made as they are asked for, since each takes time.
+    """A connection whose views are created on demand, since creating each one takes time.
 
-    `observations` and `effects` cover only the shards that were prepared so far. In place of the
-    others they read an empty table, which `planning.py` looks for in the plan of each statement.
+    `observations` and `effects` cover only the shards whose tidy copies are prepared. In place of
+    the other shards they read an empty table, which `planning.py` looks for in each statement's
+    plan.
     """
 
     def __init__(self, sources: Sequence[Source]) -> None:
@@ -28,9 +29,10 @@ class Catalog:
         self.definitions = Definitions(self.connection, sources)
         self._identities = [_identity(source) for source in sources]
         self._has_comments = False
-        self.lacks_cells = False  # it has a view of cells that leaves out some shards
+        self.lacks_cells = False  # whether `observations` or `effects` leaves out some shards
         self.is_reusable = False
-        self.last_sql: str | None = None  # which only read, if this catalog was reused
+        # If the catalog was reused, this query is known to be read-only.
+        self.last_sql: str | None = None
 
     @property
     def is_spent(self) -> bool:
@@ -38,7 +40,7 @@ class Catalog:
         return any(cells.claims or cells.streamed for cells in self.definitions.cells)
 
     def is_over(self, sources: Sequence[Source]) -> bool:
-        """Whether these sources, as they are on disk now, would give the same views."""
+        """Return whether these sources, as they are on disk now, would give the same views."""
         return list(map(_identity, sources)) == self._identities
 
     def add(self, views: Iterable[str]) -> None:
@@ -68,7 +70,7 @@ class Catalog:
             self.add_all()
 
     def prepare_cells(self, shards: Sequence[Iterable[int]]) -> None:
-        """Have `observations` and `effects` cover these shards of each source too."""
+        """Extend `observations` and `effects` to cover these shards of each source."""
         definitions, is_changed = self.definitions, False
         for source, cells, wanted in zip(
             definitions.sources, definitions.cells, shards, strict=True
@@ -108,9 +110,9 @@ _lock = threading.RLock()
 
 @contextmanager
 def borrowed(sources: Sequence[Source]) -> Iterator[Catalog]:
-    """A catalog that no other thread has meanwhile.
+    """Yield a catalog for this thread's sole use, from the pool if possible.
 
-    It is closed afterwards, unless the block ends well and has set `is_reusable`.
+    It returns to the pool if the block succeeds and sets `is_reusable`. Otherwise it is closed.
     """
     with plain_interrupts(), current(sources) as sources:
         catalog = _take(sources) or _new(sources)
@@ -160,7 +162,7 @@ def _close_all_but(count: int) -> None:
 
 
 def _before_fork() -> None:
-    """A child could neither use nor close a connection, whose threads it lacks. It gets none."""
+    """Close idle connections. A child lacks their threads, so it could not use or close them."""
     _lock.acquire()
     _close_all_but(0)
 

@@ -1,7 +1,7 @@
-"""The tidy copies of a suite's shards: finding them in the cache, or else making them.
+"""Find or make the tidy copies of shards, which `observations` and `effects` read.
 
-A copy is a derived folder with a Parquet file for each table of cells. Where there is no room for
-one, the shard is left to be streamed, which is slower and gives the same rows.
+A tidy copy is a folder in the cache with a Parquet file for each table of cells. If there is no
+room for one, the shard is streamed instead, which is slower but gives the same rows.
 """
 
 import errno
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from dotime.store.index import IndexFile
 
 MAX_THREADS = 6  # each takes about 100 MB
-FOOTER_BYTES = 1 << 15  # allowed beyond its shard's size, since tiny files are mostly footer
+# A copy may exceed its shard's size by this, since tiny files are mostly footer.
+FOOTER_BYTES = 1 << 15
 
 
 class CellFiles:
@@ -45,7 +46,7 @@ class CellFiles:
         return shard in self.folders or shard in self.streamed
 
     def tables(self, shards: Iterable[int]) -> dict[CellTable, list[str]]:
-        """The files of these shards' copies, by table."""
+        """List the files of these shards' copies, by table."""
         files: dict[CellTable, list[str]] = {}
         for folder in (self.folders[shard] for shard in shards if shard in self.folders):
             for name in os.listdir(folder):  # noqa: PTH208
@@ -116,17 +117,20 @@ class CellFiles:
     def _copy_of(
         self, suite: Admitted, index: Callable[[], "IndexFile"], shard: int
     ) -> Path | None:
-        """The folder of the shard's copy, or None if there is no room for it."""
+        """Return the folder of the shard's copy, making it if needed, or None if there is no
+        room.
+        """
 
         def write(folder: Path) -> None:
-            from dotime.views.cells import write_cells  # a query of sound copies needs no pyarrow
+            # This imports pyarrow, which a query needs only to make a copy.
+            from dotime.views.cells import write_cells
 
             with suite.reading(shard), suite.files.opened(shard) as file:
                 # A copy only saves time, so it must not take the disk's last space.
                 has_room = shutil.disk_usage(folder).free > 2 * file.stat().st_size
                 if has_room:
                     write_cells(file, index().columns(shard), suite.dtype, folder)
-            suite.current(shard)  # nothing may be kept of a shard that changed while it was read
+            suite.current(shard)  # This raises if the shard changed while it was read.
             is_over_limit = cache_limit() and size_of(folder) > self._claimed.get(shard, math.inf)
             if is_over_limit or not has_room:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

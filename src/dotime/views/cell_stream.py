@@ -1,4 +1,4 @@
-"""The rows of `observations` or `effects` made on the fly, for when no copy of a shard fits."""
+"""Compute `observations` or `effects` on the fly, when there is no room for a shard's tidy copy."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,9 @@ _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string
 
 
 class CellStream:
-    """An Arrow stream of a view's rows in some shards, without `suite`. Each read starts anew."""
+    """An Arrow stream of a view's rows in some shards, without `suite`. It can be read
+    repeatedly.
+    """
 
     def __init__(self, suite: Admitted, shards: Sequence[int], view: str) -> None:
         self.suite, self.shards, self.view = suite, shards, view

@@ -21,12 +21,12 @@ USUALLY_COMPUTED = {
     "in_window": "steps_since_end <= 0",
 }
 
-# A column of a view, as an SQL expression of the table's columns.
+# Maps each column of a view to an SQL expression of a table's columns.
 Select = dict[str, str]
 
 
 class CellTable(NamedTuple):
-    """Cells that have the same phase, the same arms and the same columns."""
+    """Describes one table of cells, which all have the same phase, arms and columns."""
 
     phase: str
     # "both"; "obs" or "int" if the other arm is absent; or "same" if the arms are equal in this
@@ -35,7 +35,7 @@ class CellTable(NamedTuple):
     also_stored: tuple[str, ...]  # those of USUALLY_COMPUTED that have a column here
 
     def file_name(self, n_rows: int) -> str:
-        """It has the number of rows, so that counting them needs no file to be opened."""
+        """Name the table's file. The name has the row count, so counting need not open it."""
         return "-".join([self.phase, self.arms, *self.also_stored]) + f".{n_rows}.parquet"
 
     @property
@@ -59,7 +59,7 @@ class CellTable(NamedTuple):
 
 @cache
 def table_named(name: str) -> CellTable:
-    """The table of a file, from the part of its name before the first dot."""
+    """Parse the part of a file's name before the first dot into its table."""
     phase, arms, *also_stored = name.split("-")
     return CellTable(phase, arms, tuple(also_stored))
 
@@ -69,9 +69,10 @@ def rows_in(path: str) -> int:
 
 
 def selects(view: str, tables: Iterable[CellTable]) -> Iterator[tuple[CellTable, Select]]:
-    """What the view takes from each table, apart from the column `suite`. The view is the union.
+    """Yield the columns that a view selects from each table, apart from `suite`.
 
-    In this order, an episode's rows come by arm and then by step.
+    The view is the union of these selects. In this order, an episode's rows come by arm and then by
+    step.
     """
     tables = sorted(tables, key=lambda table: (PHASES.index(table.phase), table))
     if view == "effects":
@@ -112,7 +113,7 @@ def _effects(table: CellTable) -> Select:
 
 
 def cell_sql(table: CellTable, select: Select, rows: str) -> str:
-    """The select as a DuckDB query of `rows`, whose numbers it first widens to 64 bits."""
+    """Write a select as a DuckDB query of `rows`, first widening their numbers to 64 bits."""
     widened = (f'"{name}"::{SQL_TYPES[kind]} AS "{name}"' for name, kind in table.columns.items())
     columns = (f'{expression} AS "{name}"' for name, expression in select.items())
     return f"SELECT {', '.join(columns)} FROM (SELECT {', '.join(widened)} FROM {rows})"

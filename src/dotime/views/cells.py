@@ -1,4 +1,4 @@
-"""Turning a shard's arrays into the tables of cells, and writing those as Parquet.
+"""Turn a shard's arrays into tables with one row for each cell, and write them as Parquet.
 
 This module decides which values of `observations` and `effects` are NULL. It uses only NumPy and
 pyarrow, which still work in a forked process.
@@ -69,14 +69,16 @@ class _Episodes:
         yield from self._phase("forecast", onset, rows.length, arms, has_clock | needs)
 
     def _share_history(self) -> Array:
-        """For each episode, whether its arms have the same bits before the onset."""
+        """Flag the episodes whose arms are bit-for-bit equal before the onset."""
         x_obs, x_int = self.arms.values()
         bits = f"u{x_obs.values.itemsize}"
         differs = x_obs.values.view(bits) != x_int.values.view(bits)
         return ~x_obs.any(differs, self.onset * self.rows.n_vars)
 
     def _need_stored_effect(self) -> Array:
-        """For each episode, whether `int - obs` would be a number where the effect is NULL."""
+        """Flag the episodes in which `int - obs` would give a number where the effect must be
+        NULL.
+        """
         rows, (x_obs, x_int) = self.rows, self.arms.values()
         has_values = (rows.obs_blank.sizes < rows.n_vars) & (rows.int_blank.sizes < rows.n_vars)
         needs: Array = rows.diverged & has_values
@@ -88,7 +90,7 @@ class _Episodes:
     def _phase(
         self, phase: str, first: Array, end: Array, arms: Array, needs: dict[str, Array]
     ) -> Iterator[tuple[CellTable, pa.RecordBatch]]:
-        """The cells from each episode's step `first` to its `end`, a batch for each table."""
+        """Yield each episode's cells from step `first` up to `end`, in a batch for each table."""
         remaining = end > first
         while remaining.any():
             like = remaining.argmax()
@@ -107,7 +109,7 @@ class _Episodes:
         def each(per_episode: Array) -> Array:
             return np.repeat(per_episode, n_cells)
 
-        # 32-bit division is several times faster, and an episode has fewer cells than that holds.
+        # 32-bit division is several times faster, and an episode's cell count fits in 32 bits.
         cell = np.arange(n_cells.sum(), dtype=np.int32)
         cell += each((first_step * rows.n_vars - (n_cells.cumsum() - n_cells)).astype(np.int32))
         width = each(rows.n_vars.astype(np.int32))
@@ -161,7 +163,7 @@ def _flags(values: Array, is_known: Array) -> pa.Array:
 
 
 def _bitmap(flags: Array) -> pa.Buffer:
-    """NumPy packs bits ten times faster than pyarrow converts a mask."""
+    """Pack flags into bits. NumPy does this ten times faster than pyarrow converts a mask."""
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
@@ -182,7 +184,7 @@ def write_cells(shard: Path, index: Columns, dtype: str, folder: Path) -> None:
 
 
 def _fast_size(index: Columns, dtype: str) -> float:
-    """About how many bytes the shard's cells take if their values are not compressed."""
+    """Estimate the bytes that the shard's cells take if their values are not compressed."""
     n_vars, length = index.n_vars, index.length
     n_obs = (n_vars - index.obs_blank.sizes) * (index.absent_arm != "obs")
     n_int = (n_vars - index.int_blank.sizes) * (index.absent_arm != "int")
@@ -194,8 +196,8 @@ def _fast_size(index: Columns, dtype: str) -> float:
 class _Writer:
     """Writes batches of any size to one Parquet file, in full row groups.
 
-    The fast encoding leaves the values as they are. The compact one compresses them as a shard
-    does, and is for where the copy would otherwise be larger than the shard.
+    The fast encoding leaves the values uncompressed. The compact one compresses them as a shard
+    does, and is used where the copy would otherwise be larger than the shard.
     """
 
     def __init__(

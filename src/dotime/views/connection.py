@@ -1,4 +1,4 @@
-"""Connections that users hold: a new one with the views, or their own with the views added."""
+"""Implement `connect`: create the views on a new DuckDB connection, or on the user's own."""
 
 import weakref
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def add_to_connection(
 
 
 def _refuse_taken_names(connection: duckdb.DuckDBPyConnection, comments: dict[str, str]) -> None:
-    """Our own views are known by their comments. A temporary view would hide a user's table."""
+    """Refuse to replace or hide a user's table. dotime's own views are known by their comments."""
     found = connection.execute("""
         SELECT name, comment, is_view FROM (
             SELECT database_name, schema_name, table_name AS name, comment, false AS is_view

@@ -1,4 +1,4 @@
-"""The SQL of each view over some suites, and the derived files and helper tables that it reads."""
+"""Write the SQL of each view, and make the derived files and helper tables that it reads."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ class Definitions:
         self._stamps: dict[Path, Stamps] = {}  # of the derived files that the views read
 
     def select(self, view: str) -> str:
-        """For `observations` and `effects`, it covers only the shards that `cells` has prepared."""
+        """Return a view's SELECT. `observations` and `effects` cover only the prepared shards."""
         parts = [part for number in range(len(self.sources)) for part in self._parts(view, number)]
         return " UNION ALL ".join(parts) or f"{one_row(view, {})} WHERE false"
 
@@ -109,20 +109,20 @@ class Definitions:
         return read_parquet(path)
 
     def _selection(self, number: int, source: Source) -> str:
-        """The condition that the source's episodes meet."""
+        """Write the SQL condition that keeps only the source's episodes."""
         selected = "episode BETWEEN {} AND {}".format(*source.bounds)
         if source.has_gaps:
             table = f"{self._prefix}selection_{number}"
             kind = "TEMP TABLE" if self._is_temporary else "TABLE"
             create = f"CREATE OR REPLACE {kind} {table} AS SELECT unnest(?::BIGINT[]) AS episode"
-            # As one text: DuckDB binds a list of numbers one by one, a hundred times slower.
+            # Pass the ids as one text. DuckDB binds a list item by item, a hundred times slower.
             self.connection.execute(create, [str(list(source.episodes))])
             selected += f" AND episode IN (FROM {table})"
         return selected
 
 
 def one_row(view: str, values: Mapping[str, object]) -> str:
-    """A SELECT of one row in the view's columns and types. A column without a value is NULL."""
+    """Write a SELECT of one row with the view's columns and types. Omitted values are NULL."""
     return "SELECT " + ", ".join(
         f'({literal(values.get(name))})::{sql_type(column)} AS "{name}"'
         for name, column in VIEW_COLUMNS[view].columns.items()
@@ -142,7 +142,9 @@ def add_comments(
 
 @plain_interrupts()
 def kept_view(source: Source, view: str, together: Sequence[Source]) -> Path:
-    """A file of the view's rows for the whole suite, by episode and without the column `suite`.
+    """Return a cached Parquet file of a view's rows for the whole suite, without `suite`.
+
+    The rows are ordered by episode.
 
     The columns of `attributes` depend on all the suites that are queried `together`.
     """

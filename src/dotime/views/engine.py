@@ -1,4 +1,4 @@
-"""DuckDB as dotime sets it up, and the quoting of what goes into its SQL."""
+"""Set up DuckDB connections, and quote the values and names that go into SQL."""
 
 import glob
 import os
@@ -77,7 +77,7 @@ def run_writing(connection: duckdb.DuckDBPyConnection, statement: str) -> None:
 
 
 def literal(value: object) -> str:
-    """A value as SQL. Views cannot take parameters, so their few constants are quoted here."""
+    """Quote a value as SQL. This is needed because a view's definition cannot take parameters."""
     if isinstance(value, str):
         return "'" + value.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
     if isinstance(value, list):
@@ -90,7 +90,7 @@ def identifier(name: str) -> str:
 
 
 def file_literal(path: Path | str) -> str:
-    """DuckDB reads `[`, `*` and `?` in any path as a pattern."""
+    """Quote a path as SQL, escaping `[`, `*` and `?`, which DuckDB would read as a pattern."""
     pattern = glob.escape(str(path))
     if pattern != str(path) and "\\" in Path(path).as_posix():  # in a pattern, it separates folders
         raise UsageError(
@@ -101,7 +101,7 @@ def file_literal(path: Path | str) -> str:
 
 
 def read_parquet(*paths: Path | str, **options: object) -> str:
-    """SQL that reads these files as one table, whatever their folders are called."""
+    """Write SQL that reads these files as one table, ignoring Hive-style folder names."""
     settings = "".join(f", {name} = {literal(value)}" for name, value in options.items())
     files = ", ".join(map(file_literal, paths))
     return f"read_parquet([{files}], hive_partitioning = false{settings})"

@@ -1,4 +1,4 @@
-"""Writing the views as tables that need nothing of dotime: Parquet files or a DuckDB database."""
+"""Export the views as Parquet files or a DuckDB database, which can be read without dotime."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager

@@ -1,8 +1,8 @@
-"""Finding the shards that a statement reads, so that a query of one episode prepares only one.
+"""Find the shards that a statement reads, so that a query of one episode prepares only one.
 
-DuckDB's optimizer pushes a query's filters down to the tables that it scans. One of those is the
-empty table that stands for the unprepared shards, so its filters in the plan say which are needed.
-Whatever is not understood here counts as needing every shard.
+DuckDB's optimizer pushes a query's filters down to the tables that it scans. One of those is an
+empty table that stands for the unprepared shards, so the filters on it show which shards are
+needed. If the plan is not understood, every shard is prepared.
 """
 
 import json
@@ -22,7 +22,7 @@ from dotime.views.syntax import Node
 _PLAIN_FILTER = re.compile(r"(?:episode|suite|AND|OR|IN|-?\d+|'[\w .@-]*'|[<>=!(), ])+")
 # These change between the plan and the run, and the optimizer treats them as constants.
 _CLOCKS = re.compile(r"\b(?:now|today|age|local\w*|\w*current\w*|\w*_timestamp)\b", re.IGNORECASE)
-# Only these run for the plan. Others could drop the empty table's scan, because it is empty.
+# Only these optimizers run for the plan. Others could remove the scan of the empty table.
 _PUSHING_OPTIMIZERS = (
     *("expression_rewriter", "filter_pullup", "filter_pushdown"),
     *("cte_inlining", "cte_filter_pusher"),
@@ -31,7 +31,7 @@ _EXPLAINED = ("SELECT", "COPY", "CREATE", "INSERT")
 
 
 def prepare_cells_for(catalog: Catalog, sql: str, params: Any) -> None:
-    """Have the catalog's views cover every row that this one statement could read."""
+    """Prepare the shards that this statement could read."""
     if not catalog.lacks_cells:
         return
     sources = catalog.definitions.sources
@@ -55,7 +55,7 @@ def prepare_cells_for(catalog: Catalog, sql: str, params: Any) -> None:
 
 @cache
 def _plans_are_readable() -> bool:
-    """Whether this DuckDB prints plans as we expect. If it did not, we would miss every scan."""
+    """Check that this DuckDB prints plans as expected. Otherwise every scan would be missed."""
     with new_connection() as connection:
         connection.execute("CREATE TABLE stored.unprepared_effects (episode BIGINT)")
         plan = _plan(connection, "FROM stored.unprepared_effects LIMIT 3 OFFSET 4", None)
@@ -94,7 +94,7 @@ def _plan(connection: duckdb.DuckDBPyConnection, sql: str, params: Any) -> list[
 def _unprepared_scans(
     plan: list[Node], limit: int | None = None
 ) -> Iterator[tuple[str, list[str], int | None]]:
-    """For each scan of the empty table: its view, its filters, and a limit that ends it early."""
+    """Yield the view, the filters and any row limit of each scan of the empty table."""
     for node in plan:
         details = node.get("extra_info", {})
         _, is_unprepared, view = details.get("Table", "").partition(".unprepared_")
@@ -112,7 +112,7 @@ def _unprepared_scans(
 
 
 def _shards(connection: duckdb.DuckDBPyConnection, source: Source, filters: list[str]) -> list[int]:
-    """The source's shards that have an episode which meets these filters."""
+    """List the source's shards that have an episode which passes these filters."""
     filters = [text.removeprefix("optional: ") for text in filters]
     condition = " AND ".join(f"({text})" for text in filters if _PLAIN_FILTER.fullmatch(text))
     if not condition:
@@ -131,7 +131,7 @@ def _shards(connection: duckdb.DuckDBPyConnection, source: Source, filters: list
 
 
 def _prepare_first_rows(catalog: Catalog, view: str, n_rows: int) -> None:
-    """Prepare ever more of the first shards, until the view has so many rows."""
+    """Prepare the first shards, doubling their number until the view has `n_rows` rows."""
     count = f"SELECT count(*) FROM (FROM stored.{view} LIMIT {n_rows})"
     sources, n_shards = catalog.definitions.sources, 1
     while True:

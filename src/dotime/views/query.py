@@ -1,4 +1,4 @@
-"""Running SQL over the views, for a Polars frame."""
+"""Run a user's SQL over the views, and return the result as a Polars frame."""
 
 import re
 import time
@@ -58,7 +58,7 @@ def stream_query(
     check_files: CheckFiles = None,
     tables: Tables = None,
 ) -> Iterator[pl.DataFrame]:
-    """The result in one or more pieces, for when it may not fit in memory.
+    """Yield a query's result in one or more pieces, since it may not fit in memory.
 
     After the last piece, `check_files` is called with the files that DuckDB opened.
     """
@@ -98,9 +98,9 @@ def _pieces(catalog: Catalog, sql: str, params: Params) -> Iterator[pl.DataFrame
 def _catalog_for(
     sources: Sequence[Source], sql: str, params: Params, *, reuse: bool
 ) -> Iterator[Catalog]:
-    """The views that a query names, on a connection that no other thread or fork shares.
+    """Yield a catalog with the views that a query names, for this thread's sole use.
 
-    With `reuse`, a later query may have that connection, if this one only reads.
+    With `reuse`, its connection goes back to the pool if the query only reads.
     """
     if isinstance(params, str):
         raise UsageError("params must be a list or a dict of values; name suites with suites=")
@@ -124,7 +124,7 @@ def _catalog_for(
 
 
 def _run_script(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation | None:
-    """Run each statement, and return the last one's result. It alone takes the parameters."""
+    """Run each statement, and return the last one's result. Only the last gets the parameters."""
     statements = [_bare(one.query) for one in catalog.connection.extract_statements(sql)]
     if not statements:
         raise UsageError("the query is empty")
@@ -134,7 +134,7 @@ def _run_script(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRe
 
 
 def _bare(statement: str) -> str:
-    """Without a closing semicolon and the comments after it, which a relation cannot wrap."""
+    """Remove a closing semicolon and any comments after it, which a relation cannot wrap."""
     text, tokens = statement.encode(), duckdb.tokenize(statement)  # their offsets are in bytes
     starts = [start for start, kind in tokens if kind != duckdb.token_type.comment]
     while starts and text.startswith(b";", starts[-1]):
@@ -143,7 +143,7 @@ def _bare(statement: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """DuckDB binds neither NumPy's values nor a range."""
+    """Convert NumPy values and ranges to Python values and lists, which DuckDB can bind."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
@@ -199,7 +199,7 @@ _AS_TEXT = {
 def for_polars(
     relation: duckdb.DuckDBPyRelation,
 ) -> tuple[duckdb.DuckDBPyRelation, Callable[[pl.DataFrame], pl.DataFrame]]:
-    """A relation that Polars accepts, and a function that restores its names and types."""
+    """Return a relation that Polars accepts, and a function that restores its names and types."""
     columns: dict[str, str] = {}
     durations, sums = [], []
     for number, (label, kind) in enumerate(zip(relation.columns, relation.types, strict=True), 1):

@@ -81,7 +81,7 @@ def _read(path: Path) -> Run:
 
 
 def results_view(runs: Sequence[Run], sources: Sequence[Source]) -> pl.DataFrame:
-    """All the runs' rows. A column that a run lacks is null in its rows."""
+    """Concatenate the runs' rows. A column that a run lacks is null in its rows."""
     versions = Counter(suite.rpartition("@")[0] for suite in {run.suite for run in runs})
     parts = []
     for run in runs:
@@ -93,7 +93,7 @@ def results_view(runs: Sequence[Run], sources: Sequence[Source]) -> pl.DataFrame
 
 
 def _label(run: Run, own_label: str, sources: Sequence[Source]) -> pl.Expr:
-    """The label that the run's suite has in the other views, where it is known by its data."""
+    """Find the label that the run's suite has in the other views, by matching its fingerprint."""
     same = [source for source in sources if source.stored.fingerprint == run.fingerprint]
     if len(same) == 1:
         return pl.lit(same[0].label)
@@ -113,7 +113,7 @@ def _label(run: Run, own_label: str, sources: Sequence[Source]) -> pl.Expr:
 
 
 def _refuse_repeats(parts: list[pl.DataFrame]) -> None:
-    """Two runs that nothing tells apart would be averaged together without a word."""
+    """Refuse runs with the same suite, model and seed, which SQL would silently average."""
     keys = pl.concat(rows.select("suite", "model", "seed", "episode").unique() for rows in parts)
     repeated = keys.filter(keys.is_duplicated())
     if len(repeated):

@@ -28,7 +28,9 @@ _collections = count()
 
 
 def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyFrame:
-    """The rows of one suite, with the columns that it has when scanned `together` with others."""
+    """Scan a view of one suite, with the columns that it has when scanned `together` with
+    others.
+    """
     if view not in VIEWS:
         raise unknown("view", view, VIEWS)
     if view in CELL_VIEWS:
@@ -54,7 +56,7 @@ def scan_index(source: Source) -> pl.LazyFrame:
 def _scan_file(source: Source, path: Path) -> pl.LazyFrame:
     rows = _selected(source, pl.scan_parquet(path, glob=False, hive_partitioning=False))
     if source.stored.temporary:
-        rows = _before_reading(rows, source.stored.current)  # which keeps its files there
+        rows = _before_reading(rows, source.stored.current)  # This keeps the temporary files alive.
     return rows.select(pl.lit(source.label).alias("suite"), pl.all())
 
 
@@ -67,7 +69,7 @@ def _selected(source: Source, rows: pl.LazyFrame) -> pl.LazyFrame:
 
 
 def _before_reading(rows: pl.LazyFrame, check: Callable[[], object]) -> pl.LazyFrame:
-    """Call `check` as the rows go by. The frame holds on to it, and so to what it refers to."""
+    """Call `check` for each batch. The frame then keeps it, and what it refers to, alive."""
 
     def checked(frame: pl.DataFrame) -> pl.DataFrame:
         check()
@@ -116,7 +118,7 @@ class _CellScan(LazyFrameResolver):
         )
 
     def _first_rows(self, source: Source, limit: int) -> pl.LazyFrame:
-        """Prepare ever more of the first shards, until they have enough rows."""
+        """Scan the first `limit` rows, doubling the number of shards until there are enough."""
         n_shards = 1
         while n_shards < len(source.shards):
             counted = self._rows(source, source.shards[:n_shards], [], []).head(limit)
@@ -128,7 +130,7 @@ class _CellScan(LazyFrameResolver):
     def _rows(
         self, source: Source, shards: list[int], conditions: list[pl.Expr], wanted: list[str] | None
     ) -> pl.LazyFrame:
-        """The rows of these shards that meet the conditions, with the wanted columns or all."""
+        """Scan the rows of these shards that meet the conditions. `wanted` lists the columns."""
         self._cells.prepare(source.stored, shards)
         suite, parts = pl.lit(source.label).alias("suite"), []
         files, has_whole_shards = self._cells.tables(shards), source.has_whole_shards
@@ -150,7 +152,7 @@ class _CellScan(LazyFrameResolver):
 
 
 def _project(rows: pl.LazyFrame, wanted: list[str] | None) -> pl.LazyFrame:
-    """With no column wanted, the frame keeps its number of rows."""
+    """Select the wanted columns, or all for None. With no columns, the row count is kept."""
     if wanted is None:
         return rows
     return rows.select(wanted) if wanted else rows.drop("*")
@@ -166,7 +168,7 @@ def _reads_only(condition: pl.Expr, names: Sequence[str]) -> bool:
 
 
 def _shards(source: Source, conditions: list[pl.Expr]) -> list[int]:
-    """The source's shards that have an episode which meets these conditions."""
+    """List the source's shards that have an episode which meets these conditions."""
     on_keys = [condition for condition in conditions if _reads_only(condition, KEYS)]
     if not on_keys:
         return source.shards
@@ -178,7 +180,7 @@ def _shards(source: Source, conditions: list[pl.Expr]) -> list[int]:
 
 
 def _beyond_constants(conditions: list[pl.Expr], columns: list[pl.Expr]) -> list[pl.Expr] | None:
-    """The conditions that a table's rows must still be tested for, or None if no row can pass.
+    """Return the conditions that a table's rows still need testing for, or None if none can pass.
 
     Polars would read a whole table to test a column that has one value in it, such as `regime`.
     """

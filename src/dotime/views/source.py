@@ -1,4 +1,4 @@
-"""A suite, or part of one, as the views see it."""
+"""A selection of a suite's episodes, which is what the views and the readers work on."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,7 @@ VIEWS = (
     "attributes",
     "suites",
 )
-# Those whose rows come from the index alone. They are kept as files, which both engines read.
+# These views come from the index alone. They are cached as files, which both engines read.
 KEPT_VIEWS = ("queries", "interventions", "variables", "edges")
 
 
@@ -54,7 +54,9 @@ class Source:
         return InputLimits(self.history, self.graph)
 
     def current(self) -> Self:
-        """This source, after checking that its files are those that were verified."""
+        """Check that the suite's files are unchanged since they were verified, and return the
+        source.
+        """
         return self._over(self.stored.current())
 
     def _over(self, stored: Admitted) -> Self:
@@ -66,7 +68,7 @@ class Source:
 
     @property
     def key(self) -> str:
-        """Names the index, and the views that are kept of it."""
+        """The cache key of the index, and of the views that are made from it."""
         return f"{self.stored.key}-{self.questions.key}" if self.questions else self.stored.key
 
     @cached_property
@@ -97,7 +99,7 @@ class Source:
         return len(self.episodes) == sum(self.stored.counts[shard] for shard in self.shards)
 
     def own_rows(self, frame: "pl.LazyFrame") -> "pl.LazyFrame":
-        """This suite's rows, if the frame has a `suite` column: every suite has an episode 0."""
+        """Keep only this suite's rows if there is a `suite` column, as ids repeat across suites."""
         import polars as pl
 
         if "suite" not in frame.collect_schema():
@@ -110,7 +112,7 @@ class Source:
         return frame.filter(label.is_in(names))
 
     def describe(self) -> dict[str, Any]:
-        """The row of the `suites` view."""
+        """Return this source's row of the `suites` view."""
         stored, manifest = self.stored, self.stored.manifest
         return {
             "suite": self.label,
@@ -128,6 +130,6 @@ class Source:
 
 @contextmanager
 def current(sources: Sequence[Source]) -> Iterator[list[Source]]:
-    """The sources, checked on disk. If a replacement makes the block fail, the error says so."""
+    """Yield the sources after checking their files. A replaced suite raises a clear error."""
     with ExitStack() as stack:
         yield [one._over(stack.enter_context(one.stored.reading())) for one in sources]

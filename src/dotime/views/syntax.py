@@ -1,4 +1,4 @@
-"""What a piece of SQL does, found by way of DuckDB's own parser where that can tell."""
+"""Inspect and rewrite a user's SQL, with DuckDB's own parser wherever possible."""
 
 import glob
 import json
@@ -20,7 +20,7 @@ _READING_TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "
 
 
 def parse(connection: duckdb.DuckDBPyConnection, sql: str) -> Node:
-    """The tree. Its "error" is true unless every statement is a SELECT."""
+    """Parse SQL into a tree. Its "error" is true unless every statement is a SELECT."""
     tree: Node = json.loads(_call(connection, "json_serialize_sql", sql))
     return tree
 
@@ -30,7 +30,7 @@ def unparse(connection: duckdb.DuckDBPyConnection, tree: Node) -> str:
 
 
 def nodes(tree: Any) -> Iterator[Node]:
-    """Every object in a JSON tree, parents first."""
+    """Yield every object in a JSON tree, parents first."""
     if isinstance(tree, dict):
         yield tree
         tree = list(tree.values())
@@ -40,7 +40,7 @@ def nodes(tree: Any) -> Iterator[Node]:
 
 
 def tables_named(connection: duckdb.DuckDBPyConnection, sql: str) -> set[str]:
-    """The tables that a SELECT reads, in lower case. For other statements, none."""
+    """Return the tables that a SELECT reads, in lower case. Other statements give an empty set."""
     try:
         tables = (
             node for node in nodes(parse(connection, sql)) if node.get("type") == "BASE_TABLE"
@@ -51,7 +51,7 @@ def tables_named(connection: duckdb.DuckDBPyConnection, sql: str) -> set[str]:
 
 
 def only_reads(connection: duckdb.DuckDBPyConnection, sql: str) -> bool:
-    """Whether the SQL is sure to leave a connection as it found it."""
+    """Return whether the SQL is certain to leave the connection unchanged."""
     try:
         tree = parse(connection, sql)
         return not tree["error"] and all(map(_only_reads, nodes(tree)))
@@ -78,7 +78,7 @@ def _call(connection: duckdb.DuckDBPyConnection, function: str, text: str) -> st
 def with_group_by_all(
     connection: duckdb.DuckDBPyConnection, sql: str, params: Any, error: duckdb.Error
 ) -> str | None:
-    """`sql` with GROUP BY ALL on the SELECT that `error` is about; None if that is no cure."""
+    """Add GROUP BY ALL to the SELECT that caused `error`. Return None if that would not help."""
     if "must appear in the GROUP BY clause" not in str(error):
         return None
     tree = parse(connection, sql)
@@ -106,7 +106,7 @@ def with_group_by_all(
 
 
 def _volatile_call(connection: duckdb.DuckDBPyConnection, expressions: list[Node]) -> str | None:
-    """A function such as `random` that is called outside any aggregate, perhaps through a macro.
+    """Find a function such as `random` that is called outside any aggregate, even through a macro.
 
     Such a call reads no column, so GROUP BY ALL takes it for a constant and does not group by it.
     """
@@ -155,7 +155,7 @@ _TOKEN = re.compile(
 
 
 def files_named(sql: str, params: Iterable[object] = ()) -> Iterator[str]:
-    """Every file that a string, a name or a parameter could stand for, patterns included."""
+    """Yield every file that a string, a name or a parameter could refer to, expanding patterns."""
     texts = [
         single.replace("''", "'") or double.replace('""', '"') or dollars or bare
         for single, double, dollars, bare in _TOKEN.findall(sql)
