@@ -1,4 +1,4 @@
-"""Batches: what a model may see of several episodes, and for training their answers."""
+"""Builds padded batches of model inputs, and adds the answers to batches for training."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from dotime.inputs.treatments import Treatments
 from dotime.inputs.visibility import Inputs, Shown, query_inputs, static_inputs
 from dotime.store.chunk import Chunk
 
-# A clock is counted from its start if float32 would round it by more than this share of a step.
+# Times are shifted to start at 0 if float32 would round them by more than this share of a step.
 MAX_CLOCK_ERROR = 1e-3
 MAX_WHOLE_FLOAT32 = 2**24
 
@@ -27,19 +27,19 @@ def problem_batch(problems: Sequence[Problem]) -> Inputs:
 
 
 def whole_arrays(episode: Episode) -> dict[str, Any]:
-    """For pictures: a batch of one episode, with both arms whole and its clock as stored."""
+    """Return a batch of one episode for plotting, with both arms whole and times as stored."""
     shown = Shown(Chunk.of([episode]), observed_future=True, uncut=True)
     return shown.inputs() | _answer_keys(shown)
 
 
 def answers(chunk: Chunk) -> Array:
-    """Each query's answer. It is NaN for a placeholder, and in a diverged episode."""
+    """Return each query's answer, with NaN if it is not real data or the episode diverged."""
     y_true = chunk.rows.y_true
     return np.where(y_true.each(chunk.rows.diverged), np.nan, y_true.values)
 
 
 def inputs_of(problems: Sequence[Problem]) -> Inputs:
-    """The inputs that these Problems were cut from."""
+    """Combine Problems into the padded inputs of one batch."""
 
     def each(name: str) -> list[Array]:
         return [to_numpy(getattr(problem, name)) for problem in problems]
@@ -92,7 +92,7 @@ def _answer_keys(shown: Shown) -> dict[str, Array]:
 
 
 def _in_one_float_type(batch: dict[str, Any]) -> dict[str, Any]:
-    """With all floats in the type of `x_obs`, since some devices have no float64."""
+    """Cast all floats to the type of `x_obs`, since some devices have no float64."""
     dtype, times = batch["x_obs"].dtype, batch["times"]
     if dtype == np.float32:
         times = _fitting_float32(times, batch["length"])
@@ -104,10 +104,10 @@ def _in_one_float_type(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fitting_float32(times: Array, length: Array) -> Array:
-    """Each clock as it is, or counted from its start where float32 would blur its steps.
+    """Shift an episode's times to start at 0 if float32 could not represent its steps well.
 
-    The choice goes by a clock's size, not by how its values happen to round, so that like
-    episodes are treated alike.
+    The choice depends on how large the times are, not on how they happen to round, so that similar
+    episodes are treated the same way.
     """
     n_gaps = (length - 1).clip(min=0)
     start, end = times[:, 0], times[np.arange(len(times)), n_gaps]

@@ -1,4 +1,4 @@
-"""A row of numbers for each query, computed from a batch's inputs alone."""
+"""Computes a row of features for each query, using only what a model may see."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -25,8 +25,8 @@ def checked_lags(lags: int) -> int:
 
 
 def feature_table(chunks: Iterable[Shown], label: str, lags: int) -> "pl.DataFrame":
-    """A suite's features, with the two columns that only its index knows."""
-    import polars as pl  # which a worker that predicts does without
+    """Return a suite's features, with the extra columns `suite`, `self_query` and `y_true`."""
+    import polars as pl  # imported here because workers that only predict do not need it
 
     lags, parts = checked_lags(lags), []
     for shown in chunks:
@@ -46,7 +46,7 @@ def feature_table(chunks: Iterable[Shown], label: str, lags: int) -> "pl.DataFra
 
 
 def feature_columns(inputs: Inputs, lags: int) -> dict[str, Any]:
-    """`episode`, `query` and the features. A number that does not exist is NaN."""
+    """Return the columns `episode`, `query` and the features. An undefined feature is NaN."""
     queries = spans(0, inputs["n_queries"])
     slot, query = queries.rows, queries.values
     var, step = inputs["query_target"][slot, query], inputs["query_time_idx"][slot, query]
@@ -77,7 +77,10 @@ def feature_columns(inputs: Inputs, lags: int) -> dict[str, Any]:
 
 
 def as_labels(values: Iterable[Any]) -> Array:
-    """Text, or None where missing. An attribute that is text in one episode is text in all."""
+    """Convert an attribute's values to text, with None for missing ones.
+
+    If an attribute is text in one episode, it is treated as text in all of them.
+    """
 
     def label(value: Any) -> str | None:
         if value is None or isinstance(value, str):
@@ -92,7 +95,7 @@ def as_labels(values: Iterable[Any]) -> Array:
 
 
 class _History:
-    """One variable's rows before the onset, for each of some episodes. Variable -1 is none."""
+    """The values before the onset for pairs of an episode and a variable. Variable -1 is empty."""
 
     def __init__(self, inputs: Inputs, slots: Array, variables: Array) -> None:
         self._onset = inputs["onset"][slots]
@@ -112,7 +115,10 @@ class _History:
             self.spread = self._norm / np.sqrt(count)
 
     def summary(self, name: str, lags: int) -> dict[str, Array]:
-        """Lag 1 is the last row of the history. A missing cell takes the value before it."""
+        """Return the lagged values, the mean and the standard deviation.
+
+        Lag 1 is the last row of the history. A missing cell takes the value before it.
+        """
         latest = np.maximum.accumulate(np.where(self._seen, np.arange(self._seen.shape[1]), -1), 1)
         steps = self._onset[:, None] - np.arange(1, lags + 1)
         found = np.take_along_axis(latest, steps.clip(min=0), 1)
@@ -123,7 +129,7 @@ class _History:
         return columns | {f"{name}_mean": self.mean, f"{name}_std": self.spread}
 
     def correlation(self, earlier: "_History", lag: int) -> Array:
-        """The sample correlation of this variable with `earlier`, `lag` steps before."""
+        """Return the sample correlation of this variable with `earlier`, `lag` steps before."""
         kept = max(self._centred.shape[1] - lag, 0)
         with np.errstate(all="ignore"):
             total = np.einsum("ij,ij->i", self._centred[:, lag:], earlier._centred[:, :kept])
@@ -131,7 +137,7 @@ class _History:
 
 
 def _intervention(inputs: Inputs, slot: Array, step: Array) -> dict[str, Array]:
-    """The first treated variable's dose, and the query's place in time."""
+    """Return the features for the first treated variable's dose, and for the query's timing."""
     times, every = inputs["times"], np.arange(len(inputs["id"]))
     treatment = every, slice(None), inputs["first_treated"]
     driven, doses = inputs["driven"][treatment], inputs["driven_value"][treatment]
@@ -160,7 +166,7 @@ def _intervention(inputs: Inputs, slot: Array, step: Array) -> dict[str, Array]:
 
 
 def _any_var(driven: Array) -> Array:
-    """As `driven.any(axis=2)`, which is slow along so short an axis."""
+    """Compute `driven.any(axis=2)` another way, since NumPy is slow along such a short axis."""
     found = np.zeros(driven.shape[:2], bool)
     found.flat[np.flatnonzero(driven) // driven.shape[2]] = True
     return found

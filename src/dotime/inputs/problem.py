@@ -1,4 +1,4 @@
-"""All that a model may see of one episode, and nothing else."""
+"""Defines `Problem`, which holds everything that a model may see of one episode."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
@@ -28,36 +28,40 @@ _KINDS = {kind.value: kind for kind in InterventionType}
 
 @dataclass(eq=False, repr=False)
 class Problem:
-    """What a model is given: an episode's history, its intervention and its queries.
+    """The input to a model: an episode's history, its intervention and its queries.
 
-    The model predicts the intervened value at each (`query_time_idx`, `query_target`). A Problem
-    holds copies, and no answer. Get one from `suite.problems()`.
+    The model predicts the value under the intervention at each pair of `query_time_idx` and
+    `query_target`. A Problem holds copies of the data, and does not hold the answers. Get Problems
+    from `suite.problems()`.
 
-    Where an episode has only one arm, its Problem ends at the last query. Under
-    `suite.with_inputs(history=...)` it may start later, and all its rows count from there.
+    If an episode has only one arm (only a treated or only an untreated run), its Problem ends at
+    the last query. With `suite.with_inputs(history=...)` a Problem may start after the episode's
+    first step, and all its row numbers then count from that later start.
 
     Attributes:
-        x_obs: (length, n_vars). NaN from `onset` on, except for the drivers. Missing cells are
-            filled, unless the model is `mask_aware`. A hidden variable is 0.
-        obs_mask: (length, n_vars). True where `x_obs` is an observation.
-        obs_times: The episode's own clock, or None.
-        times: (length,). `obs_times`, or else the row index.
-        intervention: What is done, to which variables, and when. Its `times` has every driven row.
-        onset: The number of rows of history. It is the intervention's first step or, where the
-            state just before that was observed, as on Interfere, the next one.
-        drivers: The variables whose future is known.
-        query_target: Each query's variable.
-        query_time: Each query's time, in the suite's own encoding.
+        x_obs: The observed values, in the shape (length, n_vars). They are NaN from `onset` on,
+            except for the drivers. Missing cells are filled in, unless the model is `mask_aware`. A
+            hidden variable is 0.
+        obs_mask: True where `x_obs` holds a real observation, in the same shape.
+        obs_times: The time of each row if the episode has its own times, and otherwise None.
+        times: The time of each row. This is `obs_times`, or else the row index.
+        intervention: What is done, to which variables, and when. Its `times` lists every row at
+            which it acts.
+        onset: The number of rows of history. This is the intervention's first step. If the state
+            just before the intervention was observed, as in Interfere, it is the next step.
+        drivers: The positions of the variables whose future values are known in advance.
+        query_target: The position of each query's variable.
+        query_time: Each query's time, encoded as the suite stores it.
         query_time_idx: Each query's row.
         structure: The name of the causal structure, or None.
-        scm_id: As stored, or None.
+        scm_id: The stored id of the causal model that generated the episode, or None.
         id: The episode's id in its suite.
-        var_names: Each variable's name: "x0", "x1" and so on if the suite gives none.
-        static: The episode's attributes that its suite declares static.
-        graph: The causal graph, if it was declared or the structure has a name, and otherwise
-            None. It is a dict of `columns`, `latent`, `hidden` and `edges`, with each edge as
-            [source, destination, lag].
-        first_step: The episode's step at row 0. It is 0 unless the history was cut.
+        var_names: Each variable's name. These are "x0", "x1" and so on if the suite gives none.
+        static: The attributes that the suite declares static, such as an age, by name.
+        graph: The causal graph if it was declared or the structure has a name, and otherwise None.
+            It is a dict of `columns`, `latent`, `hidden` and `edges`, with each edge as [source,
+            destination, lag].
+        first_step: The episode's step that row 0 holds. It is 0 unless the history was shortened.
 
     Example:
         >>> problem = next(dotime.load_benchmark("demo").problems())
@@ -85,11 +89,11 @@ class Problem:
 
     @staticmethod
     def from_episode(episode: Episode, *, observed_future: bool = False) -> "Problem":
-        """The Problem of one episode. For many, `suite.problems()` is far faster.
+        """Make the Problem for one episode. For many episodes, `suite.problems()` is far faster.
 
         Args:
             episode: Any Episode, from a suite or made by hand.
-            observed_future: Show the whole observational arm.
+            observed_future: Show the model the whole untreated run, not only the history.
 
         Returns:
             A Problem of NumPy arrays.
@@ -112,17 +116,17 @@ class Problem:
 
     @property
     def length(self) -> int:
-        """The number of rows, those to predict included."""
+        """The number of rows, including those to predict."""
         return int(self.x_obs.shape[0])
 
     @property
     def n_vars(self) -> int:
-        """The number of variables, hidden ones included."""
+        """The number of variables, including hidden ones."""
         return int(self.x_obs.shape[1])
 
     @property
     def is_self_query(self) -> bool:
-        """Whether the inputs hold every answer: a dose, a driver or the history."""
+        """Whether every query asks for a value in the inputs: a dose, a driver or history."""
         treated = self.intervention.targets
         return asks_only_self_queries(
             self.query_target, self.query_time_idx, treated, self.drivers, self.onset
@@ -130,19 +134,21 @@ class Problem:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The one key of an Episode's metadata that gives nothing away."""
+        """A dict of just `query_time_idx`, since other metadata could reveal the answers."""
         return {"query_time_idx": self.query_time_idx.tolist()}
 
     def frames(self) -> "tuple[pl.DataFrame, pl.DataFrame]":
-        """The past and the known future as wide frames, for a forecaster that takes covariates.
+        """Return the past and the known future as wide frames, for forecasters with covariates.
 
-        Both have `step`, `time`, and a column a variable under its name in `var_names`. What a
-        soft intervention adds to a variable is in a column `<name>_added`, 0 where it adds nothing.
+        Both frames have the columns `step` and `time`, and variables under their `var_names`. The
+        amount that a soft intervention adds to a variable is in the column `<name>_added`, which is
+        0 at the steps where nothing is added.
 
         Returns:
-            `past`, the history, without the variables that were never observed; and `future`,
-            from the onset to the last query, with the treated variables and the drivers. A
-            treated variable is null at the steps at which it is not set.
+            The Polars frames `past` and `future`. `past` holds the history, without the variables
+            that were never observed. `future` runs from the onset to the last query, and holds the
+            treated variables and the drivers. A treated variable is null at the steps where the
+            intervention does not set it.
 
         Example:
             >>> past, future = next(dotime.load_benchmark("demo").problems()).frames()
@@ -150,7 +156,7 @@ class Problem:
             (['step', 'time', 'A', 'X', 'Y'], ['step', 'time', 'A'], 10)
         """
         require_polars("making frames")
-        import polars as pl  # which most models do without
+        import polars as pl  # imported here because most models do not need it
 
         past, future = _past_and_future(self)
         return pl.DataFrame(past, nan_to_null=True), pl.DataFrame(future, nan_to_null=True)
@@ -164,7 +170,7 @@ class Problem:
 
 
 def problems_in(shown: Shown, *, fill: bool = True) -> Iterator[Problem]:
-    """Each episode's Problem. Its arrays are copies, since a view would reach other episodes."""
+    """Yield each episode's Problem. Arrays are copied, as a view would expose other episodes."""
     rows = shown.chunk.rows
     lengths, widths = shown.length.tolist(), rows.n_vars.tolist()
     var_names = _var_names(shown)
@@ -191,12 +197,12 @@ def problems_in(shown: Shown, *, fill: bool = True) -> Iterator[Problem]:
 
 
 def without_intervention(problem: Problem) -> Problem:
-    """The question of the untreated arm. All else stays, so the history ends where it did."""
+    """Return the same Problem with no intervention. Its history still ends at the onset."""
     return replace(problem, intervention=InterventionSpec([], [], InterventionType.HARD, 0.0))
 
 
 def _values(shown: Shown, fill: bool) -> Iterator[ArrayOrTensor]:
-    """Each `x_obs`: NaN where withheld, 0 where hidden, and filled where missing if `fill`."""
+    """Yield each `x_obs`, with NaN where withheld and 0 where hidden. `fill` fills gaps."""
     x_obs = np.where(shown.obs_mask, shown.x_obs, np.nan)
     n_history = shown.onset * shown.exists.sum(axis=1)
     n_future = (shown.length - shown.onset) * (shown.exists & shown.has_future).sum(axis=1)
@@ -212,7 +218,7 @@ def _values(shown: Shown, fill: bool) -> Iterator[ArrayOrTensor]:
 
 
 def _unpadded(batch: ArrayOrTensor, *sizes: list[int]) -> Iterator[ArrayOrTensor]:
-    """A copy of each episode's part of a batch. `sizes` has its extent along each axis."""
+    """Yield a copy of each episode's part of a batch. `sizes` gives its extent on each axis."""
     if tuple(map(min, sizes)) == batch.shape[1:]:
         return map(np.ndarray.copy, batch)
     extents = zip(*(map(slice, axis) for axis in sizes), strict=True)
@@ -230,7 +236,10 @@ def _lists(lists: Ragged) -> Iterator[list[Any]]:
 
 
 def _own_clocks(shown: Shown) -> Iterator[ArrayOrTensor | None]:
-    """Where the history was cut, time is no longer the row index, so the steps become a clock."""
+    """Yield each episode's `obs_times`, or None if its times are just the row index.
+
+    If the history was shortened, the steps no longer equal the row index, so they become the times.
+    """
     has_clock = np.fromiter(map(len, shown.clocks), bool) | (shown.first_step > 0)
     if not has_clock.any():
         return repeat(None)
@@ -239,10 +248,15 @@ def _own_clocks(shown: Shown) -> Iterator[ArrayOrTensor | None]:
 
 
 def _interventions(shown: Shown) -> Iterator[InterventionSpec]:
-    """Most are made from the index. It does not say which are profiles, so those are parsed."""
+    """Yield each episode's intervention.
+
+    Most are rebuilt from the index. The index does not record which doses are profiles (functions
+    of time), so interventions that may be profiles are parsed from the shard.
+    """
     treatments, rows = shown.treatments, shown.chunk.rows
     levels, is_restated = treatments.levels, shown.ends_at_query
-    # Only a number is one level for several steps. Restated values take the importers' forms.
+    # One stored level for several steps means a constant dose. An intervention that was cut at the
+    # last query takes the form that the importers would give it.
     is_stored_number = (rows.levels.sizes == 1) & (rows.last_step > rows.onset_step)
     is_number = np.where(is_restated, are_uniform(levels), is_stored_number)
     has_every_cell = levels.sizes == treatments.steps.sizes * treatments.targets.sizes
@@ -273,7 +287,7 @@ def _interventions(shown: Shown) -> Iterator[InterventionSpec]:
 
 
 def _query_times(shown: Shown) -> Ragged:
-    """As stored. Where rows were cut, the same encoding is applied to those that are left."""
+    """Return the stored query times, encoded again for any episode whose rows were cut."""
     rows, dtype = shown.chunk.rows, shown.chunk.dtype
     stored: Ragged = rows.stored_query_time
     times = stored.values.copy()
@@ -308,7 +322,7 @@ def _distinct_names(names: tuple[Any, ...]) -> tuple[str, ...]:
 def _graphs(shown: Shown, var_names: list[tuple[str, ...]]) -> Iterator[dict[str, Any] | None]:
     """Yield each graph that was declared, or that a named structure implies.
 
-    The graphs that the publisher drew for dot-Wide-v1 are no input of that benchmark.
+    The randomly drawn graphs of dot-Wide-v1 are withheld, since that benchmark does not show them.
     """
     rows = shown.chunk.rows
     stored = rows.arrow("edges")
@@ -333,7 +347,7 @@ def _graphs(shown: Shown, var_names: list[tuple[str, ...]]) -> Iterator[dict[str
 
 
 def _past_and_future(problem: Problem) -> tuple[dict[str, ArrayOrTensor], dict[str, ArrayOrTensor]]:
-    """The columns of a Problem's two frames."""
+    """Return the columns of the two frames of `Problem.frames`."""
     x_obs, is_observed = to_numpy(problem.x_obs), to_numpy(problem.obs_mask)
     spec, names, onset = problem.intervention, problem.var_names, problem.onset
     steps = np.arange(problem.length)
@@ -366,7 +380,7 @@ def _past_and_future(problem: Problem) -> tuple[dict[str, ArrayOrTensor], dict[s
 
 
 def dose_grid(problem: Problem) -> ArrayOrTensor:
-    """(length, n_vars): what the intervention sets or adds, and NaN where it does neither."""
+    """Return what the intervention sets or adds, as (length, n_vars), with NaN elsewhere."""
     spec, grid = problem.intervention, np.full((problem.length, problem.n_vars), np.nan)
     if spec.targets and spec.times:
         grid[:, spec.targets] = spec(np.arange(problem.length)).reshape(problem.length, -1)

@@ -1,7 +1,7 @@
-"""The interventions of many episodes as flat arrays, which can be cut to the rows that are shown.
+"""Holds the interventions of many episodes as flat arrays, and cuts them to the rows shown.
 
-Cutting drops more than later doses. Which variables are treated, and whether the dose varies, can
-tell of those doses too, so both are worked out again from what is left.
+Dropping the later doses is not enough. The list of treated variables, and whether the dose varies,
+could also reveal those doses, so both are recomputed from the doses that remain.
 """
 
 from dataclasses import dataclass
@@ -18,8 +18,10 @@ from dotime.store.index import Columns
 class Treatments:
     kinds: Array  # "hard", "soft" or "time_varying"
     targets: Ragged
-    steps: Ragged  # the driven ones, in order
-    levels: Ragged  # one in all, one a step, or one a step and target. NaN sets nothing
+    steps: Ragged  # the steps at which the intervention acts, in order
+    # An episode has one dose in all, one for each step, or one for each step and target. A NaN dose
+    # leaves the variable alone.
+    levels: Ragged
 
     @staticmethod
     def stored(rows: Columns) -> "Treatments":
@@ -31,9 +33,10 @@ class Treatments:
         return Treatments(rows.intervention_type, rows.treated, steps, rows.levels)
 
     def between(self, first: Array, end: Array, restate: Array) -> "Treatments":
-        """Each episode's steps from `first` up to `end`, counted from `first`.
+        """Keep each episode's steps from `first` up to `end`, and count them from `first`.
 
-        Where `restate` is True, the result is as if no other step had ever been driven.
+        Where `restate` is True, the targets and the kind are recomputed, as if the intervention had
+        never acted at any other step.
         """
         doses, steps, targets = self._doses, self.steps, self.targets
         shifted = steps.like(steps.values - steps.each(first))
@@ -52,7 +55,7 @@ class Treatments:
         return Treatments(kinds, targets.keep(target_is_kept), shifted.keep(step_is_kept), levels)
 
     def inputs(self, shape: tuple[int, ...], dtype: Any) -> dict[str, Array]:
-        """The keys of a batch that describe the intervention. `shape` is that of its `x_obs`."""
+        """Return the batch entries that describe the intervention, for `x_obs` of this shape."""
         levels, steps, variables = self.cells()
         targets, (_, length, width) = self.targets, shape
         cells = (levels.rows * length + steps) * width + variables
@@ -73,7 +76,7 @@ class Treatments:
         }
 
     def cells(self) -> tuple[Ragged, Array, Array]:
-        """The level at each driven step and target, with the step and the variable of each."""
+        """Return the dose at each driven step and target, with its step and its variable."""
         doses = self._doses
         return doses.levels, self.steps.values[doses.step], self.targets.values[doses.target]
 
@@ -93,7 +96,7 @@ class Treatments:
 
 @dataclass(frozen=True)
 class _Doses:
-    """An entry for each driven step and target of each episode."""
+    """The doses, with one entry for each driven step and target of each episode."""
 
     levels: Ragged
     step: Array  # the position in `steps.values`
@@ -101,7 +104,7 @@ class _Doses:
 
 
 def are_uniform(levels: Ragged) -> Array:
-    """For each episode, whether its levels are all one number."""
+    """Flag the episodes whose doses are all equal."""
     firsts = levels.values[levels.each(levels.starts)]
     uniform: Array = ~levels.any(levels.values != firsts)
     return uniform

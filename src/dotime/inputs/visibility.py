@@ -1,8 +1,9 @@
-"""The one rule of what a model may see. Problems, batches, features and frames all come from it.
+"""Decides what a model may see. Problems, batches, features and frames are all built from this.
 
-A model sees the observed cells before the onset, the drivers throughout, the intervention, the
-queries and the static attributes. Where an episode has one arm, all of that ends at the last
-query: a later dose may have reacted to the answer. `with_inputs` can cut the history's start too.
+A model sees the observed cells before the onset, the drivers at all times, the intervention, the
+queries and the static attributes. If an episode has only one arm, all of these end at the last
+query, because a later dose may have reacted to the answer. `with_inputs` can also drop the start of
+the history.
 """
 
 from functools import cached_property
@@ -23,9 +24,10 @@ Inputs = dict[str, Any]
 class Shown:
     """What a model may see of a chunk. No value depends on an answer or on a withheld cell.
 
-    An episode's stored rows from `first_step` up to `end` are shown, and every other step here
-    counts from the first of them. Grids are (episodes, rows, variables), padded with zeros.
-    `uncut` keeps the rows after the last query, which is for pictures and not for models.
+    Each episode's stored rows from `first_step` up to `end` are shown, and all other steps here
+    count from `first_step`. Arrays of cells have the shape (episodes, rows, variables), and are
+    padded with zeros. `uncut` keeps the rows after the last query. It is for plots, and must not be
+    used for models.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class Shown:
         self.x_obs, self.obs_mask = self._cells()
 
     def inputs(self) -> Inputs:
-        """The input keys of a batch."""
+        """Return the entries of a batch that a model may see."""
         rows = self.chunk.rows
         return {
             "id": rows.episode.copy(),
@@ -80,14 +82,14 @@ class Shown:
         }
 
     def arm(self, column: str) -> Array:
-        """A copy of "x_obs" or "x_int" between the ends of what is shown, withheld cells too."""
+        """Return a copy of "x_obs" or "x_int" for the shown rows, including withheld cells."""
         stacked, first = self.chunk.stacked(column), self.first_step[0]
         if stacked is None or (self.first_step != first).any() or self.length.min() < self.shape[1]:
             return padded(self._cut(self.chunk.grids(column)), self.shape, self.chunk.dtype)
         return stacked[:, first : self.end[0]].copy()
 
     def _cut(self, arrays: list[Array]) -> list[Array]:
-        """The rows that are shown, of an array for each episode."""
+        """Cut each episode's array to the rows that are shown."""
         if (self.length == self.chunk.rows.length).all():
             return arrays
         bounds = zip(arrays, self.first_step.tolist(), self.end.tolist(), strict=True)
@@ -95,12 +97,12 @@ class Shown:
 
     @cached_property
     def clocks(self) -> list[Array]:
-        """As stored, and empty where time is the step."""
+        """Return each episode's stored times, which are empty if its time is just the step."""
         return self.chunk.clocks()
 
     @cached_property
     def times(self) -> Array:
-        """The stored clock, or else the stored step, whatever was cut before it."""
+        """Return each shown row's stored time, or else its step number before any cut."""
         rows = np.arange(self.shape[1], dtype=np.float64)
         times: Array = (self.first_step[:, None] + rows) * (rows < self.length[:, None])
         if self.chunk.may_have("obs_times"):
@@ -117,7 +119,10 @@ class Shown:
 
     @cached_property
     def query_steps(self) -> Ragged:
-        """A query of history that was cut away points at the first row. Scoring sets it apart."""
+        """Return each query's row among the shown rows.
+
+        A query in the dropped part of the history points at row 0. Scoring excludes such queries.
+        """
         steps = self.chunk.rows.query_step
         shifted: Ragged = steps.like((steps.values - steps.each(self.first_step)).clip(min=0))
         return shifted
@@ -128,19 +133,20 @@ class Shown:
         return stored if self.limits.graph else [None] * len(stored)
 
     def _cells(self) -> tuple[Array, Array]:
-        """The values that are shown, with 0 for all others, and the mask that says which."""
+        """Return the shown values, with 0 in all other cells, and the mask of shown cells."""
         x_obs, is_observed = self._observations()
         history = (self.onset, self.exists)
         future = (self.length, self.exists & self.has_future)
         is_shown = in_bands(self.shape[1], history, future) & is_observed
         x_obs = np.where(is_shown, x_obs, 0)
-        # A diverged run's zeros are not observations. Test only the shown cells, or the mask leaks.
+        # A diverged run's zeros are not observations. Only the shown cells are tested, since the
+        # mask would otherwise reveal something about the withheld ones.
         diverged = np.flatnonzero(self.chunk.rows.diverged)
         is_shown[diverged[~x_obs[diverged].any(axis=(1, 2))]] = False
         return x_obs, is_shown
 
     def _observations(self) -> tuple[Array, Array]:
-        """The arm that holds the history, and where it was observed."""
+        """Return the arm that holds the history, and a mask of its observed cells."""
         chunk, rows = self.chunk, self.chunk.rows
         values = self.arm("x_int" if self._is_plan.all() else "x_obs")
         if self._is_plan.any() and not self._is_plan.all():
@@ -161,13 +167,17 @@ class Shown:
 
 
 def hidden_in_x_obs(chunk: Chunk) -> Array:
-    """(episodes, variables), True where hidden. An unrepaired x_obs hides no variable."""
+    """Flag the variables that are hidden in x_obs, in the shape (episodes, variables).
+
+    If a suite was opened without repairs, its x_obs may still show a variable that is meant to be
+    hidden. Such a variable is not flagged.
+    """
     rows = chunk.rows
     return flags(rows.hidden.keep(rows.obs_blank.contains(rows.hidden)), int(rows.n_vars.max()))
 
 
 def static_values(chunk: Chunk) -> list[dict[str, Any]]:
-    """For each episode, the attributes that its suite declares static, and no other."""
+    """Return each episode's static attributes. Its other attributes are withheld."""
     if not len(chunk.rows.static.values):
         return [{} for _ in range(len(chunk))]
     attributes = (from_json(text or "{}") for text in chunk.rows.attributes)
@@ -176,7 +186,7 @@ def static_values(chunk: Chunk) -> list[dict[str, Any]]:
 
 
 def static_inputs(episodes: list[dict[str, Any]]) -> dict[str, Any]:
-    """A column an attribute: an array for numbers and flags, and a list for text."""
+    """Return a column for each attribute: an array for numbers and booleans, a list for text."""
     names = dict.fromkeys(name for own in episodes for name in own)
     columns = {name: [own.get(name) for own in episodes] for name in names}
     return {

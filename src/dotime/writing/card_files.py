@@ -1,14 +1,17 @@
-"""Keep an export's card and Croissant file from describing a suite that has been replaced."""
+"""Prevents an export's dataset card and Croissant file from describing a replaced suite."""
 
 from dotime.errors import UsageError
 from dotime.places import Place
 
 CARD, CROISSANT = "README.md", "croissant.json"
-CARD_TAG = "- dotime"  # a line of the card's front matter, which tells it from another README
+CARD_TAG = "- dotime"  # This line in the front matter distinguishes our card from any other README.
 
 
 def refuse_stale_cards(place: Place) -> None:
-    """Refuse to write a suite beside them. They are not deleted, since authors add to them."""
+    """Refuse to write a suite beside an old card or Croissant file.
+
+    They are not deleted, since their authors may have added to them.
+    """
     try:
         names = place.names()
     except FileNotFoundError:

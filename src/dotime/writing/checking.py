@@ -1,4 +1,4 @@
-"""Checking and decoding episodes before they are written, a shard at a time."""
+"""Checks and decodes episodes before they are written, one shard at a time."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -53,7 +53,8 @@ def _checked(batch: pa.RecordBatch, *, strict: bool) -> tuple[pa.RecordBatch, pa
     """Return the rows to store, and the decoded rows for the index."""
     if strict:
         batch = _with_missing_cells_marked(batch)
-    rows = decode(batch, lambda _: {}, repair=True)  # what dotime writes states every fact
+    # No conventions are needed, since dotime writes every fact explicitly.
+    rows = decode(batch, lambda _: {}, repair=True)
     refuse(rows["misfit"].is_valid().to_numpy(False), lambda row: rows["misfit"][row].as_py())
     if strict:
         _refuse_invalid(batch, rows)
@@ -61,7 +62,8 @@ def _checked(batch: pa.RecordBatch, *, strict: bool) -> tuple[pa.RecordBatch, pa
         # This comes after decoding, which is quicker while rows have equal metadata.
         sources = batch[SOURCE_EPISODE].to_numpy().tolist()
         stored = indexed = _with_sources(batch["metadata_json"], sources)
-        if rows["metadata"] != batch["metadata_json"]:  # as where a repair is still to be made
+        # They differ, for example, if a repair is still to be made.
+        if rows["metadata"] != batch["metadata_json"]:
             indexed = _with_sources(rows["metadata"], sources)
         rows = with_column(rows, "metadata", indexed)
         batch = with_column(batch, "metadata_json", stored).select(SCHEMA.names)
@@ -74,7 +76,7 @@ def _with_sources(metadata: pa.Array, sources: list[int]) -> pa.Array:
 
 
 def _with_missing_cells_marked(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """In an episode that has a mask, the format wants a missing cell both masked and NaN."""
+    """Make each missing cell both masked and NaN in episodes with a mask, as the format asks."""
     mask, x_obs = Ragged.from_arrow(batch["obs_mask"]), Ragged.from_arrow(batch["x_obs"])
     has_mask = mask.sizes > 0
     if not has_mask.any() or (mask.sizes != x_obs.sizes)[has_mask].any():

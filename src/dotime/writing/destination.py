@@ -1,4 +1,4 @@
-"""Where a new suite goes, and whether it may go there."""
+"""Describes where a new suite is written, and checks that it may be written there."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ class Destination:
     temporary: TemporaryFolder | None = None
 
     def check(self, name: str) -> None:
-        """Refuse a place that holds anything but a suite which may be replaced."""
+        """Refuse a place that is not empty, unless it holds a suite that may be replaced."""
         flag("overwrite", self.overwrite)
         if self.place.path:
             self._refuse_reserved_name(self.place.path, name)
@@ -36,7 +36,7 @@ class Destination:
             refuse_stale_cards(self.place)
 
     def _refuse_reserved_name(self, folder: Path, name: str) -> None:
-        """Whoever loads a published name from a cache must get the published data."""
+        """Refuse a published name inside the cache, where it must mean the published data."""
         is_reserved = name.lower() in map(str.lower, (*releases(), "demo"))
         if (is_reserved or release_in(folder.name)) and folder.parent in (self.root, cache_root()):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Downloading a release into the cache. Its folder appears only when it is whole and verified."""
+"""Downloads a published suite into the cache. Its folder appears only once it is verified."""
 
 import os
 import shutil
@@ -21,7 +21,10 @@ from dotime.published.services import SERVICES, TITLES, RemoteSuite
 
 
 def fetch(release: Release, root: Path, *, force: bool = False, source: str | None = None) -> Path:
-    """The release's folder in the cache, from `source` or else the first service that has it."""
+    """Return the release's folder in the cache, and download it first if necessary.
+
+    The download comes from `source`, or else from the first service that has the release.
+    """
     if source not in (None, *SERVICES):
         raise unknown("source", source, SERVICES)
     name = folder_name(release.name, release.version)
@@ -51,7 +54,9 @@ def fetch(release: Release, root: Path, *, force: bool = False, source: str | No
         try:
             download()
         except OSError as error:
-            if not arrived():  # where locks do nothing, another process can finish and clean up
+            # If locks do not work here, another process may have finished and removed the partial
+            # files.
+            if not arrived():
                 raise _explained(error, release, root) from None
     if release.name in releases() and not release.is_registered:
         record_provenance(folder, release)
@@ -85,7 +90,10 @@ def _refuse_offline(release: Release, folder: Path) -> None:
 
 
 def _refuse_namesake(folder: Path, release: Release) -> None:
-    """Anyone's DOI can name this folder, so even `force` must not replace other data in it."""
+    """Refuse to replace other data with a DOI's suite of the same name, even with `force`.
+
+    Anyone can publish a DOI whose suite has this folder's name.
+    """
     if not folder.exists():
         return
     try:
@@ -103,7 +111,7 @@ def _refuse_namesake(folder: Path, release: Release) -> None:
 
 
 def _refuse_other_data(folder: Path, release: Release, md5s: list[str] | None = None) -> None:
-    """Refuse a folder with anything but a part of this download: it may be the user's data."""
+    """Refuse a folder that holds a different suite, since that may be the user's own data."""
     with suppress(DataError):
         found = read_manifest(folder)
         is_ours = (found.name, found.version) == (release.name, release.version)

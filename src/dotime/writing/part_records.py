@@ -1,4 +1,4 @@
-"""The records from which a killed build resumes. A part that has a sound record is finished."""
+"""Stores a record for each finished part, so that an interrupted build can resume."""
 
 import json
 from collections.abc import Iterable
@@ -23,13 +23,13 @@ from dotime.writing.unit_numbers import numbered_units
 
 
 class PartRecord(NamedTuple):
-    """What is known of a part once its shards are written."""
+    """The record of a part whose shards have been written."""
 
     value: str  # a digest of what `make` was given
     content: str  # a digest of what it returned
     notes: dict[str, Any]
     shards: list[WrittenShard]
-    marks: Array  # of each episode, to find repeated runs
+    marks: Array  # hashes of each episode, used to find repeated runs
 
     @property
     def numbered_units(self) -> pa.Array:
@@ -56,7 +56,7 @@ class PartRecord(NamedTuple):
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> Self | None:
-        """Return None if it is cut short or damaged, or if another version of dotime wrote it."""
+        """Parse a record. Return None if it is damaged, or from another version of dotime."""
         if stored[:16] != xxhash.xxh3_128_digest(stored[16:]):
             return None
         rows = pa.ipc.open_stream(stored[16:]).read_all()

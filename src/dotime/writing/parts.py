@@ -1,7 +1,7 @@
-"""The writer's input: parts that each become some shards, in this process or on workers.
+"""Defines the writer's input: parts that each become some shards, here or on workers.
 
-The shards are the same whoever makes them. A worker stores its part's shards itself, and sends back
-only their decoded rows.
+The shards are the same whichever process makes them. A worker stores its part's shards itself, and
+sends back only their decoded rows.
 """
 
 import hashlib
@@ -25,7 +25,8 @@ from dotime.workers import look_ahead, mapping
 from dotime.writing.checking import CheckedShard, checked_shards
 from dotime.writing.destination import Destination
 
-EXECUTOR_TASKS = 32  # how many are under way on an executor, where each holds its part's data
+# At most this many tasks run on an executor at once, since each holds its part's data.
+EXECUTOR_TASKS = 32
 
 Notes = Mapping[str, Any]  # keys for the "dotime" section of the manifest
 FinishPart = Callable[[Notes], None]
@@ -77,7 +78,7 @@ class Parts:
             yield draft, shards
 
     def suite_notes(self, notes_of_parts: list[Notes], n_episodes: int) -> dict[str, Any]:
-        """Join the notes once all parts are written. Each note of a part is a list of texts."""
+        """Merge the notes once all parts are written. Each note of a part is a list of strings."""
         joined: dict[str, dict[str, None]] = {}
         for own in notes_of_parts:
             for key, texts in own.items():
@@ -99,7 +100,7 @@ class Parts:
                     yield shard, shard_stem(self._part_in_names(part), number)
                 finish_part(notes_of(content))
 
-        # Encoding and hashing release the GIL, so they overlap with the making of the next rows.
+        # Encoding and hashing release the GIL, so they can run while the next rows are made.
         threads = reading_threads()
         return look_ahead(
             lambda pair: store_shard(draft, *pair),

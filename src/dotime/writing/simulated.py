@@ -1,8 +1,8 @@
-"""The parts of a `build`, which a simulator makes. A killed or failed build can be resumed.
+"""Runs a simulator for each part of a `build`, so that a killed or failed build can resume.
 
-A worker makes one part, stores its shards, and leaves a record with their decoded rows. This
+A worker makes one part, stores its shards, and leaves a record with their decoded rows. The main
 process reads the records in order, and checks each part against the earlier ones. Before a resumed
-build adds anything, it makes some finished parts again, to see that `make` has not changed.
+build adds anything, it makes some finished parts again, to check that `make` has not changed.
 """
 
 import math
@@ -41,9 +41,10 @@ from dotime.writing.parts import (
 )
 from dotime.writing.unit_numbers import SeenUnits, parts_that_share, unit_digests
 
-SAMPLE_SHARE = 0.02  # of the finished parts, which a resumed build makes again
-CHECK_ALL_UP_TO = 8  # with so few finished parts, it makes them all again
-STRAIGHT_LINES = "straight_lines"  # the note of the variables that default queries leave out
+SAMPLE_SHARE = 0.02  # A resumed build makes this share of the finished parts again.
+CHECK_ALL_UP_TO = 8  # With no more finished parts than this, it makes them all again.
+# This note lists the variables that the default queries leave out.
+STRAIGHT_LINES = "straight_lines"
 
 
 class Assignment(NamedTuple):
@@ -66,7 +67,8 @@ class PartWriter:
         digest, shards, marks = xxhash.xxh3_128(), [], [np.empty(0, MARKS)]
         for number, shard in enumerate(checked_shards(content)):
             for batch in shard.batches:
-                for arm in ARMS:  # apart, since serializing would copy them
+                # The arms are hashed separately, since serializing would copy them.
+                for arm in ARMS:
                     digest.update(Ragged.from_arrow(batch[arm]).values.data)
                 digest.update(batch.drop_columns(ARMS).serialize())
             if not task.is_rehearsal:
@@ -85,7 +87,7 @@ class PartWriter:
 
 
 class SimulatedParts(Parts):
-    """Finished parts are kept until the suite is in place."""
+    """Parts that a simulator makes. Finished ones are kept until the whole suite is in place."""
 
     @contextmanager
     def writing(
@@ -155,7 +157,7 @@ def _rehearse(
     records: PartRecords,
     place: Place,
 ) -> None:
-    """Make some finished parts again, before any new one could mix with them."""
+    """Make some finished parts again and compare them, before any new part is added."""
     sample = _sample([tasks[number] for number in sorted(finished)], len(tasks))
     digests = run((task._replace(is_rehearsal=True) for task in sample), len(sample))
     for task in sample:
@@ -170,7 +172,7 @@ def _rehearse(
 
 
 def _sample(finished: list[Assignment], n_parts: int) -> list[Assignment]:
-    """Choose parts of every kind that `make` may treat differently, going by their values."""
+    """Choose finished parts that cover every kind of value that `make` may treat differently."""
     if len(finished) <= CHECK_ALL_UP_TO:
         return finished
     last = len(finished) - 1
@@ -266,9 +268,10 @@ def _parts_that_share_numbers(records: PartRecords) -> set[int]:
 def _without_repeated_runs(
     parts: SimulatedParts, made: Iterable[PartRecord], suspects: set[int]
 ) -> Iterator[PartRecord]:
-    """Looks whenever the number of parts has doubled, which is early and yet cheap in all.
+    """Yield the records, and raise an error if a part repeats the runs of an earlier one.
 
-    Before it refuses, it adds the parts that repeat or were not looked at to `suspects`.
+    The check runs whenever the number of parts has doubled, which finds repeats early at little
+    total cost. Before raising, it adds the repeating and the unchecked parts to `suspects`.
     """
     marks = []
     for count, record in enumerate(made, 1):
@@ -291,7 +294,7 @@ def _naming(parts: SimulatedParts, number: int) -> Iterator[None]:
     try:
         yield
     except StorageError:
-        raise  # it is no fault of the part
+        raise  # The part is not to blame.
     except (UsageError, DownloadError, DataError) as error:
         kind = next(one for one in (UsageError, DownloadError, DataError) if isinstance(error, one))
         raise kind(f"{parts.label(number)}: {error}") from error
@@ -305,9 +308,10 @@ def _naming(parts: SimulatedParts, number: int) -> Iterator[None]:
 
 
 def _value_digest(value: Any) -> str:
-    """The digest need not be stable. If it changes, the part is merely made again."""
+    """Hash a part's value. The hash need not be stable: a change only remakes the part."""
     try:
-        content = pickle.dumps(value)  # unlike cloudpickle, it gives a class by its name alone
+        # Unlike cloudpickle, pickle records a class by its name alone.
+        content = pickle.dumps(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         content = repr(value).encode(errors="replace")
     return xxhash.xxh3_128_hexdigest(content)

@@ -1,7 +1,7 @@
-"""Finding units that are named by the same whole number in several parts of a build.
+"""Finds units that are named by the same whole number in several parts of a build.
 
 A simulator that counts its patients from 0 in every part does not mean them to be the same
-patients. If they were merged, splits and intervals would count far too few units.
+patients. If they were merged, splits and confidence intervals would count far too few units.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from dotime.core.ragged import Array
 
 
 def numbered_units(decoded: Iterable[pa.Table]) -> pa.Array:
-    """The distinct names of units in these rows that are whole numbers."""
+    """Return the distinct unit names in these rows that are whole numbers."""
     chunks = [chunk for rows in decoded for chunk in rows["unit"].chunks]
     names = pc.unique(pa.chunked_array(chunks, pa.string())).drop_null()
     return names.filter(pc.match_substring_regex(names, r"^-?\d+(\.0+)?$"))
@@ -50,7 +50,7 @@ class SeenUnits:
 
 
 def parts_that_share(digests_by_part: Mapping[int, Array]) -> set[int]:
-    """The parts that have a unit which another part has too."""
+    """Return the parts that share a unit with another part."""
     every = np.concatenate([np.empty(0, np.uint64), *digests_by_part.values()])
     every.sort()
     shared = pa.array(np.unique(every[1:][every[1:] == every[:-1]]))

@@ -1,4 +1,4 @@
-"""The one writer. `build`, `convert`, `save` and the importers all end in `write_suite`.
+"""Writes every new suite. `build`, `convert`, `save` and the importers all call `write_suite`.
 
 Each shard is checked, decoded and stored on its own, and its decoded rows go into the index. The
 manifest is written last. So the writer never holds more than a few shards.
@@ -64,7 +64,7 @@ def write_suite(parts: Parts, destination: Destination, header: Mapping[str, Any
 
 
 class _Contents(NamedTuple):
-    """What the manifest says about the episodes."""
+    """The facts about the episodes that go into the manifest."""
 
     shards: list[Shard]
     structures: set[str]
