@@ -1,4 +1,4 @@
-"""Building a suite from a simulator, a part at a time."""
+"""Provides `build`, which makes a suite by running a simulator for one part at a time."""
 
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
@@ -41,36 +41,37 @@ def build(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> BenchmarkSuite:
-    """Run a simulator for each part, and store all its episodes as one suite.
+    """Run a simulator in parts, and store all its episodes as one suite.
 
-    The suite appears whole or not at all, and is the same for any workers. After a kill or a
-    failure, the same call resumes. It makes some finished parts again, or all if there are at most
-    eight, and they must come out the same.
+    A part is the batch of episodes from one call of `make`. The suite appears only once it is
+    complete, and is the same for any number of workers. If the build fails or is killed, repeat the
+    call to resume it. A resumed build first makes some finished parts again (all of them, if there
+    are at most eight), and stops if they come out differently.
 
     Args:
-        make: Given a part, returns a dict of `from_arrays`' arguments, or Episodes. It must seed
-            its random numbers from the part. Some thousands of episodes a part work best. A part
-            may have none.
-        parts: How many, which gives the parts 0, 1, 2 and so on. Or the parts themselves, such as
-            seeds or settings.
+        make: A function that takes a part, and returns either a dict of arguments for `from_arrays`
+            or an iterable of Episodes. It must seed its random numbers from the part. A few
+            thousand episodes for each part work best, and a part may be empty.
+        parts: The number of parts, in which case `make` is called with 0, 1, 2 and so on. Or an
+            iterable of the values to pass to `make`, such as seeds or settings.
         out: The suite's folder, or an fsspec URL. Every worker must be able to write there.
-        name: The suite's name. By default the last name in `out`.
+        name: The suite's name. It defaults to the last component of `out`.
         version: The suite's version.
-        license: Its licence, such as "CC-BY-4.0". By default it has none.
-        description: What it holds.
+        license: The suite's licence, such as "CC-BY-4.0". By default it has none.
+        description: A description of the data.
         workers: The number of processes, each of which uses one core.
-        executor: A `concurrent.futures` executor or a Dask client, instead of `workers`.
-        overwrite: Replace a suite that is there, once the new one is whole.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings such as credentials, if `out` is a URL.
+        executor: A `concurrent.futures` executor or a Dask client to use instead of `workers`.
+        overwrite: Replace a suite that is already at `out`, once the new one is complete.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, if `out` is a URL.
 
     Returns:
         The suite, with the episodes in the order of the parts.
 
     Raises:
-        DataError: A part failed, has a faulty episode, repeats another part's runs, or gives a
+        DataError: A part failed, has an invalid episode, repeats another part's runs, or gives a
             unit the same number as another part does. The message names the part.
-        UsageError: `out` is taken, or `make` no longer gives the parts that are finished.
+        UsageError: `out` is already in use, or `make` no longer reproduces the finished parts.
         StorageError: The disk is full. The finished parts are kept.
 
     Example:
@@ -103,7 +104,8 @@ def build(
 def _values(parts: Any) -> Any:
     is_count = isinstance(parts, str) or not np.iterable(parts)
     values = range(whole_number("the number of parts", parts, 1)) if is_count else parts
-    values = list(islice(values, MAX_SHARDS + 1))  # the writer refuses more, and it may be endless
+    # The iterable may be endless. One part too many is enough for the writer to refuse it.
+    values = list(islice(values, MAX_SHARDS + 1))
     if not values:
         raise UsageError("parts is empty")
     return values
@@ -119,7 +121,7 @@ def _content(make: Callable[[Any], Any], part: Any) -> Content:
 
 
 def _has_no_episodes(arguments: Mapping[str, Any]) -> bool:
-    """A part may be empty, as when the simulator rejects all of its runs."""
+    """Tell whether the arrays are empty, as when the simulator rejects all of a part's runs."""
     arms = [arguments[name] for name in ARMS if arguments.get(name) is not None]
     return bool(arms) and all(
         isinstance(arm, Sized) and np.iterable(arm) and not len(arm) for arm in arms

@@ -1,4 +1,4 @@
-"""Write the data set card, which describes a shared suite to people and to the Hugging Face Hub.
+"""Writes the data set card, which describes a shared suite to people and to Hugging Face.
 
 It says only what the manifest states or the data shows, and lists what the author must add.
 """

@@ -1,4 +1,7 @@
-"""One batch from what a DataLoader holds. It needs only NumPy and pyarrow, which survive a fork."""
+"""Provides `collate`, which combines a DataLoader's items into one batch.
+
+It uses only NumPy and pyarrow, which still work in a forked process.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,45 +17,55 @@ from dotime.inputs.problem import Problem
 from dotime.inputs.visibility import Shown
 from dotime.store.chunk import Chunk
 
-Arguments = Mapping[str, Any]  # of `from_arrays`
+Arguments = Mapping[str, Any]  # the arguments of `from_arrays`
 
 
 def collate(
     episodes: Iterable[Episode] | Iterable[Problem] | Arguments | Iterable[Arguments],
     observed_future: bool = False,
 ) -> dict[str, Any]:
-    """Put Episodes, Problems or a simulator's arrays in one set of arrays, padded with zeros.
+    """Combine Episodes, Problems or a simulator's arrays into one batch, padded with zeros.
 
-    B is their number, and T, N and Q the largest length, variable count and query count. The
-    inputs are the same for an Episode and for its Problem, so one network can train on the
-    first and predict on the second:
+    An Episode and its Problem give the same inputs, so a network can train on Episodes and predict
+    on Problems. In the shapes below, B is the number of episodes, and T, N and Q are the largest
+    numbers of steps, variables and queries. These keys are the model's inputs:
 
-    - `x_obs`, `obs_mask` (B, T, N): the cells that a Problem shows, and 0 and False elsewhere.
-    - `driven`, `driven_value` (B, T, N): where the intervention acts, and its value.
-    - `treated`, `drivers` (B, N), `times` (B, T), `query_target`, `query_time_idx` (B, Q).
-    - `id`, `length`, `n_vars`, `n_queries`, `onset`, `first_step`, `first_treated`, `soft`,
-      `time_varying` (B).
-    - `structure`, a list, and `static`, a dict with a column for each static attribute.
+    - `x_obs`, `obs_mask` (B, T, N): the values that a model may see, and where they are. All other
+      cells are 0 and False.
+    - `driven`, `driven_value` (B, T, N): where the intervention acts, and its value there.
+    - `treated`, `drivers` (B, N): which variables the intervention acts on, and which have a known
+      future.
+    - `times` (B, T): the time of each row.
+    - `query_target`, `query_time_idx` (B, Q): the variable and the row of each query.
+    - `id`, `length`, `n_vars`, `onset`, `first_step` (B): as in `Problem`.
+    - `n_queries`, `first_treated` (B): the number of queries, and the first treated variable or -1.
+    - `soft`, `time_varying` (B): the intervention's type, which is hard if both are false.
+    - `structure`, `static`: a list of structure names, and a dict with a column for each static
+      attribute.
 
-    Episodes add the answers, which must not go into a model: `x_int`, `int_mask` (B, T, N),
-    `y_true`, `query_mask` (B, Q) and `diverged` (B).
+    Episodes and arrays also give the answers, which you must not pass to a model:
 
-    All floats have the type of the arms. Where that is float32 and would blur a clock's steps, as
-    it does a timestamp's, `times` counts from the episode's first row.
+    - `x_int`, `int_mask` (B, T, N): the run under the intervention, and where it has values.
+    - `y_true`, `query_mask` (B, Q): the answer to each query, and where there is one.
+    - `diverged` (B): whether the simulation diverged.
+
+    All floats have the same type as the runs. If that is float32 and the times are too large for it
+    to tell the steps apart well, as timestamps are, `times` counts from the episode's first row.
 
     Args:
-        episodes: Episodes; Problems; or a dict of `from_arrays`' arguments, or a list of those,
-            which gives the batch of that suite with no use of the disk. If their arrays are
-            Tensors, so are the batch's.
-        observed_future: Show the whole observational arm of Episodes. It gives the answer away
-            where the arms share their noise. A Problem shows what it was made with.
+        episodes: Episodes, Problems, or one or more dicts of arguments for `from_arrays`. Dicts
+            give the same batch as a suite made from them would, without using the disk. If the
+            arrays are Tensors, the batch holds Tensors too.
+        observed_future: Show the whole untreated run, and not only the history. This can give the
+            answer away if the two runs were simulated with the same noise. It has no effect on
+            Problems, which show what they were made with.
 
     Returns:
-        A dict of the keys above.
+        A dict with the keys above.
 
     Raises:
-        UsageError: There is nothing to collate, or different kinds are mixed.
-        DataError: An Episode's fields do not fit each other.
+        UsageError: There is nothing to collate, or the items are of different kinds.
+        DataError: The fields of an Episode are inconsistent.
 
     Example:
         >>> suite = dotime.load_benchmark("demo")
@@ -91,8 +104,8 @@ def collate(
 
 
 def _chunk_of_arrays(parts: Sequence[Arguments]) -> Chunk:
-    """Built and checked as for a suite, up to where its shards would be encoded."""
-    # A worker that only collates Problems does without the importers.
+    """Build and check episodes from arrays as for a suite, but keep them in memory."""
+    # These are imported here because a worker that only collates Problems does not need them.
     from dotime.importers.arrays import read_arrays
     from dotime.writing.checking import checked_shards
 

@@ -1,4 +1,4 @@
-"""Finding the episodes that meet a condition on their columns and attributes, for `where`."""
+"""Finds the episodes that meet the condition of `BenchmarkSuite.where`."""
 
 import re
 import warnings
@@ -47,7 +47,10 @@ def episodes_where(source: Source, condition: pl.Expr | str, params: Params) -> 
 
 
 def _is_hidden(attribute: Attribute) -> bool:
-    """Whether one of our columns has its name. The publisher's `self_query` is the same as ours."""
+    """Tell whether a column of the `episodes` view has the attribute's name, and so hides it.
+
+    `self_query` does not count, since the published suites' attribute equals our column.
+    """
     name = attribute.key.lower()
     return name in VIEW_COLUMNS["episodes"].columns and name != "self_query"
 

@@ -1,4 +1,4 @@
-"""Making suites from files, frames and arrays."""
+"""Provides `convert`, `from_frame` and `from_arrays`, which make suites from users' data."""
 
 import glob
 from collections.abc import Iterable, Mapping, Sequence
@@ -45,41 +45,46 @@ def convert(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> BenchmarkSuite:
-    """Store one suite made of Interfere JSON, or of CSV or Parquet tables.
+    """Convert Interfere JSON files, or CSV or Parquet tables, to a stored suite.
+
+    The arguments from `interventions` to `edges` apply only to tables. `from_frame` describes them
+    in full.
 
     Args:
-        sources: Files, folders, globs or zip archives, all of one kind. Among tables, a file
-            named after a view, such as queries.csv, is that table, and any other holds
-            observations. So a folder that `export` wrote needs nothing more.
-        name: The suite's name. By default that of the one source, or else "converted".
+        sources: Files, folders, glob patterns or zip archives, which must be all Interfere files or
+            all tables. A table that is named after a view, such as queries.csv, is read as that
+            table, and any other is read as observations. So a folder that `export` wrote needs no
+            other argument.
+        name: The suite's name. It defaults to the source's name, or to "converted" if there are
+            several sources.
         version: The suite's version.
-        out: The suite's folder or fsspec URL. By default it goes in the cache, where queries find
-            it by name.
-        overwrite: Whether to replace a suite that is there.
-        skip_bad: Whether to leave out bad JSON files, and list them in the manifest.
-        interventions: For tables: a frame or path, as in `from_frame`.
-        queries: For tables: a frame or path, as in `from_frame`.
-        episodes: For tables: a frame or path, as in `from_frame`.
-        columns: For tables: your name for each of our columns, as {"episode": "patient_id"}.
-        drivers: For tables: the variables whose future a model may know.
-        static: For tables: the attribute columns that a model may see.
-        targets: For tables: the variables that the default queries ask for.
-        hidden: For tables: the variables that no model may see. Their values are not stored.
-        edges: For tables: the causal graph, as (source, target, lag), with the lag in steps.
-        workers: The number of processes that make and write the shards.
-        executor: A `concurrent.futures` executor or a Dask client, instead of `workers`. Its
-            workers must reach the sources and `out`.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings such as credentials, if `out` is a URL.
+        out: The suite's folder, or an fsspec URL. By default the suite goes into the cache, where
+            queries find it by name.
+        overwrite: Replace a suite that is already there.
+        skip_bad: Skip invalid JSON files instead of failing, and list them in the manifest.
+        interventions: The table of interventions, as a frame or a path.
+        queries: The table of values to predict, as a frame or a path.
+        episodes: The table of episodes and their attributes, as a frame or a path.
+        columns: A dict from dotime's column names to yours, such as {"episode": "patient_id"}.
+        drivers: The variables whose future values a model may know.
+        static: The attribute columns that a model may see.
+        targets: The variables to predict if you give no `queries`.
+        hidden: The variables that no model may see. Their values are not stored.
+        edges: The causal graph, as a list of (source, target, lag), with the lag in steps.
+        workers: The number of processes that build and write the suite's files.
+        executor: A `concurrent.futures` executor or a Dask client to use instead of `workers`. Its
+            workers need access to the sources and to `out`.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, if `out` is a URL.
 
     Returns:
         The stored suite.
 
     Raises:
         NotFoundError: A source does not exist.
-        UsageError: The sources are of mixed kinds, an option does not fit them, or the
-            destination is taken.
-        DataError: A file is faulty. The message names it, and nothing is stored.
+        UsageError: The sources are of different kinds, an option does not apply to them, or the
+            destination is already in use.
+        DataError: A file is invalid. The message names it, and nothing is stored.
 
     Example:
         >>> len(dotime.convert("Lorenz1.json", out="lorenz"))
@@ -128,40 +133,48 @@ def from_frame(
     name: str = "frame",
     version: str = DEFAULT_VERSION,
 ) -> BenchmarkSuite:
-    """Make a suite of your own tables. It lasts while you refer to it, unless you save it.
+    """Make a suite from your own tables.
 
-    Each table is a Polars or pandas frame, a dict of columns, a list of rows, or a path.
+    Each table may be a Polars or pandas frame, a dict of columns, a list of rows, or a path. The
+    suite is temporary: it is deleted once you no longer refer to it, so call `save` to keep it.
 
     Args:
-        observations: Has `episode` and `time`, and either `var` and `value` or a column for each
-            variable. One series needs no `episode`. `regime` is "obs" or "int"; without it, the
-            treated episodes are "int" and the others "obs". `plan` tells several "int" arms of an
-            episode apart, and each becomes an episode. A column that changes between episodes
-            but never within one is an attribute.
-        interventions: Has `episode`, `var`, and `time`, `step`, or `start` and `end`. It may have
-            `value`, `type` and `plan`. An episode with no row here, or whose start is empty or
-            after its last time, was never treated.
-        queries: Has `episode`, `var`, and `time` or `step`. It may have `plan`. By default, the
-            `targets` at a treated episode's last time. Without those, each variable that is not
-            treated, hidden, a driver, or a clock such as a counter or an age.
-        episodes: Has `episode` and its attributes. Episodes that share a `unit` stay together in
-            splits and intervals, as the plans of an episode always do. With no `unit`, episodes
-            that share a history get one.
-        columns: Your name for each of our columns, as {"episode": "patient_id"}, in all tables.
-        drivers: The variables whose future a model may know, such as the weather.
-        static: The attribute columns that a model may see, of `episodes` or `observations`.
-        targets: The variables that the default queries ask for.
+        observations: The time series. It needs the columns `episode` and `time`, and either `var`
+            and `value` or one column for each variable. A single series needs no `episode`. The
+            optional column `regime` is "obs" for the run without the intervention, and "int" for
+            the run with it. Without that column, treated episodes are "int" and the others "obs".
+            The optional column `plan` distinguishes several "int" runs of one episode, and each of
+            them becomes an episode. A column that differs between episodes but is constant within
+            each becomes an attribute.
+        interventions: When each variable was set. It needs `episode`, `var`, and either `time`,
+            `step`, or `start` and `end`. It may also have `value`, `type` and `plan`. An episode
+            counts as never treated if it has no row here, or if its `start` is empty or after its
+            last time.
+        queries: The values that models must predict. It needs `episode`, `var`, and `time` or
+            `step`, and may have `plan`. By default, each treated episode asks for the `targets` at
+            its last time.
+        episodes: A table with the column `episode`, and the attributes of each episode. Give the
+            same `unit` to episodes that are not independent, such as one patient's. Splits and
+            confidence intervals keep a unit together, as they always do the plans of an episode.
+            Without `unit`, episodes that share a history are put in the same unit.
+        columns: A dict from dotime's column names to yours, such as {"episode": "patient_id"}. It
+            applies to all the tables.
+        drivers: The variables whose future values a model may know, such as the weather.
+        static: The attribute columns that a model may see, in `episodes` or in `observations`.
+        targets: The variables to predict if you give no `queries`. By default these are all the
+            variables that are not treated, hidden or drivers, and that do not merely track time, as
+            a counter or an age does.
         hidden: The variables that no model may see. Their values are not stored.
-        edges: The causal graph, as (source, target, lag), with the lag in steps.
+        edges: The causal graph, as a list of (source, target, lag), with the lag in steps.
         name: The suite's name.
         version: The suite's version.
 
     Returns:
-        The suite, with episodes, plans and variables in sorted order.
+        The suite, with its episodes, plans and variables in sorted order.
 
     Raises:
-        UsageError: An argument is no table, or names a column or variable that is not there.
-        DataError: A table is faulty. The message gives the episode, the row and the cause.
+        UsageError: An argument is not a table, or names a column or variable that does not exist.
+        DataError: A table is invalid. The message gives the episode, the row and the cause.
 
     Example:
         >>> runs = {"id": "Ann", "time": [0, 1, 2], "dose": [0, 5, 5], "level": [1.0, 1.5, 3.0]}
@@ -171,7 +184,8 @@ def from_frame(
         array([3.])
     """
     folder_name(name, version)
-    from dotime.importers.chunks import read_tables  # which loads Polars, unlike from_arrays
+    # This loads Polars, which from_arrays does not need.
+    from dotime.importers.chunks import read_tables
 
     options = _given(
         interventions=interventions,
@@ -208,33 +222,40 @@ def from_arrays(
     name: str = "arrays",
     version: str = DEFAULT_VERSION,
 ) -> BenchmarkSuite:
-    """Make a suite of your own arrays. It lasts while you refer to it, unless you save it.
+    """Make a suite from your own arrays.
 
-    Each array may be NumPy's, masked or a Tensor. NaN and masked cells are missing.
+    Each array may be a NumPy array, a masked array or a Tensor. NaN and masked cells are missing
+    values. The suite is temporary: it is deleted once you no longer refer to it, so call `save` to
+    keep it.
 
     Args:
-        x_obs: The runs without an intervention, of shape (episodes, steps, variables).
-        x_int: The runs under one, of the same shape. Give either arm, or both. Without `x_obs`,
-            a model sees `x_int` before the first driven step.
-        driven: True at the cells of `x_int` that the intervention set. `x_int` needs it. An
-            episode with no such cell was never treated, and has only the "obs" arm.
-        queries: True at the cells to predict, which are asked in order of step, then variable.
-            By default, the `targets` at a treated episode's last step. Without those, each
-            variable that is not treated, hidden, a driver, or a clock such as a counter or an age.
-        length: Each episode's number of steps. What follows them is padding.
-        times: The time of each step, of shape (steps,) or (episodes, steps). By default the step.
+        x_obs: The runs without an intervention, in the shape (episodes, steps, variables).
+        x_int: The runs with an intervention, in the same shape. Give `x_obs`, `x_int` or both.
+            Without `x_obs`, a model's history is the part of `x_int` before the intervention.
+        driven: A boolean array that is True at the cells of `x_int` that the intervention set. It
+            is required with `x_int`. An episode with no such cell was never treated, and keeps only
+            its untreated run.
+        queries: A boolean array that is True at the cells to predict. The queries are sorted by
+            step and then by variable. By default, each treated episode asks for the `targets` at
+            its last step.
+        length: Each episode's number of steps. Any later steps are padding.
+        times: The time of each step, in the shape (steps,) or (episodes, steps). It defaults to the
+            step number.
         var_names: A name for each variable.
-        drivers: The variables whose future a model may know, by name or position.
+        drivers: The variables whose future values a model may know, by name or position.
         episodes: A frame or dict of attributes, with a row for each episode, in the arrays' order.
-            Give episodes that are not independent, such as one patient's plans, the same `unit`.
-            With no `unit`, episodes that share a history get one.
+            Give the same `unit` to episodes that are not independent, such as one patient's.
+            Without `unit`, episodes that share a history are put in the same unit.
         static: The columns of `episodes` that a model may see.
-        shift: What a soft intervention adds at each driven cell, in the shape of `driven`. An
-            episode whose shift is all NaN has its driven cells set instead.
-        targets: The variables that the default queries ask for.
+        shift: The amount that a soft intervention adds at each driven cell, in the shape of
+            `driven`. If an episode's shift is all NaN, its intervention sets the cells instead.
+        targets: The variables to predict if you give no `queries`. By default these are all the
+            variables that are not treated, hidden or drivers, and that do not merely track time, as
+            a counter or an age does.
         hidden: The variables that no model may see. Their values are not stored.
-        edges: The causal graph, as a list of (source, target, lag), with the lag in steps. For a
-            graph for each episode, give flags of shape (episodes, lags from 0, source, target).
+        edges: The causal graph, as a list of (source, target, lag), with the lag in steps. To give
+            each episode its own graph, pass a boolean array in the shape (episodes, lags from 0,
+            source, target).
         name: The suite's name.
         version: The suite's version.
 
@@ -243,7 +264,7 @@ def from_arrays(
 
     Raises:
         UsageError: The shapes disagree, or a name is not that of a variable or column.
-        DataError: An episode is faulty, as with a query past its length.
+        DataError: An episode is invalid, for example because a query is past its length.
 
     Example:
         >>> runs = np.arange(12.0).reshape(2, 3, 2)
@@ -264,7 +285,7 @@ def from_arrays(
 
 
 def _given(**arguments: Any) -> dict[str, Any]:
-    """The arguments for tables that differ from their defaults, with lists for any iterators."""
+    """Return the table arguments that differ from their defaults, with iterators consumed."""
     given = {name: value for name, value in arguments.items() if value is not None}
     for name in given.keys() & {"targets", "hidden", "drivers", "static"}:
         given[name] = listed(given[name])
@@ -276,10 +297,10 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 
 def _expand(source: StrPath) -> list[Path]:
-    """A path that exists is itself, even if it has brackets or stars in it."""
+    """Expand a glob pattern. A path that exists is taken literally, even with `[` or `*`."""
     path = Path(path_text(source)).expanduser()
     matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    # A link keeps its own name, since that becomes the episode's.
+    # A link to a file is not resolved, since its name becomes the episode's name.
     found = [
         match.resolve() if match.is_dir() else match.parent.resolve() / match.name
         for match in matches

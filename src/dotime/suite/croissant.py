@@ -1,4 +1,4 @@
-"""Write the Croissant file, which describes a shared suite to programs such as `mlcroissant`.
+"""Writes the Croissant file, which describes a shared suite to programs such as `mlcroissant`.
 
 It says only what the manifest states. Fields that only the author can fill in are left out.
 """
@@ -79,7 +79,7 @@ _FILES_OF_PAGE = {
 
 
 def check_address(url: object) -> None:
-    """Refuse an address that a Croissant reader could not fetch files from, or that is secret."""
+    """Refuse an address that a Croissant reader could not use, or that may hold a secret."""
     # The messages do not repeat the address, since it may hold a password.
     if not isinstance(url, str) or not re.fullmatch(r"https?://[^/\s]\S*", url):
         raise UsageError(

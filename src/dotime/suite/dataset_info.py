@@ -1,4 +1,4 @@
-"""Facts about a shared suite that both its data set card and its Croissant file state."""
+"""Holds the facts about a shared suite that both its data set card and Croissant file state."""
 
 from dotime.format.manifest import Manifest
 from dotime.published.registry import Release, all_releases

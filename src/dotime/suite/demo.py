@@ -1,4 +1,4 @@
-"""A small linear causal model with known effects: the demo, and data for tests and benchmarks."""
+"""Simulates a small linear causal model with known effects, for the demo, tests and benchmarks."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ MEMORY, COUPLING, NOISE = 0.5, 0.4, 0.3  # the weights of self-edges, other edge
 def simulate(weights: Floats, noise: Floats, held: Floats | None = None) -> Floats:
     """Run x[t] = x[t - 1] @ weights + noise[t], except where `held` gives a value.
 
-    `weights` is (..., N, N); `noise` and `held` are (..., T, N), `held` NaN where free.
+    `weights` is (..., N, N), and `noise` and `held` are (..., T, N). `held` is NaN in free cells.
     """
     run = np.zeros_like(noise)
     for step in range(noise.shape[-2]):
@@ -29,7 +29,7 @@ def simulate(weights: Floats, noise: Floats, held: Floats | None = None) -> Floa
 
 
 def demo_episodes(count: int, length: int = 60, seed: int = 0) -> Iterator[Episode]:
-    """Counterfactual pairs: A is held for ten steps, and Y is queried at the last of them."""
+    """Yield episodes in which A is held fixed for ten steps, and Y is queried at the last one."""
     rng, per_structure = np.random.default_rng(seed), count // len(DEMO_STRUCTURES)
     for number, structure in enumerate(DEMO_STRUCTURES):
         graph = graph_of(STRUCTURES[structure], continuous=True)

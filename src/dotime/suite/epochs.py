@@ -1,4 +1,4 @@
-"""Decide which episodes go in each batch of a training epoch, for each rank.
+"""Decides which episodes go in each batch of a training epoch, for each rank.
 
 Every rank works out the same order from the seed, so ranks do not need to communicate. For a local
 suite the ranks take turns along that order. Each step then covers the same episodes for any number
@@ -58,7 +58,10 @@ def plan_epoch(
 def _batch_bounds(
     n_own: int, n_in_all: int, size: int, world_size: int, *, drop_last: bool
 ) -> list[int]:
-    """Ranks wait for each other at every step, so all need the same number of batches."""
+    """Return a rank's batch boundaries.
+
+    All the ranks get the same number of batches, since they wait for each other at every step.
+    """
     fewest, most = n_in_all // world_size, -(-n_in_all // world_size)
     if drop_last:
         return list(range(0, fewest + 1, size))

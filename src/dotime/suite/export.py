@@ -1,4 +1,4 @@
-"""Writing a suite out for other programs."""
+"""Provides `export`, which writes a suite in formats that other programs read."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -34,29 +34,31 @@ def export(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> Path:
-    """Write a suite for other programs: as Parquet, as a DuckDB file, as JSON or for a hub.
+    """Export a suite as Parquet tables, a DuckDB file, Interfere JSON or a folder to upload.
 
     Args:
-        suite: A suite, its name, its path or its URL. For "duckdb", it may also be several suites,
-            as in `dotime.query`.
-        out: The local folder to fill. For "duckdb", the file to write.
-        to: "parquet", for a file of each view; "duckdb", for one database file with a table of
-            each view; "interfere", for a suite that was converted from such files; or "hub", for
-            the suite with a data set card and Croissant metadata, ready to upload.
-        views: For "parquet" and "duckdb", the views to write. By default all of them.
-        url: For "hub", the http(s) address that the folder will have, or its page on Hugging Face
-            or Zenodo. The Croissant file then points there, so that it works on its own.
-        overwrite: Replace files of the same names, or for "hub" an earlier export. Old and new
-            files are never left mixed.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        suite: A suite, or its name, path or URL. For "duckdb" it may also be several suites, as in
+            `dotime.query`.
+        out: The local folder to write to. For "duckdb" it is the file to write.
+        to: The format. "parquet" writes one file for each view. "duckdb" writes one database file
+            with a table for each view. "interfere" writes JSON files, for a suite that was
+            converted from them. "hub" writes the suite with a data set card and Croissant metadata,
+            ready to upload.
+        views: The views to write, for "parquet" and "duckdb". By default all are written.
+        url: For "hub", the http(s) address that the uploaded folder will have, or its page on
+            Hugging Face or Zenodo. The Croissant file then points there, so that it works without
+            the other files.
+        overwrite: Replace files that have the same names, or for "hub" an earlier export. Old and
+            new files are never left mixed.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
-        The folder, or the DuckDB file.
+        The path of the folder, or of the DuckDB file.
 
     Raises:
-        UsageError: A file exists and `overwrite` is False, or it belongs to a suite. For "hub",
-            also if the suite has no licence.
+        UsageError: An output file belongs to a suite, or exists and `overwrite` is False. For
+            "hub", it is also raised if the suite has no licence.
 
     Example:
         >>> [file.name for file in dotime.export("demo", "tidy", views=["queries"]).iterdir()]
@@ -101,7 +103,7 @@ def export(
             "Interfere's files cannot record the limits of with_inputs. Export the suite in "
             "another format, or lift them first: suite.with_inputs(history=None, graph=True)"
         )
-    # Without observations, `convert` refuses the folder of an export that was cut short.
+    # The observations come last, so that `convert` refuses an export that was interrupted.
     with new_files(folder, overwrite=overwrite, last="observations.parquet") as staged:
         if to == "parquet":
             write_parquet(opened.source, staged, views, footer_of(opened.source.limits))
@@ -121,7 +123,7 @@ def _export_database(
     overwrite: bool,
 ) -> None:
     is_one = isinstance(suites, str | os.PathLike) or hasattr(suites, "source")
-    # One suite is opened as for the other formats, which downloads it if need be.
+    # A single suite is opened in the same way as for the other formats.
     opened = as_suite(suites, cache_dir, storage_options) if is_one else suites  # type: ignore[arg-type]
     sources = sources_of(opened, cache_root(cache_dir), storage_options)
     refuse_overwrite([("--out", file)], suites=[str(one.stored.folder) for one in sources])

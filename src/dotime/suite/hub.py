@@ -1,4 +1,4 @@
-"""Write a folder to upload: a suite, with its data set card and its Croissant file.
+"""Writes a folder to upload, which holds a suite, its data set card and its Croissant file.
 
 Hosts and their readers rely on the card and on a pattern of file names, and ignore the manifest.
 So a killed export must not leave a card beside another suite's shards, and no other file may match
@@ -87,7 +87,7 @@ def _advise(folder: Path, to_fill: list[str], *, has_address: bool) -> None:
 
 
 def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> None:
-    """Only an earlier export may be replaced: any other suite could be the only copy."""
+    """Refuse to replace anything but an earlier export. Another suite may be the only copy."""
     destination = Destination(Folder(folder), original.root, overwrite=True, replaces_cards=True)
     destination.check(original.manifest.name)
     if not (folder / MANIFEST).exists():
@@ -110,7 +110,7 @@ def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> 
 
 
 def _can_be_copied(source: Source) -> bool:
-    """Whether the files hold just what the suite shows, and state every fact.
+    """Tell whether the stored files hold exactly this selection, with every fact explicit.
 
     A copy keeps the suite's fingerprint, so the author's results compare with everybody else's.
     """
@@ -144,7 +144,7 @@ def _copy_files(stored: Admitted, folder: Path) -> None:
 
 @contextmanager
 def _replacing_cards(staged: Path, folder: Path) -> Iterator[None]:
-    """Take the folder's cards away while the block replaces its suite, and then put in the new."""
+    """Remove the old cards while the block replaces the suite, and then add the new ones."""
     if not folder.exists():
         yield  # the staged folder is renamed, cards and all
         return

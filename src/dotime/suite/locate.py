@@ -1,4 +1,4 @@
-"""Finding suites from what users call them: a name, name@version, a path, a URL or a suite."""
+"""Finds a suite from a name, name@version, path, URL or suite object."""
 
 import os
 from collections import Counter
@@ -23,7 +23,7 @@ from dotime.views.source import Source
 
 
 class Opened(Protocol):
-    """A BenchmarkSuite, which is built on this module."""
+    """Stands for BenchmarkSuite, which cannot be imported here because it imports this module."""
 
     source: Source
 
@@ -33,7 +33,7 @@ Suites: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] |
 
 
 def find_folder(reference: StrPath, root: Path, options: StorageOptions = None) -> Place:
-    """The place of a name, name@version, path or URL. Nothing is downloaded."""
+    """Find the folder for a name, name@version, path or URL, without downloading anything."""
     if not isinstance(reference, str) or is_url(reference):
         return folder_at(reference, root, options)
     name, _, version = reference.partition("@")
@@ -54,7 +54,7 @@ def find_cached(name: str, version: str, root: Path) -> Path | None:
 
 
 def version_meant(name: str, version: str, local: Iterable[cache.Cached]) -> str:
-    """The one rule for a bare name: the newest version that is published or in the cache."""
+    """Resolve "latest" to the newest version that is published or in the cache."""
     if version != "latest" or name == on_demand.DEMO:
         return version
     known = [*releases().get(name, ()), *(suite.version for suite in local if suite.name == name)]
@@ -115,7 +115,7 @@ def source_of(suite: SuiteLike, root: Path, options: StorageOptions = None) -> S
 
 
 def sources_of(suites: Suites, root: Path, options: StorageOptions = None) -> list[Source]:
-    """The suites of one query, each under a label of its own."""
+    """Open the suites of one query, and give each a distinct label."""
     if suites is None:
         return _all_cached(root)
     if isinstance(suites, str | os.PathLike) or hasattr(suites, "source"):
@@ -134,7 +134,10 @@ def sources_of(suites: Suites, root: Path, options: StorageOptions = None) -> li
 
 
 def _all_cached(root: Path) -> list[Source]:
-    """The newest cached version of each suite, as name@version if its name means a later one."""
+    """Open the newest cached version of each suite.
+
+    It is labelled name@version if a newer version is published, since the bare name means that one.
+    """
     newest = {suite.name: (at, suite) for at, suite in cache.cached_suites(root).items()}
     if not newest:
         raise NotFoundError(

@@ -1,4 +1,7 @@
-"""Suites that are made when first asked for, and kept with the cache's disposable files."""
+"""Creates the demo, converted Interfere files and unzipped suites when they are first needed.
+
+They are kept among the cache's disposable files.
+"""
 
 import os
 import re
@@ -20,13 +23,14 @@ from dotime.tables.file_kinds import table_stem
 if TYPE_CHECKING:
     from dotime.writing.parts import Parts
 
-# Part of the cache's keys. Raise it whenever the demo or a converted Interfere file comes out
-# differently, so that an old cache agrees with a fresh one. A test checks this.
+# This is part of the cache's keys. Raise it whenever the demo or a converted Interfere file comes
+# out differently, so that an old cache agrees with a fresh one. A test checks this.
 CONVERSION_VERSION = 1
 
 DEMO, DEMO_VERSION, DEMO_EPISODES = "demo", "1.0.0", 200
 DEFAULT_VERSION = "1.0.0"
-# Shards are compressed already, so a zipped suite is hardly smaller. The two are added.
+# An archive may unpack to this many bytes plus this multiple of its own size. Shards are compressed
+# already, so a real suite hardly grows.
 MAX_UNZIPPED_BYTES, MAX_UNZIPPED_RATIO = 256 << 20, 20
 
 
@@ -55,7 +59,7 @@ def converted_folder(path: Path, root: Path) -> Path:
 
 
 def _fill(folder: Path, parts: "Parts", header: dict[str, Any]) -> None:
-    """The folder is about to be renamed, so the real cache must not record the suite under it."""
+    """Write a suite with a private cache, since its folder is about to be renamed."""
     from dotime.writing.destination import temporary_destination
     from dotime.writing.writer import write_suite  # pyarrow is slow to import
 
@@ -63,7 +67,7 @@ def _fill(folder: Path, parts: "Parts", header: dict[str, Any]) -> None:
 
 
 def unzipped_suite(path: Path, root: Path) -> Path | None:
-    """The suite in a zip archive, unpacked. None if `path` is anything else."""
+    """Unpack the suite in a zip archive and return its folder. Return None for other files."""
     if not path.is_file() or not zipfile.is_zipfile(path):
         return None
     try:
@@ -85,7 +89,7 @@ def unzipped_suite(path: Path, root: Path) -> Path | None:
 
 
 def _unzip(archive: zipfile.ZipFile, inside: PurePosixPath, folder: Path) -> None:
-    """Only the files that the manifest lists, whose names it has checked."""
+    """Extract only the files that the manifest lists, since their names have been checked."""
     members = {PurePosixPath(member.filename): member for member in archive.infolist()}
     origin = f"{archive.filename}: {inside / MANIFEST}"
     with archive.open(members[inside / MANIFEST]) as file:

@@ -1,4 +1,4 @@
-"""Opening one suite, by name or by path."""
+"""Provides `load_benchmark` and `open_suite`, which open one suite by name or by path."""
 
 from dotime.errors import wrong_kind
 from dotime.files import StrPath
@@ -20,23 +20,25 @@ def load_benchmark(
     storage_options: StorageOptions = None,
     repair: bool = True,
 ) -> BenchmarkSuite:
-    """Open a published suite, downloading it if need be, or `demo`, or a converted suite.
+    """Open a suite by name, and download it first if it is published and not in the cache.
 
     Args:
-        name: A suite's name, or name@version.
-        version: "latest" is the newest version that is published or in the cache.
-        force_download: Download again. The old copy stays until the new one is good.
-        cache_dir: The cache; by default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings for a suite at a URL, such as credentials.
-        repair: False gives dot-Identifiability-v1 1.0.0 with its columns as stored.
+        name: The name of a published suite, of a suite that you converted into the cache, or "demo"
+            for the built-in one. It may also be name@version, or a URL.
+        version: The version to open. "latest" is the newest that is published or in the cache.
+        force_download: Download the suite again. The old copy stays until the new one is verified.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
+        repair: Correct the known errors in the columns of dot-Identifiability-v1 1.0.0. Pass False
+            to get that suite as it was published.
 
     Returns:
         The suite, with all its episodes.
 
     Raises:
         NotFoundError: No suite has that name or version.
-        DownloadError: The suite could not be fetched.
-        DataError: Its files are damaged.
+        DownloadError: The suite could not be downloaded.
+        DataError: The suite's files are damaged.
 
     Example:
         >>> len(load_benchmark("demo"))
@@ -76,22 +78,25 @@ def open_suite(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> BenchmarkSuite:
-    """Open a suite by its folder, zip archive or URL. Interfere files are converted on the way.
+    """Open a suite from a folder, a zip archive or a URL.
 
-    Of a remote suite this fetches the manifest and the index. A shard comes when it is needed.
+    Interfere files can be opened too, and are converted automatically. For a suite at a URL, only
+    the manifest and the index of episodes are fetched at first. Each data file is fetched when it
+    is needed.
 
     Args:
-        path: The folder, the archive or an fsspec URL, or the Interfere files.
-        repair: False gives dot-Identifiability-v1 1.0.0 with its columns as stored.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        path: The suite's folder, zip archive or fsspec URL, or the path of the Interfere files.
+        repair: Correct the known errors in the columns of dot-Identifiability-v1 1.0.0. Pass False
+            to get that suite as it was published.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
         The suite, with all its episodes.
 
     Raises:
         NotFoundError: There is nothing at `path`.
-        DataError: What is there is damaged, or is no suite.
+        DataError: The files at `path` are damaged, or are not a suite.
         DownloadError: The URL could not be read.
 
     Example:

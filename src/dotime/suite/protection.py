@@ -1,4 +1,4 @@
-"""Refusing to write over an input, another output or a file of a suite."""
+"""Prevents an output from overwriting an input, another output or a file of a suite."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -19,10 +19,11 @@ def refuse_overwrite(
     inputs: Iterable[StrPath] = (),
     suites: Iterable[StrPath] = (),
 ) -> None:
-    """Raise a UsageError if an output is the same file as one that must stay.
+    """Raise a UsageError if an output is the same file as one that must be kept.
 
-    Each output comes with the option that named it. `suites` are the names or paths of those that
-    are read. Suites in the cache, and any that an output lies in, are protected as well.
+    Each output is paired with the option that named it. `suites` holds the names or paths of the
+    suites that are read. Suites in the cache are protected too, as is any suite whose folder
+    contains an output.
     """
     written: dict[object, str] = {}
     for option, path in outputs:
@@ -56,7 +57,7 @@ def _real(path: StrPath) -> Path:
 
 
 def _identity(path: StrPath) -> object:
-    """Equal for two paths to one file, whether or not it exists yet."""
+    """Return a value that is equal for any two paths to one file, even if it does not exist."""
     real = _real(path)
     with suppress(OSError):
         status = real.stat()

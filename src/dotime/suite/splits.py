@@ -1,4 +1,4 @@
-"""Dividing a suite's units into parts."""
+"""Divides a suite's units into parts, for `split` and `folds`."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from dotime.errors import UsageError
 
 
 def checked_shares(fraction: Any) -> list[float]:
-    """Each part's share, from one fraction or from one for each part."""
+    """Return each part's share, given one fraction or a fraction for each part."""
     try:
         shares = np.asarray(fraction)
     except ValueError:  # lists of unequal lengths
@@ -32,7 +32,7 @@ def assign_parts(
     shares: list[float],
     seed: int | None,
 ) -> list[int]:
-    """The part of each episode, given its unit and stratum. Every part gets a unit at least."""
+    """Return each episode's part, given its unit and stratum. Every part gets a unit or more."""
     names = sorted(set(units))
     if len(names) < len(shares):
         raise UsageError(f"{len(shares)} parts need as many units, but there are {len(names)}")
@@ -54,7 +54,7 @@ def assign_parts(
 def _sizes(shares: list[float], n_units: int) -> Array:
     ends = [0]
     for number, total in enumerate(np.cumsum(shares[:-1]).tolist(), 1):
-        # Each part before and after this end keeps a unit.
+        # Every part before and after this boundary must keep at least one unit.
         earliest, latest = ends[-1] + 1, n_units - len(shares) + number
         ends.append(min(max(round(total * n_units), earliest), latest))
     return np.diff([*ends, n_units])
@@ -68,7 +68,7 @@ def _interleaved(parts: Array) -> Array:
 
 
 def _strata_of_units(units: Sequence[str], strata: Iterable[Any]) -> Mapping[str, tuple[Any, ...]]:
-    """A unit whose episodes are in several strata goes with the units that have the same mix."""
+    """Return each unit's strata. Units with the same mix of strata are grouped together."""
     found: dict[str, set[Any]] = {}
     for unit, stratum in zip(units, strata, strict=True):
         found.setdefault(unit, set()).add(stratum)
@@ -76,7 +76,7 @@ def _strata_of_units(units: Sequence[str], strata: Iterable[Any]) -> Mapping[str
 
 
 def _random_ranks(strata: Sequence[tuple[Any, ...]], random: np.random.Generator) -> Iterable[Any]:
-    """The strata, with each column's values replaced by their places in a random order."""
+    """Replace each column's values in the strata with their ranks in a random order."""
     columns = []
     for values in zip(*strata, strict=True):
         labels = sorted(set(map(repr, values)))

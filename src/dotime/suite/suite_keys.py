@@ -1,6 +1,7 @@
-"""A table about a suite, such as predictions or new queries, with ids for its keys.
+"""Converts the episode and variable keys in a user's table, such as predictions, to ids.
 
-`keys` has the rule. This gives it each distinct key once, and what the table shows of their form.
+`dotime.tables.keys` decides whether keys are ids or names. This module passes it each distinct key
+once, along with any hint that the table's types and columns give.
 """
 
 import os
@@ -22,19 +23,19 @@ from dotime.views.query import run_query
 from dotime.views.scans import scan
 from dotime.views.source import Source
 
-# For rows that have their episode's `length` and `n_vars`.
+# This condition needs rows that have their episode's `length` and `n_vars`.
 INSIDE_EPISODE = col("step").is_between(0, col("length") - 1) & col("var").is_between(
     0, col("n_vars") - 1
 )
 
 
 def is_whole(name: str) -> pl.Expr:
-    """Whether a float can be the number of a step or a query."""
+    """Test whether a float column holds whole numbers, as a step or a query number must."""
     return (col(name) % 1 == 0) & (col(name).abs() <= 2**53)
 
 
 def episodes_in(frame: pl.DataFrame | pl.LazyFrame, source: Source) -> list[int]:
-    """The ids for a frame's `episode` column, in its order and each once."""
+    """Return the ids for a frame's `episode` column, in order and without repeats."""
     require_polars("taking a frame's episodes")
     table = Table("the frame", source.own_rows(lazy_frame(frame, "the frame")))
     if "episode" not in table.columns:
@@ -55,9 +56,10 @@ def with_ids(
     from_sql: bool = False,
     cover_selection: bool = False,
 ) -> pl.DataFrame:
-    """Some of the table's `rows`, with ids in `episode` and any `var`. No key may be empty.
+    """Replace the keys in `episode`, and in `var` if present, with ids. No key may be null.
 
-    `variables` is (episode, var, name). An id that the suite lacks is left to the caller.
+    `rows` come from `table`, and `variables` has the columns episode, var and name. The caller must
+    check for ids that the suite does not have.
     """
     is_view = _has_view_columns(table, episodes, variables)
 
@@ -77,7 +79,10 @@ def with_ids(
 
 
 def key_form(table: Table, key: str, *, is_view: bool, from_sql: bool = False) -> Form:
-    """Text suggests names, except in a CSV, where all is text. A view's columns suggest ids."""
+    """Return what a table suggests about whether its keys are ids or names.
+
+    Text suggests names, except in a CSV, where everything is text. A view's columns suggest ids.
+    """
     is_text = table.separator is None and table.rows.collect_schema()[key] in TEXT_TYPES
     if is_text:
         return None if is_view and not from_sql else "names"
@@ -85,7 +90,7 @@ def key_form(table: Table, key: str, *, is_view: bool, from_sql: bool = False) -
 
 
 def _has_view_columns(table: Table, episodes: Names, variables: pl.LazyFrame) -> bool:
-    """Whether the table has `suite`, or the suite's own `name`s, beside its keys, as views do."""
+    """Tell whether the table looks like a view, with `suite` or the suite's own `name`s."""
     if "suite" in table.columns or "name" not in table.columns:
         return "suite" in table.columns
     given = table.collect(table.rows.select(col("name").cast(pl.String).unique().drop_nulls()))
@@ -94,7 +99,7 @@ def _has_view_columns(table: Table, episodes: Names, variables: pl.LazyFrame) ->
 
 
 def _with_variable_ids(rows: pl.DataFrame, variables: pl.LazyFrame, form: Form) -> pl.DataFrame:
-    """Episodes whose variables have the same names are read together, which is most of them."""
+    """Replace `var` with ids. Episodes with the same variable names are handled together."""
     lists = variables.group_by("episode").agg(col("name").sort_by("var")).collect()
     distinct = lists.select("name").unique().with_row_index("list")
     known = [Names("var", names) for names in distinct["name"].to_list()]
@@ -115,7 +120,7 @@ KEYS = ("episode", "step", "var")
 
 
 def questions_for(cells: Any, source: Source) -> Questions:
-    """The cells, each of which lies in one of the source's episodes and is asked about once."""
+    """Read the cells for `with_queries`. Each must lie in a selected episode, and be unique."""
     # Path.is_file would fail on SQL that is too long for a name.
     from_sql = isinstance(cells, str) and not os.path.isfile(cells)  # noqa: PTH113
     if from_sql:

@@ -1,4 +1,4 @@
-"""Checking rows against the contracts of the views: a frame, an export, or a suite's own views.
+"""Checks a frame, an export or a suite's own views against the contracts of the views.
 
 Rows are checked a batch at a time, so memory does not grow with their number.
 """
@@ -42,7 +42,7 @@ def validate_frame(frame: Any, view: str) -> Report:
 
 
 def _with_integers_restored(rows: pl.DataFrame, view: str) -> pl.DataFrame:
-    """pandas turns a column of integers into floats if one of them is missing."""
+    """Restore the integer columns that pandas turned into floats because of a missing value."""
     integers = [name for name, one in VIEW_COLUMNS[view].columns.items() if one.kind is int]
     for values in rows:
         if values.name in integers and values.dtype == pl.Float64 and values.has_nulls():
@@ -53,7 +53,7 @@ def _with_integers_restored(rows: pl.DataFrame, view: str) -> pl.DataFrame:
 
 
 def view_files(path: Path, view: str | None) -> dict[str, Path]:
-    """The files to check, by view, if the path is an export or one view's file. Else nothing."""
+    """Return the file for each view if the path is an export or a view's file, or else {}."""
     if view and path.suffix.lower() == ".parquet" and path.is_file():
         return {view: path}
     files = _exported_views(path)
@@ -63,7 +63,7 @@ def view_files(path: Path, view: str | None) -> dict[str, Path]:
 
 
 def _exported_views(folder: Path) -> dict[str, Path]:
-    """The file of each view, if the folder is an export. Otherwise nothing.
+    """Return the file for each view if the folder is an export, or else {}.
 
     A user's own tables may be named after views too, but they do not have all of a view's columns.
     """
@@ -124,7 +124,7 @@ def _compact(episodes: list[int]) -> Sequence[int]:
 
 
 def _batches(rows: pl.LazyFrame) -> Iterator[pl.DataFrame]:
-    """The first batch is empty, so that the columns are checked even if there are no rows."""
+    """Yield the rows in batches. The first is empty, so the columns are always checked."""
     yield pl.DataFrame(schema=rows.collect_schema())
     yield from rows.collect_batches(chunk_size=ROWS_A_READ)
 
@@ -136,7 +136,7 @@ def _check(report: Report, view: str, batches: Iterable[pl.DataFrame]) -> None:
 
 
 class _Waiting:
-    """Rows of a view that are held until there are enough of them to check."""
+    """Collects the rows of a view until there are enough of them to check."""
 
     def __init__(self, report: Report, view: str) -> None:
         self._report, self._view = report, view
@@ -158,9 +158,9 @@ class _Waiting:
 
 
 def _retyped(rows: pl.DataFrame, view: str) -> pl.DataFrame:
-    """The rows with the contract's types, in the columns whose own type means the same.
+    """Cast columns to the contract's types where that does not change their meaning.
 
-    That is so for categories of text, and for a column or list that has no value to go by.
+    This applies to categorical text, and to columns or lists that have no values to show a type.
     """
     casts = []
     for name, declared in VIEW_COLUMNS[view].columns.items():

@@ -1,7 +1,7 @@
 """Makes the episodes and the manifest of a test set without its answers.
 
-Nothing is copied and then blanked, since whatever was forgotten would be published. Each episode is
-made anew from its `Problem`, which holds only what a model may see.
+Each episode is rebuilt from its `Problem`, which holds only what a model may see. Copying the
+episode and blanking the answers would be unsafe, since anything overlooked would be published.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,8 +21,8 @@ from dotime.store.admission import Admitted
 from dotime.store.reader import EpisodeReader
 from dotime.suite.dataset_info import published_original
 
-# The keys of a manifest that the copy keeps. Any other could be a seed, a digest of the answers,
-# or a remark on them.
+# The copy keeps only these manifest keys. Any other could hold a seed, a digest of the answers, or
+# a remark on them.
 KEPT_HEADER = ("name", "version", "license")
 KEPT_SECTION = ("description", "inputs")
 
@@ -30,7 +30,7 @@ KEPT_SECTION = ("description", "inputs")
 def public_manifest(
     original: Admitted, header: dict[str, Any], section: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Cut down the top of a copy's manifest and its "dotime" section."""
+    """Return the manifest's top-level keys and "dotime" section, with only the safe keys."""
     kept = {key: section[key] for key in KEPT_SECTION if key in section}
     kept["answers_in"] = original.manifest.answers_in or original.manifest.name
     if original.release or published_original(original.manifest):
@@ -78,7 +78,7 @@ def _facts(problem: Problem) -> Facts:
 
 
 def _episode(problem: Problem, facts: Facts, *, has_state: bool) -> Episode:
-    """Steps keep their numbers, so the rows that `with_inputs` cut away are there, but empty."""
+    """Rebuild an episode from its Problem. Rows that `with_inputs` cut stay, but are empty."""
     first, spec = problem.first_step, problem.intervention
     empty = np.full((first + problem.length, problem.n_vars), np.nan, problem.x_obs.dtype)
     shown = empty.copy()
@@ -105,7 +105,7 @@ def _episode(problem: Problem, facts: Facts, *, has_state: bool) -> Episode:
 
 
 def _clock(problem: Problem) -> Array | None:
-    """Return None where time is the step. The empty rows get times that merely count down."""
+    """Return the times, or None if they are the steps. Empty rows get made-up earlier times."""
     first, times = problem.first_step, problem.times
     if not first:
         own: Array | None = problem.obs_times
