@@ -140,7 +140,7 @@ def test_each_query_has_an_answer_or_says_why_interfere_has_none(page, sql, benc
 @needs_shared
 @pytest.mark.usefixtures("reader")
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_the_readme_shows_the_table_that_the_tutorial_makes(page):
+def test_a_page_shows_the_leaderboard_that_its_code_makes(page):
     exec("\n".join(blocks(ROOT / page, "python")), names := {})
     pyplot.close("all")
-    assert names["table"].strip() in (ROOT / "README.md").read_text()
+    assert names["table"].strip() in (ROOT / page).read_text()
