@@ -85,9 +85,12 @@ class Chunk:
 
     def grids(self, column: str) -> list[Array]:
         """Return a read-only (length, n_vars) array per episode. A missing mask has no rows."""
-        return [
-            getattr(block, column)[row].reshape(-1, block.widths[row]) for block, row in self.places
-        ]
+        if column not in self._grids:
+            self._grids[column] = [
+                getattr(block, column)[row].reshape(-1, block.widths[row])
+                for block, row in self.places
+            ]
+        return list(self._grids[column])
 
     def stacked(self, column: str) -> Array | None:
         """Return the grids as one read-only array, or None if they are uneven or not adjacent."""
@@ -107,6 +110,11 @@ class Chunk:
             return np.zeros(len(self), bool)
         is_nested = pc.match_substring(self._stretch["intervention_json"], "[[")
         return np.asarray(is_nested.to_numpy(zero_copy_only=False))
+
+    @cached_property
+    def _grids(self) -> dict[str, list[Array]]:
+        """The views that `grids` has made, since working out the scales asks for them often."""
+        return {}
 
     @cached_property
     def _blocks(self) -> set[Block]:
