@@ -31,8 +31,7 @@ def rows(command):
 def test_several_runs_are_ranked_saved_and_read_back():
     command = "evaluate ./a ./b ./a -m Zero -m AR1 --seed 0 --seed 1 --save runs --checkpoint kept"
     board = rows(command)
-    # These models ignore their seeds, which therefore count once.
-    assert [(row["n_seeds"], "a" in row, "b" in row) for row in board] == [(1, True, True)] * 2
+    assert [(row["n_seeds"], "a" in row, "b" in row) for row in board] == [(2, True, True)] * 2
     assert rows(command) == board == rows("compare runs")
     assert [len(list(Path(folder).glob("[!.]*"))) for folder in ("runs", "kept")] == [8, 8]
     run("evaluate ./a ./b -m Mean --save runs")

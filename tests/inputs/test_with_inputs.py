@@ -131,7 +131,7 @@ def test_a_method_is_fitted_on_no_more_rows_and_its_signals_hold_no_more(benchma
     suite = dotime.open_suite(benchmark_folder)
     results = dotime.evaluate(Counts(), suite.with_inputs(history=5))
     assert sizes == {5}
-    assert results.queries.equals(dotime.evaluate(Drift(), suite).queries)
+    assert results.queries.equals(dotime.evaluate(Drift(), suite, name=results.model).queries)
 
 
 @pytest.mark.slow

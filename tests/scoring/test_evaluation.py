@@ -197,7 +197,8 @@ def test_trajectories_score_like_the_method_that_made_them(benchmark_folder):
         for step in episode.intervention.window
     )
     expected = dotime.evaluate(Drift(0.5), suite)
-    assert_frame_equal(dotime.score(cells.reverse(), suite).queries, expected.queries)
+    scored = dotime.score(cells.reverse(), suite, name=expected.model)
+    assert_frame_equal(scored.queries, expected.queries)
     assert dotime.score(cells.filter(regime="int"), suite).pooled["rmse"] == expected.pooled["rmse"]
     with pytest.raises(dotime.DataError, match=r"no finite prediction for .* = \(0, obs, 31, 1\)"):
         dotime.score(cells.with_row_index().filter(pl.col("index") != 1), suite)

@@ -54,7 +54,8 @@ def test_identical_predictions_score_the_same_however_they_came(
         np.testing.assert_equal(
             {key: results.pooled[key] for key in expected.pooled}, expected.pooled
         )
-        assert_frame_equal(results.queries[expected.queries.columns], expected.queries)
+        rows = expected.queries.drop("model")
+        assert_frame_equal(results.queries[rows.columns], rows)
         assert results.default_metric == expected.default_metric
     if benchmark == "interfere":
         assert (expected.default_metric, expected.pooled["relative_rmse"]) == ("relative_rmse", 1)

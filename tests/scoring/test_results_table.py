@@ -1,5 +1,7 @@
 """The columns of `results.queries`, and metrics and breakdowns that users write over them."""
 
+import pickle
+
 import duckdb
 import numpy as np
 import polars as pl
@@ -156,3 +158,23 @@ def test_by_takes_sql(runs):
     ):
         with pytest.raises(dotime.UsageError, match=message):
             runs[0].by(text)
+
+
+def test_policy_regret_over_a_units_plans():
+    predicted, true = col("prediction"), col("y_true")
+    chosen = true.filter(predicted == predicted.min()).mean()
+    regret = ((chosen - true.min()).over("contrast") / col("scale")).alias("regret")
+    suite = trial(doses=(0.0, 1, 2), arms=1)
+    runs = [dotime.evaluate(linear(slope), suite) for slope in (-1, 0, 1)]
+    by_unit = (
+        runs[0].queries.group_by("unit").agg(gap=(true.max() - true.min()) / col("scale").max())
+    )
+    gap = by_unit["gap"].mean()
+    board = dotime.compare(runs, metric=regret)
+    assert board["model"].to_list() == ["slope 1", "slope 0", "slope -1"]
+    assert board["regret"].to_list() == pytest.approx([0, gap / 2, gap])
+
+
+def test_results_that_were_read_can_be_sent_to_another_process(runs):
+    printed = repr(runs[0])
+    assert repr(pickle.loads(pickle.dumps(runs[0]))) == printed

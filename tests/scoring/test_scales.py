@@ -42,7 +42,7 @@ def test_the_references_are_the_baselines_predictions(seed):
     suite, _ = random_suite(seed)
     for baseline, column in (("Mean", "mean"), ("AR1", "hold")):
         model = dotime.baselines.get(baseline).predict
-        queries = dotime.evaluate(model, suite, protocol="published").queries
+        queries = dotime.evaluate(model, suite, protocol="published", name=baseline).queries
         assert queries["prediction"].to_list() == queries[column].to_list()
         by_columns = dotime.evaluate(baseline, suite, protocol="published").queries
         assert_frame_equal(by_columns, queries, check_exact=True)

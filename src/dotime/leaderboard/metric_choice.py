@@ -85,13 +85,14 @@ def _shared_metric(suite: SuiteEntries, name: str, ranks: bool) -> Metric:
     lacking = [run for run in runs if name not in run._metrics]
     if lacking and known_metric(name):
         raise NotFoundError(f"on {suite.label}: {lacking[0]._lacks(name)}")
-    if lacking or (ranks and not runs[0]._metrics[name].sign):
-        shared = [
-            other
-            for other, metric in runs[0]._metrics.items()
-            if (metric.sign or not ranks) and all(other in run._metrics for run in runs)
-        ]
-        raise NotFoundError(f"on {suite.label}: {unknown('metric', name, shared)}")
+    usable = [
+        other
+        for other, metric in runs[0]._metrics.items()
+        if (metric.sign if ranks else metric.has_interval)
+        and all(other in run._metrics for run in runs)
+    ]
+    if name not in usable:
+        raise NotFoundError(f"on {suite.label}: {unknown('metric', name, usable)}")
     for one, other in combinations(runs, 2):
         if (
             name.endswith(("relative_rmse", "beats_hold"))

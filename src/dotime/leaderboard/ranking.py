@@ -325,8 +325,6 @@ class _Ranking:
         """None where no interval would be honest."""
         if not self.suites or not has_enough_units(self.suites):
             return None
-        if not all(suite.metric.has_interval for suite in self.suites):
-            return None
         if not self.is_over_suites and self.entries[0].runs[0].run.is_published_protocol:
             return PaperResampling(self.suites[0], self.scores, self.seed)
         if any(suite.metric.is_raw for suite in self.suites):

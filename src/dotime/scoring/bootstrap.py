@@ -67,7 +67,7 @@ class Estimate:
             is_noise = abs(influence) <= SLOPE_ERROR * (abs(self._slopes) @ abs(self.sums))
         is_even = is_noise.all() and np.isfinite(influence).all()
         if is_even:
-            return np.zeros_like(influence)
+            return np.zeros(len(influence))
         return self._jackknifed(influence) if self.is_weighted else np.asarray(influence)
 
     def interval(self, down: float, up: float) -> Interval:

@@ -291,6 +291,10 @@ class Results:
         require_polars("loading results")
         return cls(*read_results(Path(path).expanduser()))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the record and the rows. What is cached can be worked out again."""
+        return type(self), (self.run, self._queries, self._episodes)
+
     def __repr__(self) -> str:
         return summary(self)
 
