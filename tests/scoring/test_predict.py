@@ -154,3 +154,20 @@ def test_the_commands(test, public, file, tmp_path):
     assert run("score", tmp_path / file, "demo", "--where", where, "-o", scores).exit_code == 0
     expected = dotime.evaluate("AR1", test[:9]).pooled["mae"]
     assert pl.read_csv(scores)["mae"].item() == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("as_csv", [False, True])
+def test_failures_in_our_own_table_of_results_stay_failures(demo, as_csv, tmp_path):
+    def fragile(problem):
+        if problem.id % 4 == len(problem.intervention.targets):
+            raise ValueError("no answer")
+        return band(problem)
+
+    results = dotime.evaluate(fragile, demo[:12], both_arms=True, on_error="record")
+    table = results.queries
+    if as_csv:
+        table.drop(pl.selectors.nested()).write_csv(tmp_path / "table.csv")
+        table = tmp_path / "table.csv"
+    again = dotime.score(table, demo[:12], both_arms=True)
+    assert again.pooled["n_failed"] == 6
+    assert again.pooled == pytest.approx(results.pooled, nan_ok=True)

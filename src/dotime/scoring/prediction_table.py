@@ -1,6 +1,7 @@
 """Reading a user's table of predictions, which has a row for each query or for each cell."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -25,9 +26,27 @@ def open_predictions(predictions: Any) -> Table:
     table = open_table(predictions, "predictions", ["episode"], [*NUMBERS, *OTHERS])
     matches = {header: QUANTILE_HEADER.fullmatch(column_key(header)) for header in table.columns}
     levels = {header: float(match[1]) for header, match in matches.items() if match}
-    table = _with_quantile_rows(typed(table, numbers=[*NUMBERS, *levels]), levels)
+    table = _without_stand_ins(typed(table, numbers=[*NUMBERS, *levels]), levels)
+    table = _with_quantile_rows(table, levels)
     table.require(["prediction"])
     return with_regimes(table) if "regime" in table.columns else table
+
+
+def _without_stand_ins(table: Table, quantiles: Iterable[str]) -> Table:
+    """In our own table of results a baseline's answer stands in for a failure, and is no answer."""
+    present = set(table.columns)
+    if not {"failed", "error"} <= present:
+        return table
+    flags = {"obs_prediction": "obs_failed"} | dict.fromkeys(["prediction", *quantiles], "failed")
+    answers = {
+        # A CSV has the flags as text.
+        name: pl.when(col(flag).cast(pl.String).str.to_lowercase() == "true")
+        .then(None)
+        .otherwise(name)
+        for name, flag in flags.items()
+        if {name, flag} <= present
+    }
+    return replace(table, rows=table.rows.with_columns(**answers, failure="error"))
 
 
 def _with_quantile_rows(table: Table, levels: dict[str, float]) -> Table:
