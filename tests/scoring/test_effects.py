@@ -251,3 +251,34 @@ def test_tables_and_plots_show_it():
     assert [axes.get_xlabel() for axes in dotime.plot(board).axes] == labels
     curves = dotime.plot(dotime.compare(runs, by=pl.col("dose")))
     assert [axes.get_ylabel() for axes in curves.axes] == labels
+
+
+def without_events(doses, n_units, **episodes):
+    """Nobody has an event before the onset. Those with a dose have one at the end."""
+    x = np.zeros((len(doses), LENGTH, 2))
+    x[:, ONSET:, 0] = np.reshape(doses, (len(doses), -1))
+    x[:, -1, 1] = x[:, -1, 0] > 0
+    driven = np.zeros(x.shape, bool)
+    driven[:, ONSET:, 0] = True
+    episodes["unit"] = np.arange(len(doses)) * n_units // len(doses)
+    return dotime.from_arrays(x_int=x, driven=driven, targets=[1], episodes=episodes)
+
+
+@pytest.mark.parametrize(
+    ("n_units", "stated", "are_plans"),
+    [
+        (12, {}, True),  # each patient has each plan once
+        (3, {}, False),  # hospitals, which treat the sick
+        (3, {"planned": True}, True),
+        (12, {"planned": False}, False),
+    ],
+)
+def test_patients_who_only_share_a_lack_of_events_are_no_plans(n_units, stated, are_plans):
+    results = dotime.evaluate(linear(1), without_events([0, 1] * 12, n_units, **stated))
+    assert results.pooled.get("effect_skill") == (pytest.approx(1) if are_plans else None)
+    changing = without_events([[0, 0, 0], [0, 1, 2]] * 12, n_units, **stated)
+    if are_plans:
+        assert dotime.evaluate("Mean", changing).pooled["effect_skill"] == 0
+    else:
+        with pytest.raises(dotime.UsageError, match="may have reacted to the outcome"):
+            dotime.evaluate("Mean", changing)

@@ -24,6 +24,13 @@ HAS_UNTREATED_ARM = (
     & col("onset_step").is_not_null()
     & col("shared_noise").fill_null(True)
 )
+# Of an episode with its `input_digests`. A history that other units have too, such as one without
+# events, does not show that two episodes are one individual. They may be a hospital's patients,
+# whose doses were chosen for them, if their unit also has several histories or repeats a plan.
+MAY_BE_A_STRANGER = (col("unit").n_unique().over("history_digest") > 1) & (
+    (col("history_digest").n_unique().over("unit", "onset_step") > 1)
+    | pl.struct("unit", "history_digest", "plan_digest").is_duplicated().any().over("unit")
+)
 
 
 def contrasts_of_plans(
@@ -37,10 +44,11 @@ def contrasts_of_plans(
     """
     if not episodes["history_digest"].max():
         return pl.repeat(None, len(queries), dtype=pl.Int64, eager=True)
+    is_plan = col("planned").fill_null(~MAY_BE_A_STRANGER)
     starts = episodes.select(
         "diverged",
         "plan_digest",
-        history=pl.when(col("history_digest") != 0).then(
+        history=pl.when(col("history_digest") != 0, is_plan).then(
             pl.struct("unit", "structure", "history_digest").hash()
         ),
     )

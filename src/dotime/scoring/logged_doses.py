@@ -6,12 +6,13 @@ effect backwards can then beat the true one.
 """
 
 import numpy as np
+import polars as pl
 
 from dotime.core.numbers import scrambled
 from dotime.core.ragged import Array
 from dotime.errors import UsageError, first_few
 from dotime.inputs.treatments import Treatments
-from dotime.scoring.contrasts import numbered
+from dotime.scoring.contrasts import MAY_BE_A_STRANGER, numbered
 from dotime.scoring.scales import Scales
 from dotime.store.index import Columns
 from dotime.store.reader import EpisodeReader
@@ -86,10 +87,16 @@ def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
     units = index.arrow("unit").dictionary_encode().indices.to_numpy()
     starts = _numbered(units, index.onset_step)
     has_company = (np.bincount(starts)[starts] > 1) & (index.onset_step > 0)
-    members = np.flatnonzero(has_company & np.isin(starts, starts[ids]))
+    members = np.flatnonzero(has_company)
+    digests = scales.digests(members)
+    rows = pl.DataFrame(
+        {"unit": units[members], "onset_step": index.onset_step[members], **digests}
+    )
+    is_kept = ~rows.select(MAY_BE_A_STRANGER).to_series().to_numpy()
+    is_kept &= np.isin(starts[members], starts[ids])
+    members, digests = members[is_kept], {name: own[is_kept] for name, own in digests.items()}
     if not len(members):
         return np.zeros(len(ids), bool)
-    digests = scales.digests(members)
     groups = _numbered(starts[members], digests["history_digest"])
 
     # A group has several plans unless each member's doses are the start of the longest member's.
@@ -101,7 +108,7 @@ def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
     differs = digests["plan_digest"] != digests["plan_digest"][others]
     shorter = np.flatnonzero(lengths < lengths[others])
     own, theirs = (
-        _dose_digests(index, members[rows], lengths[shorter]) for rows in (shorter, others[shorter])
+        _dose_digests(index, members[side], lengths[shorter]) for side in (shorter, others[shorter])
     )
     differs[shorter] = own != theirs
     return np.isin(ids, members[np.isin(groups, groups[differs])])
