@@ -282,3 +282,33 @@ def test_patients_who_only_share_a_lack_of_events_are_no_plans(n_units, stated, 
     else:
         with pytest.raises(dotime.UsageError, match="may have reacted to the outcome"):
             dotime.evaluate("Mean", changing)
+
+
+def paired_events(n=80):
+    """A drug raises the risk of an event from 10% to 30%, and both arms share their noise."""
+    draws, x_obs = RNG(0).random((n, LENGTH)), np.zeros((n, LENGTH, 2))
+    x_obs[..., 1] = draws < 0.1
+    x_int, driven = x_obs.copy(), np.zeros(x_obs.shape, bool)
+    x_int[:, ONSET:, 0], x_int[:, ONSET:, 1] = 1, draws[:, ONSET:] < 0.3
+    driven[:, ONSET:, 0] = True
+    return dotime.from_arrays(x_obs, x_int, driven, targets=[1], episodes={"shared_noise": True})
+
+
+def test_the_summary_prints_no_measure_of_effects_that_misleads():
+    constant = dotime.evaluate(lambda _: 0.5, paired_events())
+    assert constant.pooled["dir_acc_effect"] == 1
+    assert "dir_acc_effect" not in repr(constant)
+    factual = dotime.evaluate(linear(1), trial(), both_arms=True, factual=True)
+    assert [name for name in factual.headline if "effect" in name] == []
+
+
+def test_a_sparse_outcome_has_no_win_rate_since_no_event_wins_most_units():
+    def runs(suite):
+        return {"true risk": dotime.evaluate(lambda _: 0.3, suite)}, dotime.evaluate("Zero", suite)
+
+    events, levels = runs(paired_events()), runs(trial(name="levels"))
+    board = dotime.compare(events)
+    assert board.select("model", "win_rate").rows() == [("true risk", None), ("Zero", None)]
+    assert dotime.compare(events, pairwise=True)["win_rate"].to_list() == [None]
+    assert dotime.compare(events, levels)["win_rate"].to_list() == [None, None]
+    assert dotime.compare(levels)["win_rate"].sum() == 1

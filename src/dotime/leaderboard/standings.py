@@ -65,6 +65,7 @@ class Entrant:
 def totals_for(metrics: list[Metric]) -> dict[str, pl.Expr]:
     """What standings need to have summed for each unit, beside the metrics' own terms."""
     totals = {"n_failed": col("error").is_not_null() & STARTS_EPISODE}
+    totals["n_sparse"] = col("sparse") & col("scored")
     for metric in metrics:
         arm = metric.arm
         totals |= {f"{arm.prefix}error": arm.error, f"{arm.prefix}size": arm.error.abs()}
@@ -98,6 +99,7 @@ class SuiteStandings:
     ) -> None:
         self.metric, self.clusters, self._cell = metric, clusters, cell
         self._part = part = entrants[0].sums.part(cell)
+        self._is_sparse = entrants[0].sums.totals["n_sparse"][part].any()
         self.mean = self._attempt(mean) if mean else None
         self.attempts: dict[str, list[Attempt]] = {}
         self.n_failed: dict[str, int] = {}
@@ -141,6 +143,8 @@ class SuiteStandings:
         return float(np.median(losses)) if len(losses) else 0
 
     def win_rate(self, model: str, other: str) -> float:
+        if self._is_sparse:  # most units have no event, so predicting none would beat the true risk
+            return np.nan
         rates = []
         for own, theirs in product(self.attempts[model], self.attempts[other]):
             is_tie = self.tie(own.losses, theirs.losses)

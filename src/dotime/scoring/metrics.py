@@ -131,13 +131,13 @@ def metrics_for(queries: pl.DataFrame, episodes: pl.DataFrame, record: Record) -
             metrics += _stage_errors(stage)
     if record.shared_noise or (record.known_pairs_only and shares_noise):
         # With both arms, `effect_sign` says the same without favouring a good forecast.
-        is_printed = EFFECT_SIGN not in metrics or record.is_published_protocol
+        is_printed = record.is_published_protocol or not (EFFECT_SIGN in metrics or record.factual)
         metrics += _effect_directions(record.known_pairs_only, record.shared_noise, is_printed)
     if record.levels:
         metrics += _quantile_metrics(record.levels)
     if has_both_arms:
         metrics += map(_as_observational, of_arm(OBSERVATIONAL))
-        metrics += [EFFECT_RMSE] if shares_noise else []
+        metrics += [EFFECT_RMSE] if shares_noise and not record.factual else []
     return metrics
 
 
@@ -264,7 +264,8 @@ def _effect_directions(known_pairs_only: bool, is_dir_acc: bool, is_printed: boo
         is_right = _has_right_sign(col(prediction) - col("y_obs"), col("effect"), failed)
         return pl.when(SHARES_NOISE).then(is_right) if known_pairs_only else is_right
 
-    beside = ("scaled_mae", "scaled_rmse", "rmse") if is_printed else ()
+    # It is not printed for sparse outcomes, where any risk between 0 and 1 has every sign right.
+    beside = ("scaled_mae", "rmse") if is_printed else ()
     share = partial(Metric, at_most=1, printed_beside=beside)
     return [
         share(

@@ -113,10 +113,10 @@ def _effects(results: "Results") -> list[str]:
         return []
     if not results._table.select(HAS_UNTREATED_ARM.any()).collect().item():
         return []
-    remedy = "add a column obs_prediction, and pass" if run.self_reported else "pass"
+    table = ", with a column obs_prediction in the table" if run.self_reported else ""
     return [
         "these scores mix forecasting with effects; to score only the effect (effect_skill), "
-        f"{remedy} both_arms=True (--both-arms)"
+        f"pass both_arms=True (--both-arms){table}"
     ]
 
 
