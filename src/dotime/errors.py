@@ -69,7 +69,7 @@ def wrong_kind(name: str, wanted: str, value: object) -> UsageError:
     return UsageError(f"{name} must be {wanted}, not {given}")
 
 
-def describe_fault(error: Mapping[str, Any]) -> str:
+def describe_pydantic_error(error: Mapping[str, Any]) -> str:
     """Format one of pydantic's errors, as in `.times[3]: Input should be a valid integer`."""
     place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in error["loc"])
     return f"{place}: {error['msg']}"

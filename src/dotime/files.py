@@ -30,7 +30,7 @@ _writes_until_sweep: dict[Path, int] = {}
 
 
 @contextmanager
-def needing_room(path: StrPath) -> Iterator[None]:
+def reporting_full_disk(path: StrPath) -> Iterator[None]:
     """Turn a full disk or an exceeded quota into a StorageError that names `path`."""
     try:
         yield
@@ -45,13 +45,13 @@ def needing_room(path: StrPath) -> Iterator[None]:
 
 
 @contextmanager
-def aside(path: Path) -> Iterator[Path]:
+def draft_beside(path: Path) -> Iterator[Path]:
     """Yield an unused hidden path beside `path`, and delete anything at it when the block ends.
 
     The name is locked meanwhile, which tells `remove_abandoned` that its writer is alive.
     """
     draft = path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
-    with needing_room(path):
+    with reporting_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         _sweep_when_due(path.parent)
         with locked(draft):
@@ -133,8 +133,8 @@ def atomic_file(path: Path) -> Iterator[Path]:
     A replaced file keeps its permissions. If `path` is a symbolic link, its target is replaced.
     """
     require_local(path)
-    target = _file_behind(path)
-    with aside(target) as draft:
+    target = _link_target(path)
+    with draft_beside(target) as draft:
         try:
             if target.exists():
                 draft.touch(0o600)  # the old file may be private
@@ -147,7 +147,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
             raise
 
 
-def _file_behind(path: Path) -> Path:
+def _link_target(path: Path) -> Path:
     target = Path(os.path.realpath(path))
     if os.path.lexists(target) and not target.is_file():
         raise UsageError(f"{path} exists and is not a file")
@@ -172,7 +172,7 @@ def prepare_to_replace(new: Path, old: Path) -> None:
 @contextmanager
 def staging_folder(destination: Path) -> Iterator[Path]:
     """Yield an empty hidden folder beside `destination`, which lasts as long as the block."""
-    with aside(destination) as staged:
+    with draft_beside(destination) as staged:
         staged.mkdir()
         yield staged
 
@@ -180,7 +180,7 @@ def staging_folder(destination: Path) -> Iterator[Path]:
 def discard(folder: Path) -> None:
     """Delete a folder. It is renamed first, so a kill cannot leave half of it under its name."""
     if os.path.lexists(folder):
-        with suppress(FileNotFoundError), aside(folder) as hidden:
+        with suppress(FileNotFoundError), draft_beside(folder) as hidden:
             folder.rename(hidden)
 
 
@@ -205,7 +205,7 @@ def new_files(folder: Path, *, overwrite: bool, last: str = "") -> Iterator[Path
                     raise UsageError(
                         f"{folder} already has {first_few(taken)}; use --overwrite (overwrite=True)"
                     )
-                _replace_together({_file_behind(folder / file): staged / file for file in files})
+                _replace_together({_link_target(folder / file): staged / file for file in files})
     finally:
         if not existed:
             with suppress(OSError):

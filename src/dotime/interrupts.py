@@ -68,7 +68,7 @@ def plain_interrupts() -> Iterator[None]:
         raise
 
 
-def spare_imports() -> None:
+def defer_ctrl_c_during_imports() -> None:
     """Make Ctrl-C wait briefly for a running import to finish. The command line calls this.
 
     An interrupted import leaves its module broken. When pyarrow imports pandas, it also swallows
@@ -145,11 +145,11 @@ def _on_helper_thread(work: Callable[[], T], stop: Callable[[], object] | None) 
             time.sleep(POLL_SECONDS)
 
 
-def start_deaf(start: Callable[[], T]) -> T:
+def start_with_ctrl_c_blocked(start: Callable[[], T]) -> T:
     """Call `start` so that the processes it creates begin with Ctrl-C blocked.
 
     A terminal sends Ctrl-C to every process, and each would print a traceback, even during
-    start-up. The new processes should call `leave_to_parent`.
+    start-up. The new processes should call `ignore_ctrl_c`.
     """
     if not hasattr(signal, "pthread_sigmask"):
         return start()
@@ -167,7 +167,7 @@ def start_deaf(start: Callable[[], T]) -> T:
     return stoppable(start_with_signal_blocked, stop=lambda: None)
 
 
-def leave_to_parent() -> None:
+def ignore_ctrl_c() -> None:
     """Make a worker process do nothing on Ctrl-C, since the parent stops its workers."""
     # Use a handler, because a program that a model starts would inherit an ignored or blocked
     # signal.

@@ -14,7 +14,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dotime.errors import UsageError, wrong_kind
-from dotime.interrupts import leave_to_parent, result_of, start_deaf, watch
+from dotime.interrupts import ignore_ctrl_c, result_of, start_with_ctrl_c_blocked, watch
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -110,7 +110,9 @@ def submitting(
 
         def submit_to_pool(item: T) -> "Future[R]":
             # The pool starts its workers when it is given a task.
-            task: Future[R] = start_deaf(partial(pool.submit, _run_task, key, None, item))
+            task: Future[R] = start_with_ctrl_c_blocked(
+                partial(pool.submit, _run_task, key, None, item)
+            )
             return task
 
         try:
@@ -150,7 +152,7 @@ def _start_worker(parent: "Connection", key: str, pickled: bytes) -> None:
             parent.recv_bytes()
         os._exit(1)  # a killed run would otherwise leave its workers, and their models, behind
 
-    leave_to_parent()
+    ignore_ctrl_c()
     threading.Thread(target=end_with_parent, daemon=True).start()
     sys.stdout = sys.stderr  # the parent's stdout may be carrying results
     _sent_at_start[key] = pickled

@@ -10,7 +10,7 @@ from dotime.cli import data, leaderboard, plot, schema, scoring, suites
 from dotime.cli.completion import add_completion
 from dotime.cli.output import guarded, note
 from dotime.errors import DotimeError, UsageError
-from dotime.interrupts import plain_interrupts, spare_imports
+from dotime.interrupts import defer_ctrl_c_during_imports, plain_interrupts
 from dotime.version import VERSION
 
 INTERRUPTED_STATUS = 130  # as shells report Ctrl-C
@@ -20,7 +20,7 @@ class Commands(click.Group):
     """Guards each command's outputs, and turns its errors into a line and an exit status."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        spare_imports()
+        defer_ctrl_c_during_imports()
         try:
             with plain_interrupts():
                 return super().invoke(ctx)

@@ -109,7 +109,7 @@ class InterventionSpec:
         self.targets, self.times = list(self.targets), list(self.times)
         if not isinstance(self.intervention_type, InterventionType):
             self.intervention_type = InterventionType(self.intervention_type)
-        doubt = doubt_about_shape(self.values, self.times, self.targets)
+        doubt = shape_ambiguity(self.values, self.times, self.targets)
         if doubt:
             raise DataError(doubt)
 
@@ -196,7 +196,7 @@ class InterventionSpec:
         elif callable(self.values):
             times = [int(step) for step in self.steps]
             levels = self.levels()
-            if doubt_about_shape(levels, times, self.targets):
+            if shape_ambiguity(levels, times, self.targets):
                 levels = _for_each_target(levels, self.targets)
             values = {"kind": "tensor", "data": levels.tolist()}
         else:
@@ -230,7 +230,7 @@ class InterventionSpec:
             decoded: Any = float(values["data"])
         elif values["kind"] == "tensor":
             decoded = np.array(values["data"], dtype=np.float64)
-            if doubt_about_shape(decoded, stored["times"], stored["targets"]):
+            if shape_ambiguity(decoded, stored["times"], stored["targets"]):
                 # Older suites stored such values, and meant one for each time.
                 decoded = _for_each_target(decoded, stored["targets"])
         else:
@@ -270,7 +270,7 @@ def spelled_out(spec: InterventionSpec, first_step: int = 0) -> InterventionSpec
     has_a_value_a_step = bool(first_step) if callable(values) else np.ndim(values) > 0
     if has_a_value_a_step:
         values = spec.levels()[len(spec.steps) - len(times) :].copy()
-        if doubt_about_shape(values, times, spec.targets):
+        if shape_ambiguity(values, times, spec.targets):
             values = _for_each_target(values, spec.targets)
     return InterventionSpec(spec.targets, times, spec.intervention_type, values)
 
@@ -283,7 +283,7 @@ def driven_steps(times: Sequence[int], last_step: int | None) -> Sequence[int]:
     return unbroken if isinstance(times, range) or times == list(unbroken) else sorted(set(times))
 
 
-def doubt_about_shape(values: Any, times: Sequence[int], targets: Sequence[int]) -> str | None:
+def shape_ambiguity(values: Any, times: Sequence[int], targets: Sequence[int]) -> str | None:
     """Return an error message if it is unclear whether the values are per time or per target."""
     n = len(targets)
     if n > 1 and len(times) == n and np.shape(values) == (n,) and np.ptp(real_array(values)):

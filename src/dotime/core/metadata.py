@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 from dotime.core.facts import Facts
-from dotime.errors import DataError, describe_fault
+from dotime.errors import DataError, describe_pydantic_error
 
 Metadata = Mapping[str, Any]
 T = TypeVar("T")
@@ -122,7 +122,7 @@ def read_facts(metadata: Metadata, *, stored: bool = False) -> Facts:
     try:
         typed = _VALIDATOR.validate_python(metadata)
     except ValidationError as error:
-        raise DataError(f"metadata_json{describe_fault(error.errors()[0])}") from None
+        raise DataError(f"metadata_json{describe_pydantic_error(error.errors()[0])}") from None
     section, graph, driver = (typed.get(key) or {} for key in ("dotime", "graph", "driver"))
     clean_y_obs = _as_tuple(typed.get("y_obs_latent"))
     variant = metadata.get("obs_cell") or (metadata.get("schedule") if stored else None)
@@ -206,7 +206,7 @@ def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) ->
     if values.get("shared_noise") == "unknown":
         values["shared_noise"] = None
     written = dict(metadata)
-    for key, value in under_their_keys(values).items():
+    for key, value in nest_as_metadata(values).items():
         if key == "graph" and is_new_graph:
             value = {"n": len(facts.var_names or ())} | value
         is_merged = key in ("graph", "dotime") and isinstance(metadata.get(key), dict)
@@ -217,7 +217,7 @@ def with_facts(metadata: Metadata, facts: Facts, stated: Facts | None = None) ->
     return written
 
 
-def under_their_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+def nest_as_metadata(values: Mapping[str, Any]) -> dict[str, Any]:
     """Arrange values for fields of Facts under the nested keys that metadata uses for them."""
     top, graph, section = {}, {}, {}
     for name in sorted(values, key=Facts._fields.index):  # the same text in every process

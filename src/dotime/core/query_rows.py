@@ -75,7 +75,7 @@ def _rows_on_clock(fractions: NDArray[Any], times: NDArray[Any]) -> list[int] | 
     return rows.tolist() if (np.abs(clock[rows] - fractions) <= SPAN_TOLERANCE).all() else None
 
 
-def settle_encoding(episodes: Iterable[EpisodeQueries]) -> str:
+def infer_encoding(episodes: Iterable[EpisodeQueries]) -> str:
     """Infer the encoding that fits the episodes, reading only as many of them as it takes."""
     on_grid, confirmed = set(ENCODINGS), set(ENCODINGS)
     differing: set[frozenset[str]] = set()
@@ -104,7 +104,7 @@ def settle_encoding(episodes: Iterable[EpisodeQueries]) -> str:
 
 def query_rows(queries: EpisodeQueries, encoding: str | None = None) -> list[int]:
     """Find the rows of one episode's queries. Without `encoding`, infer it from the data."""
-    rows = queries.rows(encoding or settle_encoding([queries]))
+    rows = queries.rows(encoding or infer_encoding([queries]))
     if rows is None:
         read_as = f", read as {encoding}," if encoding else ""
         raise DataError(

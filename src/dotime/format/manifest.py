@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic_core import SchemaValidator, ValidationError, core_schema
 
 from dotime.core.text import require_text
-from dotime.errors import DataError, UsageError, describe_fault
+from dotime.errors import DataError, UsageError, describe_pydantic_error
 
 MANIFEST = "manifest.json"
 # The index is Parquet. Its suffix stops other programs from mistaking it for a shard.
@@ -140,7 +140,7 @@ def _checked(document: Any) -> Manifest:
     try:
         SchemaValidator(MANIFEST_SCHEMA).validate_python(document, strict=True)
     except ValidationError as error:
-        raise DataError(describe_fault(error.errors()[0]).lstrip(".: ")) from None
+        raise DataError(describe_pydantic_error(error.errors()[0]).lstrip(".: ")) from None
     shards = tuple(
         Shard(
             file=entry["file"],

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from dotime.core.metadata import parse_metadata, read_facts
 from dotime.core.query_rows import EpisodeQueries
 from dotime.core.ragged import Array, Ragged
-from dotime.errors import DataError, describe_fault
+from dotime.errors import DataError, describe_pydantic_error
 from dotime.format.manifest import STRUCTURE_ALIASES
 
 
@@ -47,7 +47,7 @@ def parse_intervention(text: str | None) -> dict[str, Any]:
     try:
         return _parse(text or "")
     except ValidationError as error:
-        raise DataError(f"intervention_json{describe_fault(error.errors()[0])}") from None
+        raise DataError(f"intervention_json{describe_pydantic_error(error.errors()[0])}") from None
 
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ def _texts(column: pa.Array) -> list[Any]:
     return texts
 
 
-class Rows:
+class ParsedRows:
     """The parsed columns of a batch that has the schema `shards.SCHEMA`.
 
     Rows with the same metadata text share one parsed copy of it.

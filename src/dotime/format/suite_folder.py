@@ -30,7 +30,7 @@ def shards_in(folder: Path) -> dict[str, Shard]:
         return {}
 
 
-def read_steadily(folder: Path, read: Callable[[], T]) -> T:
+def read_consistently(folder: Path, read: Callable[[], T]) -> T:
     """Call `read`, and retry if the suite was replaced meanwhile, which can look like damage."""
 
     def state() -> object:
@@ -61,6 +61,6 @@ def missing_files(folder: Path) -> list[str]:
         return [shard.file for shard in shards if not ends_with(folder / shard.file, b"PAR1")]
 
     try:
-        return read_steadily(folder, look)
+        return read_consistently(folder, look)
     except DataError:
         return [MANIFEST]

@@ -20,9 +20,9 @@ from dotime.core.metadata import (
     AMBIGUOUS_KEYS,
     RESERVED_KEYS,
     metadata_json,
+    nest_as_metadata,
     parse_metadata,
     read_facts,
-    under_their_keys,
     with_facts,
     with_onset,
 )
@@ -141,8 +141,8 @@ class Labels:
             name: json_values(column).fill_null("null") for name, column in self.attributes.items()
         }
         if not self.has("metadata") and AMBIGUOUS_KEYS.isdisjoint(attributes):
-            return json_objects(attributes | under_their_keys(facts), len(self))
-        ours = [json_objects(keys, len(self)) for keys in (attributes, under_their_keys(facts))]
+            return json_objects(attributes | nest_as_metadata(facts), len(self))
+        ours = [json_objects(keys, len(self)) for keys in (attributes, nest_as_metadata(facts))]
         sources = [column.to_pylist() for column in (self.columns["metadata"], *ours, onsets)]
         rows = list(zip(*sources, strict=True))
         merged = {row: _merged(*row) for row in set(rows)}

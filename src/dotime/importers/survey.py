@@ -18,7 +18,7 @@ from dotime.importers.answer_leaks import refuse_copied_answers
 from dotime.importers.experiment import Declared, Slab
 from dotime.importers.labels import Labels
 from dotime.importers.patterns import Patterns, find_patterns
-from dotime.store.same_data import Histories, UnitFinder
+from dotime.store.same_data import HistoryRows, UnitFinder
 from dotime.tables.arrow_columns import distinct
 
 
@@ -115,13 +115,13 @@ def _checked_arms(slab: Slab, is_diverged: Array, refuse: Callable[[Array, str],
     return np.column_stack([has_obs, slab.is_treated])
 
 
-def _histories(slab: Slab, declared: Declared) -> Histories:
+def _histories(slab: Slab, declared: Declared) -> HistoryRows:
     """Return the histories. Each ends at the onset or, if there is none, at the first query."""
     ends = slab.length - (declared.targets is not None)
     if slab.queries is not None and not slab.is_treated.all():
         steps, _ = slab.steps_and_variables(slab.queries)
         np.minimum.at(ends, steps.rows, steps.values)
-    return Histories(slab.history, slab.starts, np.where(slab.is_treated, slab.onset, ends))
+    return HistoryRows(slab.history, slab.starts, np.where(slab.is_treated, slab.onset, ends))
 
 
 def _default_targets(

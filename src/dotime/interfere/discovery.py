@@ -85,15 +85,15 @@ def json_files_in(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not _is_litter(name))
-        yield from (Path(parent, name) for name in names if _is_json(name) and not _is_litter(name))
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        yield from (Path(parent, name) for name in names if _is_json(name) and not _is_hidden(name))
 
 
 def _is_json(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
-def _is_litter(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name == "__MACOSX" or (name.startswith(".") and name != "..")
 
 
@@ -120,7 +120,7 @@ def _members(path: Path, faults: list[str]) -> list[JsonFile]:
     members = []
     for info in listed:
         inner, origin = PureWindowsPath(info.filename), f"{path}/{info.filename}"
-        if not _is_json(info.filename) or any(map(_is_litter, inner.parts)):
+        if not _is_json(info.filename) or any(map(_is_hidden, inner.parts)):
             continue
         if not stays_inside(info.filename):
             faults.append(f"{origin}: the member's path leaves the archive")

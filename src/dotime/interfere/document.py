@@ -27,7 +27,7 @@ from typing_extensions import TypedDict
 
 from dotime.core.json_columns import collector_paused
 from dotime.core.ragged import Floats
-from dotime.errors import DataError, describe_fault
+from dotime.errors import DataError, describe_pydantic_error
 
 # Parsed JSON takes up to 40 times its text. These keep any one file under 1 GB of memory.
 MAX_FILE_BYTES = 64 << 20
@@ -106,7 +106,7 @@ def _parse(content: bytes) -> dict[str, Any]:
         document: dict[str, Any] = from_json(content)
         document.update(_keys.validate_python(document))
     except ValidationError as error:
-        causes = (describe_fault(fault).lstrip(".: ") for fault in error.errors()[:5])
+        causes = (describe_pydantic_error(fault).lstrip(".: ") for fault in error.errors()[:5])
         raise DataError("; ".join(causes).replace("Field required", "the key is missing")) from None
     except ValueError as error:
         raise DataError(f"not valid JSON in UTF-8: {error}") from None

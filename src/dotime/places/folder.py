@@ -11,16 +11,24 @@ from dotime.errors import UsageError
 from dotime.files import (
     discard,
     locked,
-    needing_room,
     remove_abandoned,
+    reporting_full_disk,
     require_utf8,
     staging_folder,
     stamp,
 )
 from dotime.format.first_release import restore_interrupted
 from dotime.format.manifest import CARRIED_INDEX, Manifest, Shard, read_manifest
-from dotime.format.suite_folder import read_steadily, shards_in, suite_stamps
-from dotime.places.place import UNFINISHED, Draft, Place, Published, Stamps, cleaning_up, shard_name
+from dotime.format.suite_folder import read_consistently, shards_in, suite_stamps
+from dotime.places.place import (
+    UNFINISHED,
+    Draft,
+    Place,
+    Published,
+    SuiteStamps,
+    cleaning_up,
+    shard_name,
+)
 from dotime.places.replacement import check_destination, publish
 
 T = TypeVar("T")
@@ -44,7 +52,7 @@ class Folder(Place):
         return (self.path / name).read_bytes()
 
     def write(self, name: str, content: bytes) -> None:
-        with needing_room(self.path):
+        with reporting_full_disk(self.path):
             (self.path / name).write_bytes(content)
 
     def names(self) -> list[str]:
@@ -57,16 +65,16 @@ class Folder(Place):
     def read_manifest(self) -> Manifest:
         return read_manifest(self.path)
 
-    def stamps(self, manifest: Manifest) -> Stamps:
+    def stamps(self, manifest: Manifest) -> SuiteStamps:
         return suite_stamps(self.path, manifest)
 
-    def is_shard_unchanged(self, manifest: Manifest, stamps: Stamps, shard: int) -> bool:
+    def is_shard_unchanged(self, manifest: Manifest, stamps: SuiteStamps, shard: int) -> bool:
         return stamps[1 + shard] == stamp(self.path / manifest.shards[shard].file)
 
-    def read_steadily(self, read: Callable[[], T]) -> T:
+    def read_consistently(self, read: Callable[[], T]) -> T:
         require_utf8(self.path)
         restore_interrupted(self.path)
-        return read_steadily(self.path, read)
+        return read_consistently(self.path, read)
 
     def check_free(self, *, overwrite: bool) -> None:
         require_utf8(self.path)
@@ -82,7 +90,7 @@ class Folder(Place):
         remove_abandoned(self.path.parent)
         # Put the draft inside an existing folder, whose parent may be read-only or on another disk.
         near = self.path / "new" if self.path.is_dir() else self.path
-        with staging_folder(near) as folder, needing_room(self.path):
+        with staging_folder(near) as folder, reporting_full_disk(self.path):
             yield FolderDraft(self, folder)
 
     @contextmanager
@@ -90,9 +98,9 @@ class Folder(Place):
         inside = self.path / UNFINISHED
         beside = self.path.with_name(f".{self.path.name}{UNFINISHED}") if self.path.name else inside
         work = inside if self.path.is_dir() and not beside.exists() else beside  # as in `draft`
-        with needing_room(self.path):
+        with reporting_full_disk(self.path):
             work.parent.mkdir(parents=True, exist_ok=True)
-        with needing_room(self.path), locked(work):  # a second build waits its turn
+        with reporting_full_disk(self.path), locked(work):  # a second build waits its turn
             shards = work / "suite"
             shards.mkdir(parents=True, exist_ok=True)
             try:
@@ -121,7 +129,7 @@ class FolderDraft(Draft):
         name = shard_name(stem, md5 if self.is_resumable else None)
         written = self.folder / f"{stem}.{os.urandom(4).hex()}"
         try:
-            with needing_room(self.destination.path):
+            with reporting_full_disk(self.destination.path):
                 written.write_bytes(content)
                 written.replace(self.folder / name)
         finally:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dotime.errors import DataError, DownloadError, NotFoundError, UsageError
-from dotime.files import NO_ROOM, needing_room, scratch, staging_folder
+from dotime.files import NO_ROOM, reporting_full_disk, scratch, staging_folder
 from dotime.format.manifest import CARRIED_INDEX, MANIFEST, Manifest, Shard, read_manifest
 from dotime.interrupts import abandonment
 from dotime.places.place import (
@@ -149,7 +149,7 @@ class FsspecFolder(Remote):
                     raise FileNotFoundError(self / name) from None
                 if isinstance(error, OSError) and error.errno in NO_ROOM:
                     # In a read, the full disk is the local one, and the caller names the file.
-                    with needing_room(self / name) if verb == "write" else nullcontext():
+                    with reporting_full_disk(self / name) if verb == "write" else nullcontext():
                         raise
                 pause = None if isinstance(error, PermissionError) else next(pauses, None)
                 if pause is None or abandonment().wait(pause):

@@ -12,7 +12,9 @@ from dotime.format.manifest import Manifest, Shard
 
 T = TypeVar("T")
 
-Stamps = list[list[int]]  # The stamps of the manifest and then of each shard. See `files.stamp`.
+SuiteStamps = list[
+    list[int]
+]  # The stamps of the manifest and then of each shard. See `files.stamp`.
 UNFINISHED = ".dotime-build"  # the hidden folder of a build that can be resumed
 
 
@@ -20,7 +22,7 @@ class Published(NamedTuple):
     """A suite as it was put in place. Another writer may have replaced it since."""
 
     manifest: Manifest
-    stamps: Stamps
+    stamps: SuiteStamps
 
 
 class Place(ABC):
@@ -65,15 +67,15 @@ class Place(ABC):
     def read_manifest(self) -> Manifest: ...
 
     @abstractmethod
-    def stamps(self, manifest: Manifest) -> Stamps:
+    def stamps(self, manifest: Manifest) -> SuiteStamps:
         """Return values that change whenever a file of the suite does."""
 
     @abstractmethod
-    def is_shard_unchanged(self, manifest: Manifest, stamps: Stamps, shard: int) -> bool:
+    def is_shard_unchanged(self, manifest: Manifest, stamps: SuiteStamps, shard: int) -> bool:
         """Compare one shard with `stamps`, without looking at the others."""
 
     @abstractmethod
-    def read_steadily(self, read: Callable[[], T]) -> T:
+    def read_consistently(self, read: Callable[[], T]) -> T:
         """Call `read` so that it sees one whole suite, even if a writer replaces it meanwhile."""
 
     @abstractmethod

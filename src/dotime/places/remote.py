@@ -15,7 +15,7 @@ from dotime.errors import DataError, DownloadError, NotFoundError
 from dotime.files import digest
 from dotime.format.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, parse_manifest
 from dotime.interrupts import abandonable
-from dotime.places.place import Place, Stamps
+from dotime.places.place import Place, SuiteStamps
 from dotime.places.urls import (
     flattened,
     links_of,
@@ -26,7 +26,7 @@ from dotime.places.urls import (
 
 T = TypeVar("T")
 
-DOWNLOADS = 4  # the most attempts for a file that keeps arriving damaged
+DOWNLOAD_ATTEMPTS = 4  # the most attempts for a file that keeps arriving damaged
 
 _PASSWORD_OPTION = re.compile("password|passphrase|secret", re.IGNORECASE)
 
@@ -75,7 +75,7 @@ class Remote(Place):
 
     def download(self, name: str, to: Path, check: Callable[[Path], object]) -> None:
         """Download a file, and try again if `check` raises DataError because it is damaged."""
-        for remaining in reversed(range(DOWNLOADS)):
+        for remaining in reversed(range(DOWNLOAD_ATTEMPTS)):
             to.write_bytes(b"")
             self._ask(name, lambda: self._download(name, to))
             try:
@@ -101,13 +101,13 @@ class Remote(Place):
 
     # Shards are fetched whole and checked against their md5s, so a reader needs no stamps.
 
-    def stamps(self, manifest: Manifest) -> Stamps:
+    def stamps(self, manifest: Manifest) -> SuiteStamps:
         return []
 
-    def is_shard_unchanged(self, manifest: Manifest, stamps: Stamps, shard: int) -> bool:
+    def is_shard_unchanged(self, manifest: Manifest, stamps: SuiteStamps, shard: int) -> bool:
         return True
 
-    def read_steadily(self, read: Callable[[], T]) -> T:
+    def read_consistently(self, read: Callable[[], T]) -> T:
         return read()
 
     def _ask(self, name: str, request: Callable[[], T]) -> T:

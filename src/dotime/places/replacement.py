@@ -14,10 +14,10 @@ from pathlib import Path
 
 from dotime.errors import DataError
 from dotime.files import (
-    aside,
     atomic_file,
     digest,
     discard,
+    draft_beside,
     is_draft,
     locked,
     prepare_to_replace,
@@ -83,7 +83,7 @@ def publish(
     with locked(destination / LOCK):
         if not replace and (destination / MANIFEST).exists():
             raise FileExistsError(errno.EEXIST, "it already holds a suite", str(destination))
-        _finish(destination)
+        _finish_replacement(destination)
         old = shards_in(destination)
         names = [shard.file for shard in manifest.shards]
         arriving = [_arriving_name(shard, old) for shard in manifest.shards]
@@ -94,13 +94,13 @@ def publish(
             for files in rounds:
                 _install(staged, manifest, destination, files)
         except BaseException:
-            _finish(destination)
+            _finish_replacement(destination)
             raise
         _move_index(staged, destination)
         with cleaning_up(destination):
             for shard in manifest.shards:  # Do this first, since unlinking changes the stamps.
                 (staged / shard.file).unlink()
-            _finish(destination)
+            _finish_replacement(destination)
             if old and destination.name:
                 discard(previous_copy(destination))
         manifest = _renamed(manifest, rounds[-1])
@@ -139,7 +139,7 @@ def _install(staged: Path, manifest: Manifest, folder: Path, files: list[str]) -
     An old file that is a link is itself replaced, because its target belongs to another suite.
     """
     old = [folder / file for file in shards_in(folder) if (folder / file).exists()]
-    with aside(staged / MANIFEST) as draft:
+    with draft_beside(staged / MANIFEST) as draft:
         for number, (shard, file) in enumerate(zip(manifest.shards, files, strict=True)):
             try:
                 draft.hardlink_to(staged / shard.file)
@@ -157,7 +157,7 @@ def _install(staged: Path, manifest: Manifest, folder: Path, files: list[str]) -
         draft.replace(folder / MANIFEST)
 
 
-def _finish(folder: Path) -> int:
+def _finish_replacement(folder: Path) -> int:
     """Delete the journal's shards that the manifest does not list, and return their size."""
     try:
         files = json.loads((folder / JOURNAL).read_bytes())
@@ -185,5 +185,5 @@ def remove_leftovers(folder: Path) -> int:
     freed = remove_abandoned(folder)
     if os.path.lexists(folder / JOURNAL):
         with locked(folder / LOCK) as is_alone:
-            freed += _finish(folder) if is_alone else 0
+            freed += _finish_replacement(folder) if is_alone else 0
     return freed

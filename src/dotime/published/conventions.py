@@ -14,14 +14,14 @@ import numpy as np
 
 from dotime.core.arms import blank_columns, column_cells
 from dotime.core.metadata import published_effect
-from dotime.core.query_rows import EpisodeQueries, query_rows, rows_on_grid, settle_encoding
+from dotime.core.query_rows import EpisodeQueries, infer_encoding, query_rows, rows_on_grid
 from dotime.core.ragged import Array, Ragged, spans
 from dotime.errors import DataError
 from dotime.format.manifest import Manifest
-from dotime.format.rows import RowError, Rows
+from dotime.format.rows import ParsedRows, RowError
 from dotime.format.shards import read_batches
 from dotime.published import errata
-from dotime.published.generators import ENCODINGS, FamilyDraw, origin_of
+from dotime.published.generators import GENERATOR_ENCODINGS, FamilyDraw, origin_of
 
 # Inferred values for some fields of Facts, one for each row. None keeps the row's stated value.
 Implied = dict[str, Sequence[Any]]
@@ -38,15 +38,15 @@ class Conventions:
     def __init__(self, manifest: Manifest, shards: Iterable[Path]) -> None:
         self._origin, self._shards = origin_of(manifest), shards
 
-    def implied(self, rows: Rows) -> Implied:
+    def implied(self, rows: ParsedRows) -> Implied:
         origin = self._origin
         implied: Implied = {"query_steps": self._query_steps(rows)}
         if origin is None:
             # In other suites zeros may be data, and a structure's name is only a label.
             return implied
-        implied |= _placeholders(rows)
+        implied |= _diverged_and_hidden(rows)
         is_continuous = origin.generator == "continuous"
-        if origin.generator in ENCODINGS and any(rows.structure):
+        if origin.generator in GENERATOR_ENCODINGS and any(rows.structure):
             implied |= self._graphs(rows, implied["hidden"], is_continuous=is_continuous)
         if is_continuous:
             implied["last_step"] = _window_ends(rows)
@@ -54,7 +54,7 @@ class Conventions:
             implied["variant"] = _families(origin.families, rows.scm_id)
         return implied
 
-    def _query_steps(self, rows: Rows) -> list[Any]:
+    def _query_steps(self, rows: ParsedRows) -> list[Any]:
         unstated = [row for row, facts in enumerate(rows.facts) if facts.query_steps is None]
         steps: list[Any] = [None] * len(rows)
         if not unstated:
@@ -78,7 +78,7 @@ class Conventions:
                 raise RowError(row, error) from None
         return steps
 
-    def _graphs(self, rows: Rows, zeroed: Sequence[Any], *, is_continuous: bool) -> Implied:
+    def _graphs(self, rows: ParsedRows, zeroed: Sequence[Any], *, is_continuous: bool) -> Implied:
         """Look up each named structure's graph and, for the faulty build, its order of x_obs."""
         var_names: list[Any] = [None] * len(rows)
         edges: list[Any] = [None] * len(rows)
@@ -103,9 +103,9 @@ class Conventions:
 
     @cached_property
     def _encoding(self) -> str:
-        if self._origin and self._origin.generator in ENCODINGS:
-            return ENCODINGS[self._origin.generator]
-        return settle_encoding(self._unstated_queries())
+        if self._origin and self._origin.generator in GENERATOR_ENCODINGS:
+            return GENERATOR_ENCODINGS[self._origin.generator]
+        return infer_encoding(self._unstated_queries())
 
     def _unstated_queries(self) -> Iterator[EpisodeQueries]:
         for rows in self._all_rows():
@@ -119,17 +119,17 @@ class Conventions:
         assert self._origin
         if self._origin.is_misordered is not None:
             return self._origin.is_misordered
-        return all(map(_has_faulty_builds_marks, self._all_rows()))
+        return all(map(_looks_like_faulty_build, self._all_rows()))
 
-    def _all_rows(self) -> Iterator[Rows]:
+    def _all_rows(self) -> Iterator[ParsedRows]:
         # A malformed row ends this look-ahead. Decoding reports it later.
         with suppress(DataError):
             for shard in self._shards:
                 for batch in read_batches(shard):
-                    yield Rows(batch)
+                    yield ParsedRows(batch)
 
 
-def _has_faulty_builds_marks(rows: Rows) -> bool:
+def _looks_like_faulty_build(rows: ParsedRows) -> bool:
     """Recognise the faulty build by two other mistakes that it makes.
 
     It records the outcome's level as the effect, and it leaves hidden variables in x_obs.
@@ -142,7 +142,7 @@ def _has_faulty_builds_marks(rows: Rows) -> bool:
     return len(zeroed_columns.values) == 0
 
 
-def _placeholders(rows: Rows) -> Implied:
+def _diverged_and_hidden(rows: ParsedRows) -> Implied:
     """Find diverged runs, which are all-zero arms, and hidden variables, which are all-zero
     columns.
     """
@@ -162,7 +162,7 @@ def _placeholders(rows: Rows) -> Implied:
     return {"diverged": (stated | ~obs_lives | ~int_lives).tolist(), "hidden": hidden}
 
 
-def _window_ends(rows: Rows) -> list[int | None]:
+def _window_ends(rows: ParsedRows) -> list[int | None]:
     """Find the end of each window that is stored as its onset alone.
 
     The window lasts as long as the target stays at the intervention's value.
@@ -183,13 +183,13 @@ def _window_ends(rows: Rows) -> list[int | None]:
     found, wanted = rows.x_int.values[cells.values], cells.each(values)
     with np.errstate(over="ignore"):
         is_held = (found == wanted) | (found == wanted.astype(np.float32))
-    last_steps = onsets + _leading(cells, is_held).clip(min=1) - 1
+    last_steps = onsets + _count_leading(cells, is_held).clip(min=1) - 1
     for row, last_step in zip(chosen, last_steps.tolist(), strict=True):
         ends[row] = last_step
     return ends
 
 
-def _stores_only_onset(rows: Rows, row: int) -> bool:
+def _stores_only_onset(rows: ParsedRows, row: int) -> bool:
     spec = rows.interventions[row]
     sets_one_value = (spec["intervention_type"], spec["values"]["kind"]) == ("hard", "scalar")
     if not sets_one_value or rows.facts[row].last_step is not None:
@@ -201,7 +201,7 @@ def _stores_only_onset(rows: Rows, row: int) -> bool:
     return bool(has_onset and 0 <= spec["targets"][0] < rows.n_vars[row])
 
 
-def _leading(cells: Ragged, flags: Array) -> Array:
+def _count_leading(cells: Ragged, flags: Array) -> Array:
     """Count the flags in each row that are set before the first one that is not."""
     unset_places = np.where(flags, cells.each(cells.sizes), cells.places)
     return np.minimum.reduceat(unset_places, cells.starts)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dotime.core.facts import Facts
 from dotime.format.manifest import Manifest
-from dotime.published.generators import ENCODINGS, origin_of
+from dotime.published.generators import GENERATOR_ENCODINGS, origin_of
 from dotime.published.registry import find_release
 
 COLUMN_REPAIR = "x_obs columns put in the order of x_int, hidden variables zeroed"
@@ -108,7 +108,7 @@ def caveats_of(manifest: Manifest, *, repaired: bool) -> list[str]:
     known = _CAVEATS.get(f"{manifest.name}@{manifest.version}") or _CAVEATS.get(manifest.name, [])
     if release and release.generator == origin.generator:
         return known
-    found = [_reading(origin.generator)]
+    found = [_conventions_caveat(origin.generator)]
     if repaired:
         found.append(_MISORDERED)
     if origin.generator == "continuous":
@@ -120,13 +120,13 @@ def caveats_of(manifest: Manifest, *, repaired: bool) -> list[str]:
     return list(dict.fromkeys(found + known))
 
 
-def _reading(generator: str) -> str:
+def _conventions_caveat(generator: str) -> str:
     text = (
         f"Made by the DoTime generator {generator!r}, and read by its conventions: an all-zero "
         "arm is a diverged run, and an all-zero column a hidden variable."
     )
     if generator == "continuous":
         text += " A window lasts while its target is held."
-    if generator not in ENCODINGS:
+    if generator not in GENERATOR_ENCODINGS:
         text += " This dotime does not know that generator, which may have others."
     return text

@@ -10,7 +10,7 @@ from dotime.format.manifest import Manifest
 from dotime.published.registry import Release, find_release
 
 # How each generator encodes `query_time`. With no clock, "time/span" equals "index/(T-1)".
-ENCODINGS = {
+GENERATOR_ENCODINGS = {
     "continuous": "time/span",
     "generic": "step",
     "identifiability": "index/T",
@@ -57,7 +57,7 @@ def _stated_generator(manifest: Manifest) -> str | None:
     stated = manifest.document.get("generator")
     # Other programs use the key too, so an unknown value counts only beside the script's own keys.
     is_from_script = _seeds_each_episode(manifest) and "config_hash" in manifest.document
-    if isinstance(stated, str) and (stated in ENCODINGS or is_from_script):
+    if isinstance(stated, str) and (stated in GENERATOR_ENCODINGS or is_from_script):
         return stated
     namesake = find_release(manifest.name)
     return namesake.generator if namesake else None

@@ -71,7 +71,7 @@ class SessionWithoutNetrc(requests.Session):
                 prepared_request.headers.pop(name, None)
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     content: bytes
     url: str  # after any redirects
 
@@ -101,14 +101,14 @@ class Client:
                 break
         raise ServiceError(f"{what}: {cause} (tried {count} times)", status=status)
 
-    def read(self, url: str, limit: int) -> Answer:
+    def read(self, url: str, limit: int) -> Reply:
         content = bytearray()
         with self._get(url) as response:
             for chunk in response.iter_content(1 << 16):
                 content += chunk
                 if len(content) > limit:
                     raise ServiceError(f"the answer is larger than {limit:,} bytes")
-        return Answer(bytes(content), response.url)
+        return Reply(bytes(content), response.url)
 
     def size(self, url: str) -> int:
         """Return a file's size, or 0 if it is unknown. It uses GET, as signed links may forbid

@@ -24,8 +24,8 @@ from dotime.format.manifest import (
     stays_inside,
 )
 from dotime.published.http import (
-    Answer,
     Client,
+    Reply,
     ServiceError,
     Transient,
     hub_host,
@@ -133,7 +133,7 @@ class Listing(NamedTuple):
     concept_doi: str | None
 
 
-def _parse_record(answer: Answer) -> Listing:
+def _parse_record(answer: Reply) -> Listing:
     try:
         record = json.loads(answer.content)
         if not record.get("files"):

@@ -42,7 +42,7 @@ from dotime.store.derived import (
     derive,
     derived_in,
     is_sound,
-    keep_note,
+    write_if_room,
 )
 from dotime.store.shard_files import ShardFiles, shard_files
 from dotime.workers import look_ahead
@@ -204,13 +204,13 @@ class Admitted:
 
 
 def admit(folder: Place, root: Path, *, repair: bool = True) -> Admitted:
-    return folder.read_steadily(lambda: _admit(folder, root, repair, manifest_at(folder, root)))
+    return folder.read_consistently(lambda: _admit(folder, root, repair, manifest_at(folder, root)))
 
 
 def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) -> Admitted:
     """Reopen a suite, perhaps in another process. Raise DataError if its data has changed."""
     root = root or cache_root()
-    known = _kept_manifest(folder, root)
+    known = _cached_manifest(folder, root)
     if known and _fingerprint([shard.md5 for shard in known.shards]) == fingerprint:
         return _admit(folder, root, repair, known)
     admitted = admit(folder, root, repair=repair)
@@ -221,18 +221,18 @@ def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) ->
 
 def manifest_at(folder: Place, root: Path) -> Manifest:
     """Read a suite's manifest. The cache keeps a copy of a remote one, for use offline."""
-    known = _kept_manifest(folder, root)
+    known = _cached_manifest(folder, root)
     if known and folder.offline_variable:
         return known
     manifest = folder.read_manifest()
     if folder.is_remote and manifest != known:
-        keep_note(root, _manifest_name(folder), manifest_text(manifest.document))
+        write_if_room(root, _manifest_name(folder), manifest_text(manifest.document))
     return manifest
 
 
 def _admit(folder: Place, root: Path, repair: bool, manifest: Manifest) -> Admitted:
     stamps = folder.stamps(manifest)
-    for receipt in _kept(root, _receipt_name(folder, repair)):
+    for receipt in _read_cached(root, _receipt_name(folder, repair)):
         recorded = json.loads(receipt)
         if [recorded["manifest"], recorded["stamps"]] == [digest(manifest.document), stamps]:
             found = Findings(**recorded["findings"])
@@ -252,7 +252,7 @@ def record_admission(
         "stamps": stamps,
         "findings": found._asdict(),
     }
-    keep_note(files.root, _receipt_name(files.place, repair), json.dumps(receipt, default=str))
+    write_if_room(files.root, _receipt_name(files.place, repair), json.dumps(receipt, default=str))
     return Admitted(files.place, files.root, repair, files.manifest, stamps, *found)
 
 
@@ -348,7 +348,7 @@ def forget(folder: Place, root: Path) -> None:
     """Delete a suite's receipts and derived files from the cache."""
     for repair in (True, False):
         name = _receipt_name(folder, repair)
-        for receipt in _kept(root, name):
+        for receipt in _read_cached(root, name):
             key = json.loads(receipt)["findings"]["key"]
             for kind in root.glob(f"{DERIVED}/*/"):
                 for path in derived_in(kind):
@@ -357,7 +357,7 @@ def forget(folder: Place, root: Path) -> None:
         delete_derived(root / DERIVED / name)
 
 
-def _kept(root: Path, name: str) -> Iterator[bytes]:
+def _read_cached(root: Path, name: str) -> Iterator[bytes]:
     """Yield the content of a small derived file from the cache, then from the scratch folder."""
     for base in (root, scratch()):
         path = base / DERIVED / name
@@ -366,8 +366,8 @@ def _kept(root: Path, name: str) -> Iterator[bytes]:
                 yield path.read_bytes()
 
 
-def _kept_manifest(place: Place, root: Path) -> Manifest | None:
-    for content in _kept(root, _manifest_name(place)):
+def _cached_manifest(place: Place, root: Path) -> Manifest | None:
+    for content in _read_cached(root, _manifest_name(place)):
         return parse_manifest(content, place / MANIFEST)
     return None
 

@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 
 from dotime.core import arms
 from dotime.core.facts import Facts
-from dotime.core.intervention import InterventionSpec, doubt_about_shape
+from dotime.core.intervention import InterventionSpec, shape_ambiguity
 from dotime.core.metadata import metadata_json, with_facts
 from dotime.core.query_rows import self_queries
 from dotime.core.ragged import Array, Ragged, spans
 from dotime.errors import DataError
-from dotime.format.rows import RowError, Rows, check_range, refuse
+from dotime.format.rows import ParsedRows, RowError, check_range, refuse
 from dotime.published.conventions import Implied
 from dotime.store.index import INDEX
 
@@ -45,12 +45,12 @@ class EpisodeError(DataError):
 
 
 def decode(
-    batch: pa.RecordBatch, implied: Callable[[Rows], Implied], *, repair: bool
+    batch: pa.RecordBatch, implied: Callable[[ParsedRows], Implied], *, repair: bool
 ) -> pa.RecordBatch:
     """Decode a batch into rows of the index. Raise RowError for the first malformed row."""
     try:
-        rows = Rows(batch)
-        columns = _columns(rows, _Explained(rows, implied(rows)), repair)
+        rows = ParsedRows(batch)
+        columns = _columns(rows, _RowFacts(rows, implied(rows)), repair)
     except RowError as error:
         if error.row:  # Checks run column by column, so a later one may fail an earlier row.
             decode(batch[: error.row], implied, repair=repair)
@@ -72,10 +72,10 @@ def wrong_answers(batch: pa.RecordBatch, decoded: pa.RecordBatch) -> Array:
     return asked.any(~np.isclose(y_true, stored, rtol=1e-6, atol=0, equal_nan=True))
 
 
-class _Explained:
+class _RowFacts:
     """Each row's facts, stated and implied. Rows with equal facts share one entry of `distinct`."""
 
-    def __init__(self, rows: Rows, implied: Implied) -> None:
+    def __init__(self, rows: ParsedRows, implied: Implied) -> None:
         firsts: dict[Any, int] = {}
         own = (rows.metadata_kinds.tolist(), rows.n_vars.tolist(), rows.tier.tolist())
         keys = zip(*own, *implied.values(), strict=True)
@@ -105,7 +105,7 @@ class _Explained:
         return values
 
 
-def _columns(rows: Rows, facts: _Explained, repair: bool) -> dict[str, Any]:
+def _columns(rows: ParsedRows, facts: _RowFacts, repair: bool) -> dict[str, Any]:
     columns = {
         "structure": rows.structure,
         "scm_id": pa.array(rows.scm_id, mask=rows.scm_id < 0),
@@ -122,7 +122,7 @@ def _columns(rows: Rows, facts: _Explained, repair: bool) -> dict[str, Any]:
 
 
 def _arm_columns(
-    rows: Rows, facts: _Explained, onsets: pa.Array, *, repair: bool
+    rows: ParsedRows, facts: _RowFacts, onsets: pa.Array, *, repair: bool
 ) -> dict[str, Any]:
     """Compute the index's columns that describe the arms.
 
@@ -149,13 +149,15 @@ def _arm_columns(
         "diverged": diverged,
         "shared_noise": shared_noise,
         "exact": pc.if_else(is_noisy, False, shared_noise),
-        "obs_blank": _placeholders(rows.x_obs, rows, hidden_in_obs, diverged),
-        "int_blank": _placeholders(rows.x_int, rows, hidden, diverged),
+        "obs_blank": _blank_variables(rows.x_obs, rows, hidden_in_obs, diverged),
+        "int_blank": _blank_variables(rows.x_int, rows, hidden, diverged),
         "obs_columns": orders.keep(orders.each(~awaits_repair)).to_arrow(empty_as_null=True),
     }
 
 
-def _stored_query_columns(rows: Rows, facts: _Explained, known: dict[str, Any]) -> dict[str, Any]:
+def _stored_query_columns(
+    rows: ParsedRows, facts: _RowFacts, known: dict[str, Any]
+) -> dict[str, Any]:
     """Compute the query columns. `known` has the columns of the intervention and the arms."""
     asked, steps = rows.query_var, facts.lists("query_steps")
     times, y_obs, is_observed = _observed_at_queries(rows, facts, steps)
@@ -187,7 +189,7 @@ def _check_orders(orders: Ragged, n_vars: Array, stated: Array) -> None:
     )
 
 
-def _placeholders(arm: Ragged, rows: Rows, hidden: Ragged, diverged: Array) -> pa.Array:
+def _blank_variables(arm: Ragged, rows: ParsedRows, hidden: Ragged, diverged: Array) -> pa.Array:
     """List the variables that are not real data in `arm`: hidden ones, or all if it diverged."""
     zeroed = diverged & arm.is_blank if diverged.any() else diverged
     variables = spans(0, rows.n_vars)
@@ -195,7 +197,9 @@ def _placeholders(arm: Ragged, rows: Rows, hidden: Ragged, diverged: Array) -> p
     return blank.to_arrow(empty_as_null=True)
 
 
-def _shared_noise(rows: Rows, facts: _Explained, onsets: pa.Array, diverged: Array) -> pa.Array:
+def _shared_noise(
+    rows: ParsedRows, facts: _RowFacts, onsets: pa.Array, diverged: Array
+) -> pa.Array:
     """Say whether the arms share their noise: as stated, or else by comparing their histories."""
     n_history = onsets.fill_null(0).to_numpy() * rows.n_vars * ~diverged
     shown = np.array(arms.shares_noise(rows.x_obs, rows.x_int, n_history), object)
@@ -206,7 +210,7 @@ def _shared_noise(rows: Rows, facts: _Explained, onsets: pa.Array, diverged: Arr
 
 
 def _observed_at_queries(
-    rows: Rows, facts: _Explained, steps: Ragged
+    rows: ParsedRows, facts: _RowFacts, steps: Ragged
 ) -> tuple[Array, Array, Array]:
     """Return each query's time, its stored y_obs, and whether that value was observed."""
     asked = rows.query_var
@@ -234,7 +238,7 @@ def _check_count(key: str, counts: Array, n_queries: Array) -> None:
     )
 
 
-def _fact_columns(rows: Rows, facts: _Explained) -> dict[str, pa.Array]:
+def _fact_columns(rows: ParsedRows, facts: _RowFacts) -> dict[str, pa.Array]:
     columns: dict[str, list[Any]] = {
         name: [getattr(known, name) for known in facts.distinct] for name in _PLAIN_FACTS
     }
@@ -262,7 +266,7 @@ def _misfit(facts: Facts, n_vars: int) -> str | None:
     return None
 
 
-def _intervention_columns(rows: Rows, last_steps: Sequence[int | None]) -> dict[str, Any]:
+def _intervention_columns(rows: ParsedRows, last_steps: Sequence[int | None]) -> dict[str, Any]:
     """Compute the index's columns that describe the intervention.
 
     `last_steps` has the end of each window that is stored as its onset alone.
@@ -352,7 +356,7 @@ def _levels(
                     continue
             spec = InterventionSpec.from_dict(cell, last_step=last_steps[row])
             levels.append(spec.levels().ravel())
-            misfits[row] = doubt_about_shape(values.get("data"), spec.times, spec.targets)
+            misfits[row] = shape_ambiguity(values.get("data"), spec.times, spec.targets)
         except DataError as error:
             raise RowError(row, error) from None
         except (ValueError, TypeError, AttributeError, ArithmeticError) as error:

@@ -18,7 +18,7 @@ from dotime.files import (
     atomic_file,
     discard,
     locked,
-    needing_room,
+    reporting_full_disk,
     scratch,
     staging_folder,
     stamp,
@@ -30,9 +30,9 @@ DECODING_VERSION = 5  # raise it whenever the contents of a derived file change
 CHECKSUM_SUFFIX = ".xxh3"
 READ_BYTES = 1 << 20
 
-Stamps = dict[str, list[int]]
+StampsByFile = dict[str, list[int]]
 
-_checked: dict[Path, Stamps] = {}  # each file's stamps when it last passed its check
+_checked: dict[Path, StampsByFile] = {}  # each file's stamps when it last passed its check
 
 
 def derive(root: Path, name: str, build: Callable[[Path], object]) -> Path:
@@ -73,7 +73,7 @@ def _made_once(root: Path, name: str, write: Callable[[Path], None]) -> Path:
     return _where_there_is_room(root, name, write_unless_there)
 
 
-def keep_note(root: Path, name: str, text: str) -> None:
+def write_if_room(root: Path, name: str, text: str) -> None:
     """Write a small, optional derived file. It is skipped if there is no room for it."""
     write = partial(_write_derived, build=lambda draft: draft.write_text(text))
     with suppress(StorageError):
@@ -111,7 +111,7 @@ def writable_derived(root: Path, name: str) -> Path:
         if os.access(path.parent, os.W_OK):
             return path
     path = scratch() / DERIVED / name
-    with needing_room(path):
+    with reporting_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
@@ -138,7 +138,7 @@ def was_checked(path: Path) -> bool:
     return path in _checked
 
 
-def stamps_of(path: str | Path) -> Stamps:
+def stamps_of(path: str | Path) -> StampsByFile:
     """Return the stamp of a file, or of each file below a folder.
 
     A query calls this hundreds of times, so it must be fast.
@@ -147,7 +147,7 @@ def stamps_of(path: str | Path) -> Stamps:
         entries = list(os.scandir(path))
     except (NotADirectoryError, FileNotFoundError):
         return {"": stamp(path)}
-    stamps: Stamps = {}
+    stamps: StampsByFile = {}
     for entry in entries:
         stamps |= stamps_of(entry.path) if entry.is_dir() else {entry.path: stamp(entry.path)}
     return stamps

@@ -124,10 +124,12 @@ def _columns(
         int_blank=rows.int_blank,
         diverged=rows.diverged,
     )
-    return columns | {"metadata": list(map(cache(_restated), rows.metadata, steps.tuples()))}
+    return columns | {
+        "metadata": list(map(cache(_with_query_steps), rows.metadata, steps.tuples()))
+    }
 
 
-def _restated(text: str, steps: tuple[int, ...]) -> str:
+def _with_query_steps(text: str, steps: tuple[int, ...]) -> str:
     metadata = without_query_notes(parse_metadata(text))
     facts = read_facts(metadata)
     unknown = (None,) * len(steps) if facts.measurement_noise else None

@@ -23,8 +23,8 @@ from dotime.files import (
     delete_if_abandoned,
     human_size,
     locked,
-    needing_room,
     remove_abandoned,
+    reporting_full_disk,
     size_of,
 )
 from dotime.interrupts import raise_if_abandoned
@@ -81,7 +81,7 @@ class Claim:
             path = writable_derived(root, f"{REMOTE}/{CLAIMS}/{os.urandom(8).hex()}.claim")
             held.enter_context(locked(path))
             held.callback(path.unlink, missing_ok=True)
-            with needing_room(path.parents[1]):
+            with reporting_full_disk(path.parents[1]):
                 self.eviction, missing = _wait_for_room(path, sizes, job)
             held.callback(_report_excess, path, missing)
         except BaseException:

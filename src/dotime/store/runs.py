@@ -12,7 +12,7 @@ from dotime.core.ragged import Array, Ragged
 from dotime.store.chunk import Chunk
 
 # Two runs with fewer distinct values than this can match by chance, as flags or counts do.
-TELLING_VALUES = 8
+MIN_DISTINCT_VALUES = 8
 FIRST_LOOK = 32  # Looking at this many values is enough to tell for nearly every run.
 
 
@@ -26,7 +26,7 @@ def chunk_digests(chunk: Chunk) -> Array:
     onsets = np.where(rows.onset_step >= 0, rows.onset_step, rows.length)
     responses = _canonical([arm[onset:] for arm, onset in zip(x_int, onsets.tolist(), strict=True)])
     contents = _as_bytes(responses)
-    is_telling = are_telling(responses)
+    is_telling = have_enough_distinct(responses)
 
     vague = np.flatnonzero(~is_telling).tolist()
     if vague:
@@ -66,13 +66,13 @@ def _as_bytes(bits: Ragged) -> list[bytes]:
     return [content[start:end] for start, end in pairwise(bounds.tolist())]
 
 
-def are_telling(bits: Ragged) -> Array:
+def have_enough_distinct(bits: Ragged) -> Array:
     """Flag the rows that have enough distinct values to rule out a match by chance."""
     is_telling = np.zeros(len(bits), bool)
-    runs = np.flatnonzero(bits.sizes >= TELLING_VALUES)
+    runs = np.flatnonzero(bits.sizes >= MIN_DISTINCT_VALUES)
     places = np.minimum(np.arange(FIRST_LOOK), bits.sizes[runs, None] - 1)
     first = np.sort(bits.values[bits.starts[runs, None] + places])
-    is_telling[runs] = 1 + (first[:, 1:] != first[:, :-1]).sum(axis=1) >= TELLING_VALUES
+    is_telling[runs] = 1 + (first[:, 1:] != first[:, :-1]).sum(axis=1) >= MIN_DISTINCT_VALUES
     for run in np.flatnonzero(~is_telling & (bits.sizes > FIRST_LOOK)).tolist():
-        is_telling[run] = len(np.unique(bits[run])) >= TELLING_VALUES
+        is_telling[run] = len(np.unique(bits[run])) >= MIN_DISTINCT_VALUES
     return is_telling

@@ -26,7 +26,13 @@ from dotime.core.ragged import Array, Ragged, flags, least_in_group, padded, spa
 from dotime.store.chunk import Chunk
 from dotime.store.index import Columns, history_rows
 from dotime.store.reader import EpisodeReader
-from dotime.store.runs import FIRST_LOOK, TELLING_VALUES, are_telling, chunk_digests, float32_bits
+from dotime.store.runs import (
+    FIRST_LOOK,
+    MIN_DISTINCT_VALUES,
+    chunk_digests,
+    float32_bits,
+    have_enough_distinct,
+)
 
 # Counts and rounded values often agree by chance. So each equal value earns points by its digits,
 # and it takes ENOUGH points to rule chance out. A fraction that is not rounded has enough alone.
@@ -83,10 +89,10 @@ def _series_digests(values: Array, onsets: Array, n_rows: Array, n_vars: Array |
     digests = scrambled(bits @ _weights(RECENT_ROWS) + n_rows.astype(np.uint64))
     bits.sort(axis=1)
     n_distinct = 1 + np.count_nonzero(bits[:, 1:] != bits[:, :-1], axis=1)
-    return np.where(n_distinct >= TELLING_VALUES, digests, np.uint64(0))
+    return np.where(n_distinct >= MIN_DISTINCT_VALUES, digests, np.uint64(0))
 
 
-class Histories(NamedTuple):
+class HistoryRows(NamedTuple):
     """The histories of consecutive episodes, as rows of one (rows, variables) array."""
 
     values: Array
@@ -110,7 +116,7 @@ class UnitFinder:
         self._series: list[tuple[Array, Array, Array]] = []
         self._n_episodes = 0
 
-    def add(self, histories: Histories, length: Array, last_rows: Array, treated: Array) -> None:
+    def add(self, histories: HistoryRows, length: Array, last_rows: Array, treated: Array) -> None:
         """Take the first pass over a batch.
 
         `last_rows` has each episode's final values, and `treated` flags its treated variables.
@@ -132,7 +138,7 @@ class UnitFinder:
         self._series.append((self._n_episodes + episodes, digests, last_rows[episodes, variables]))
         self._n_episodes += len(n_rows)
 
-    def names(self, batches: Iterable[Histories]) -> pa.Array:
+    def names(self, batches: Iterable[HistoryRows]) -> pa.Array:
         """Name each episode's unit after the values that it shares, or give null.
 
         `batches` are those that were added. They are read only if some episodes start alike.
@@ -142,7 +148,7 @@ class UnitFinder:
         names = pa.array([f"history {digest:016x}" for digest in digests.tolist()], pa.string())
         return names.take(pa.array(numbers, mask=units == 0))
 
-    def _shared_histories(self, batches: Iterable[Histories]) -> Array:
+    def _shared_histories(self, batches: Iterable[HistoryRows]) -> Array:
         """Find the digest of the shortest history that each episode shares with another, or 0."""
         n_rows, n_vague, openings = map(np.concatenate, zip(*self._openings, strict=True))
         shared, may_share = np.zeros(len(n_rows), np.uint64), np.zeros(len(n_rows), bool)
@@ -156,7 +162,7 @@ class UnitFinder:
             first = own.stop
         digests = Ragged(np.concatenate(by_batch), (ends - n_vague)[may_share])
 
-        wholes, forks = digests.values[digests.offsets[1:] - 1], _forks(digests)
+        wholes, forks = digests.values[digests.offsets[1:] - 1], _diverging_openings(digests)
         # A history of one row is not evidence if every episode starts from it, or if most equal
         # openings differ in the very next row. That happens with values that have many digits and
         # yet recur, such as the logarithms of counts.
@@ -190,7 +196,7 @@ class UnitFinder:
         return named
 
 
-def _history_digests(histories: Histories, first: Array, end: Array, is_shown: Array) -> Ragged:
+def _history_digests(histories: HistoryRows, first: Array, end: Array, is_shown: Array) -> Ragged:
     """For each episode's rows from `first` up to `end`, hash its history up to that row."""
     rows = spans(histories.starts, end)
     values = histories.values.take(rows.values, axis=0).astype(np.float64, copy=False)
@@ -204,7 +210,7 @@ def _history_digests(histories: Histories, first: Array, end: Array, is_shown: A
     return Ragged(digests[rows.places >= rows.each(first)], (end - first).clip(min=0))
 
 
-def _rows_before_enough(histories: Histories, witnesses: Array) -> Array:
+def _rows_before_enough(histories: HistoryRows, witnesses: Array) -> Array:
     """Count the rows of each history that are too few to rule out a match by chance.
 
     For a constant history, that is all of its rows.
@@ -227,7 +233,7 @@ def _rows_before_enough(histories: Histories, witnesses: Array) -> Array:
     return n_vague
 
 
-def _forks(digests: Ragged) -> Array:
+def _diverging_openings(digests: Ragged) -> Array:
     """Find the openings whose histories differ in the next row, as after a fixed initial value."""
     starts = digests.starts[digests.sizes > 1]
     distinct = np.unique(digests.values[starts + 1], return_index=True)[1]
@@ -325,7 +331,7 @@ def _identical_parts(marks_by_part: list[Array]) -> dict[int, int]:
     repeats, firsts = {}, dict[int, int]()
     for part, marks in enumerate(marks_by_part):
         first = firsts.setdefault(xxh3_64_intdigest(marks["run"].tobytes()), part)
-        if first < part and len(np.unique(marks["run"])) >= TELLING_VALUES:
+        if first < part and len(np.unique(marks["run"])) >= MIN_DISTINCT_VALUES:
             repeats[part] = first
     return repeats
 
@@ -340,7 +346,7 @@ def _ends_varied(arm: Ragged, n_cells: Array) -> Array:
     """Check whether each episode's first `n_cells` end with enough distinct values."""
     n_last = np.minimum(n_cells, FIRST_LOOK)
     cells = spans(arm.starts + n_cells - n_last, n_last)
-    return are_telling(cells.like(float32_bits(arm.values[cells.values])))
+    return have_enough_distinct(cells.like(float32_bits(arm.values[cells.values])))
 
 
 class _Milestones(NamedTuple):

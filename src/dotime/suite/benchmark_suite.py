@@ -37,7 +37,7 @@ from dotime.views.source import Source
 if TYPE_CHECKING:
     import polars as pl
 
-    from dotime.views.query import Params, Tables
+    from dotime.views.query import Params, UserTables
     from dotime.views.results import GivenResults
 
 NO_STRUCTURE = "_all"
@@ -433,7 +433,7 @@ class BenchmarkSuite:
         sql: str,
         params: "Params" = None,
         *,
-        tables: "Tables" = None,
+        tables: "UserTables" = None,
         results: "GivenResults | None" = None,
     ) -> "pl.DataFrame":
         """Run SQL over the views of these episodes alone, as `dotime.query` does.

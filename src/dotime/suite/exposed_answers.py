@@ -23,7 +23,7 @@ from dotime.inputs.visibility import Shown
 from dotime.store.chunk import Chunk
 from dotime.store.index import Columns
 from dotime.store.reader import EpisodeReader
-from dotime.store.runs import TELLING_VALUES, float32_bits
+from dotime.store.runs import MIN_DISTINCT_VALUES, float32_bits
 from dotime.store.same_data import CERTAIN_MILESTONE, FIRST_MILESTONE, evidence_points
 
 WINDOWS = (8, 16, 32, 128)  # the numbers of steps over which series are compared
@@ -138,7 +138,7 @@ def _are_telling(run: Array, cells: Array, window: int) -> Array:
     points = np.minimum(evidence_points(values), FIRST_MILESTONE) * is_new
     in_order = np.sort(values)
     n_distinct = 1 + (in_order[:, 1:] > in_order[:, :-1]).sum(axis=1)
-    is_telling: Array = (points.sum(axis=1) >= ENOUGH_POINTS) & (n_distinct >= TELLING_VALUES)
+    is_telling: Array = (points.sum(axis=1) >= ENOUGH_POINTS) & (n_distinct >= MIN_DISTINCT_VALUES)
     return is_telling
 
 

@@ -16,7 +16,7 @@ from dotime.format.first_release import (
     previous_copy,
 )
 from dotime.format.manifest import folder_name, read_manifest
-from dotime.format.suite_folder import missing_files, read_steadily
+from dotime.format.suite_folder import missing_files, read_consistently
 from dotime.places import Folder
 from dotime.places.replacement import remove_leftovers
 from dotime.published.registry import DOWNLOADS, find_release, release_claimed, releases
@@ -79,7 +79,7 @@ def verify_suite(entry: Entry) -> None:
         for shard in manifest.shards:
             verify_md5(entry.folder / shard.file, shard.md5)
 
-    read_steadily(entry.folder, verify)
+    read_consistently(entry.folder, verify)
 
 
 def delete_damaged_derived(root: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from dotime.errors import NotFoundError, UsageError, first_few
 from dotime.places import StorageOptions
 from dotime.suite.locate import Suites, find_cached, source_of, sources_of
 from dotime.views.engine import new_connection
-from dotime.views.query import Tables
+from dotime.views.query import UserTables
 from dotime.views.results import GivenResults, Run, results_view, runs_of
 from dotime.views.source import VIEWS, Source
 from dotime.views.syntax import tables_named
@@ -27,7 +27,7 @@ class QueryScope:
     # since a join would silently drop its rows.
     missing: list[str] = field(default_factory=list)
 
-    def tables_for(self, sql: str, tables: Tables) -> Tables:
+    def tables_for(self, sql: str, tables: UserTables) -> UserTables:
         """The user's tables and the results, once it is clear that the SQL can be answered."""
         if self.results is None or not isinstance(tables, Mapping | None):
             return tables

@@ -10,7 +10,7 @@ import pyarrow as pa
 from dotime.core.episode import Episode, queries_of
 from dotime.core.input_limits import InputLimits
 from dotime.core.metadata import metadata_json, plain_metadata, with_facts
-from dotime.core.query_rows import ENCODINGS, query_rows, settle_encoding
+from dotime.core.query_rows import ENCODINGS, infer_encoding, query_rows
 from dotime.core.ragged import Ragged
 from dotime.core.text import require_text
 from dotime.errors import DataError, UsageError, first_few, wrong_kind
@@ -162,7 +162,7 @@ def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted
     release = find_release(meta.name)
     encoding = meta.query_time_encoding or (release and release.query_time_encoding)
     unrecorded = [i for i, ep in enumerate(episodes) if _unrecorded(i, ep)]
-    encoding = encoding or settle_encoding(queries_of(episodes[i]) for i in unrecorded)
+    encoding = encoding or infer_encoding(queries_of(episodes[i]) for i in unrecorded)
     for i in unrecorded:
         try:
             rows = query_rows(queries_of(episodes[i]), encoding)

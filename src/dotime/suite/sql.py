@@ -15,7 +15,7 @@ from dotime.suite.locate import Suites
 from dotime.suite.query_scope import query_scope
 from dotime.views import scans
 from dotime.views.connection import add_to_connection, open_connection
-from dotime.views.query import NO_RESULTS, Params, Tables, run_query
+from dotime.views.query import NO_RESULTS, Params, UserTables, run_query
 from dotime.views.results import GivenResults
 
 
@@ -24,7 +24,7 @@ def query(
     params: Params = None,
     *,
     suites: Suites = None,
-    tables: Tables = None,
+    tables: UserTables = None,
     results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,

@@ -136,7 +136,7 @@ def _validate_suite(suite: SuiteLike, root: Path, options: StorageOptions) -> Re
         stored = part.stored.current()
         return _validate(place, stored.root, stored.manifest, repair=stored.repair, part=part)
 
-    return place.read_steadily(check)
+    return place.read_consistently(check)
 
 
 def _validate(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from dotime.files import needing_room
+from dotime.files import reporting_full_disk
 
 Item = TypeVar("Item")
 
@@ -27,7 +27,7 @@ class Spill:
 
     def add(self, key: Any, value: Any) -> None:
         self._places.setdefault(key, []).append(self._file.seek(0, os.SEEK_END))
-        with needing_room(f"a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
+        with reporting_full_disk(f"a temporary file in {tempfile.gettempdir()} (TMPDIR)"):
             pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
             self._file.flush()
 

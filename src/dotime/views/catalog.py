@@ -35,11 +35,11 @@ class Catalog:
         self.last_sql: str | None = None
 
     @property
-    def is_spent(self) -> bool:
+    def must_close(self) -> bool:
         """Whether it holds room in the cache or streams a shard, and so must not stay open."""
         return any(cells.claims or cells.streamed for cells in self.definitions.cells)
 
-    def is_over(self, sources: Sequence[Source]) -> bool:
+    def matches(self, sources: Sequence[Source]) -> bool:
         """Return whether these sources, as they are on disk now, would give the same views."""
         return list(map(_identity, sources)) == self._identities
 
@@ -123,7 +123,7 @@ def borrowed(sources: Sequence[Source]) -> Iterator[Catalog]:
             catalog.connection.interrupt()  # a result that is half read keeps its query running
             catalog.close()
             raise
-        if catalog.is_reusable and not catalog.is_spent:
+        if catalog.is_reusable and not catalog.must_close:
             _put_back(catalog)
         else:
             catalog.close()
@@ -138,7 +138,7 @@ def _new(sources: Sequence[Source]) -> Catalog:
 
 def _take(sources: Sequence[Source]) -> Catalog | None:
     with _lock:
-        catalog = next((one for one in reversed(_idle) if one.is_over(sources)), None)
+        catalog = next((one for one in reversed(_idle) if one.matches(sources)), None)
         if catalog is None:
             return None
         _idle.remove(catalog)

@@ -15,14 +15,14 @@ from dotime.views.definitions import Definitions, add_comments
 from dotime.views.engine import copy_frame, literal, new_connection
 from dotime.views.source import VIEWS, Source, current
 
-Results: TypeAlias = pl.DataFrame | None
+ResultsFrame: TypeAlias = pl.DataFrame | None
 
 RESULTS_COMMENT = "One row for each query of each run, with its prediction and its error."
 
 
 @plain_interrupts()
 def open_connection(
-    sources: Sequence[Source], results: Results = None
+    sources: Sequence[Source], results: ResultsFrame = None
 ) -> duckdb.DuckDBPyConnection:
     connection = new_connection()
     _add_views(connection, sources, results, "stored.", is_temporary=False)
@@ -31,7 +31,7 @@ def open_connection(
 
 @plain_interrupts()
 def add_to_connection(
-    connection: duckdb.DuckDBPyConnection, sources: Sequence[Source], results: Results = None
+    connection: duckdb.DuckDBPyConnection, sources: Sequence[Source], results: ResultsFrame = None
 ) -> None:
     """Add the views to a user's connection, or replace those that an earlier call added."""
     if not isinstance(connection, duckdb.DuckDBPyConnection):
@@ -75,7 +75,7 @@ def _refuse_taken_names(connection: duckdb.DuckDBPyConnection, comments: dict[st
 def _add_views(
     connection: duckdb.DuckDBPyConnection,
     sources: Sequence[Source],
-    results: Results,
+    results: ResultsFrame,
     prefix: str,
     *,
     is_temporary: bool,

@@ -11,7 +11,7 @@ from dotime.errors import StorageError
 from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.format.view_columns import VIEW_COLUMNS, descriptions, sql_type
 from dotime.interrupts import plain_interrupts
-from dotime.store.derived import Stamps, derive, stamps_of
+from dotime.store.derived import StampsByFile, derive, stamps_of
 from dotime.views.attributes import attributes_of, attributes_sql
 from dotime.views.cell_files import CellFiles
 from dotime.views.cell_tables import CELL_VIEWS, cell_sql, selects
@@ -44,7 +44,7 @@ class Definitions:
         self._prefix, self._is_temporary = prefix, is_temporary
         self.cells = [CellFiles(source.stored) for source in sources]
         self._selections = [self._selection(*each) for each in enumerate(sources)]
-        self._stamps: dict[Path, Stamps] = {}  # of the derived files that the views read
+        self._stamps: dict[Path, StampsByFile] = {}  # of the derived files that the views read
 
     def select(self, view: str) -> str:
         """Return a view's SELECT. `observations` and `effects` cover only the prepared shards."""
@@ -75,7 +75,7 @@ class Definitions:
             columns = ", ".join(EPISODE_COLUMNS)
             parts = [sql_file(view).format(columns=columns, index=self._read(source.index))]
         else:
-            parts = [self._kept(source, view)]
+            parts = [self._cached(source, view)]
         for part in parts:
             yield f"SELECT {literal(source.label)} AS suite, * FROM ({part}) WHERE {selected}"
 
@@ -98,9 +98,9 @@ class Definitions:
                 self.connection.from_arrow(stream).create_view(name)
             yield f"FROM {name}"
 
-    def _kept(self, source: Source, view: str) -> str:
+    def _cached(self, source: Source, view: str) -> str:
         try:
-            return f"FROM {self._read(kept_view(source, view, self.sources))}"
+            return f"FROM {self._read(cached_view(source, view, self.sources))}"
         except StorageError:
             return _from_index(view, self._read(source.index), self.sources)
 
@@ -141,7 +141,7 @@ def add_comments(
 
 
 @plain_interrupts()
-def kept_view(source: Source, view: str, together: Sequence[Source]) -> Path:
+def cached_view(source: Source, view: str, together: Sequence[Source]) -> Path:
     """Return a cached Parquet file of a view's rows for the whole suite, without `suite`.
 
     The rows are ordered by episode.

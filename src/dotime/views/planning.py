@@ -35,7 +35,7 @@ def prepare_cells_for(catalog: Catalog, sql: str, params: Any) -> None:
     if not catalog.lacks_cells:
         return
     sources = catalog.definitions.sources
-    if not (_plans_are_readable() and _plan_tells_all(catalog.connection, sql)):
+    if not (_plans_are_readable() and _plan_shows_all_scans(catalog.connection, sql)):
         catalog.prepare_cells([source.shards for source in sources])
         return
     try:
@@ -69,7 +69,7 @@ def _other_optimizers() -> str:
     return ",".join(name for (name,) in names if name not in _PUSHING_OPTIMIZERS)
 
 
-def _plan_tells_all(connection: duckdb.DuckDBPyConnection, sql: str) -> bool:
+def _plan_shows_all_scans(connection: duckdb.DuckDBPyConnection, sql: str) -> bool:
     if _CLOCKS.search(sql):
         return False
     (statement,) = connection.extract_statements(sql)

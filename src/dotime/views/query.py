@@ -19,7 +19,7 @@ from dotime.views.source import VIEWS, Source
 from dotime.views.syntax import only_reads, with_group_by_all
 
 Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
-Tables: TypeAlias = Mapping[str, Any] | None
+UserTables: TypeAlias = Mapping[str, Any] | None
 CheckFiles: TypeAlias = Callable[[list[str]], None] | None
 
 NO_RESULTS = "the view results exists only if you pass results= (--results)"
@@ -29,7 +29,11 @@ SMALL_QUERY_CPU_SECONDS = 0.1
 
 
 def run_query(
-    sources: Sequence[Source], sql: str, params: Params, tables: Tables, limit: int | None = None
+    sources: Sequence[Source],
+    sql: str,
+    params: Params,
+    tables: UserTables,
+    limit: int | None = None,
 ) -> pl.DataFrame:
     if not isinstance(tables, Mapping | None):
         raise wrong_kind("tables", "a dict from names to frames", tables)
@@ -56,7 +60,7 @@ def stream_query(
     sql: str,
     params: Params,
     check_files: CheckFiles = None,
-    tables: Tables = None,
+    tables: UserTables = None,
 ) -> Iterator[pl.DataFrame]:
     """Yield a query's result in one or more pieces, since it may not fit in memory.
 
@@ -125,15 +129,17 @@ def _catalog_for(
 
 def _run_script(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation | None:
     """Run each statement, and return the last one's result. Only the last gets the parameters."""
-    statements = [_bare(one.query) for one in catalog.connection.extract_statements(sql)]
+    statements = [
+        _without_semicolon(one.query) for one in catalog.connection.extract_statements(sql)
+    ]
     if not statements:
         raise UsageError("the query is empty")
     for statement in statements[:-1]:
         _run(catalog, statement, None)
-    return _run(catalog, statements[-1], _plain(params))
+    return _run(catalog, statements[-1], _bindable(params))
 
 
-def _bare(statement: str) -> str:
+def _without_semicolon(statement: str) -> str:
     """Remove a closing semicolon and any comments after it, which a relation cannot wrap."""
     text, tokens = statement.encode(), duckdb.tokenize(statement)  # their offsets are in bytes
     starts = [start for start, kind in tokens if kind != duckdb.token_type.comment]
@@ -142,12 +148,12 @@ def _bare(statement: str) -> str:
     return text.decode()
 
 
-def _plain(value: Any) -> Any:
+def _bindable(value: Any) -> Any:
     """Convert NumPy values and ranges to Python values and lists, which DuckDB can bind."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _bindable(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [_bindable(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 

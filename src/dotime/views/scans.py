@@ -17,11 +17,11 @@ from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.views.cell_files import CellFiles
 from dotime.views.cell_tables import CELL_VIEWS, CellTable, rows_in, selects
-from dotime.views.definitions import kept_view
+from dotime.views.definitions import cached_view
 from dotime.views.query import run_query
 from dotime.views.source import VIEWS, Source, current
 
-KEYS = ("suite", "episode")
+KEY_NAMES = ("suite", "episode")
 
 _expression = cache(pl.sql_expr)
 _collections = count()
@@ -41,10 +41,10 @@ def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyF
         types = {"license": text, "doi": text, "caveats": pl.List(text)}
         return pl.LazyFrame([source.describe()], schema_overrides=types)
     if view == "episodes":
-        return scan_index(source).select(*KEYS, *EPISODE_COLUMNS)
+        return scan_index(source).select(*KEY_NAMES, *EPISODE_COLUMNS)
     together = together or [source]
     try:
-        return _scan_file(source, kept_view(source, view, together))
+        return _scan_file(source, cached_view(source, view, together))
     except StorageError:
         return run_query(together, f"FROM {view} WHERE suite = ?", [source.label], None).lazy()
 
@@ -136,7 +136,7 @@ class _CellScan(LazyFrameResolver):
         files, has_whole_shards = self._cells.tables(shards), source.has_whole_shards
         for table, select in selects(self.view, files):
             columns = [suite, *(_expression(text).alias(name) for name, text in select.items())]
-            remaining = _beyond_constants(conditions, columns)
+            remaining = _undecided_conditions(conditions, columns)
             if remaining is None:
                 continue
             if wanted == [] and not remaining and has_whole_shards:
@@ -169,7 +169,7 @@ def _reads_only(condition: pl.Expr, names: Sequence[str]) -> bool:
 
 def _shards(source: Source, conditions: list[pl.Expr]) -> list[int]:
     """List the source's shards that have an episode which meets these conditions."""
-    on_keys = [condition for condition in conditions if _reads_only(condition, KEYS)]
+    on_keys = [condition for condition in conditions if _reads_only(condition, KEY_NAMES)]
     if not on_keys:
         return source.shards
     starts = pl.Series(source.stored.starts)
@@ -179,7 +179,9 @@ def _shards(source: Source, conditions: list[pl.Expr]) -> list[int]:
     return [shard for shard in source.shards if shard in matching]
 
 
-def _beyond_constants(conditions: list[pl.Expr], columns: list[pl.Expr]) -> list[pl.Expr] | None:
+def _undecided_conditions(
+    conditions: list[pl.Expr], columns: list[pl.Expr]
+) -> list[pl.Expr] | None:
     """Return the conditions that a table's rows still need testing for, or None if none can pass.
 
     Polars would read a whole table to test a column that has one value in it, such as `regime`.
