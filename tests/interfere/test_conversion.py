@@ -132,7 +132,7 @@ def test_names_take_more_folders_only_where_needed(tmp_path):
     suite = dotime.convert(tmp_path / "in")
     assert [episode.name for episode in suite] == ["Low/B", "one/Low/A", "two/Low/A"]
     twins = zipped(tmp_path / "t.zip", {"A.json": "{}", "A.JSON": "{}"})
-    with pytest.raises(dotime.DataError, match="would get one name"):
+    with pytest.raises(dotime.DataError, match="would get the same episode name"):
         dotime.convert(twins)
 
 

@@ -93,7 +93,7 @@ def test_the_publishers_next_version_can_be_submitted_but_a_namesake_cannot(
 @pytest.mark.parametrize("concept", [None, ""])
 def test_a_record_with_no_concept_doi_takes_only_a_name_of_its_own(upload, cache, concept):
     upload(WIDE, "9.0.0").record_changes = {"conceptdoi": concept}
-    assert "kept for another suite's own data" in download(DOI).stderr
+    assert "reserved for another suite" in download(DOI).stderr
     assert not cache.exists()
     upload("theirs").record_changes = {"conceptdoi": concept}
     assert download(DOI).exit_code == 0

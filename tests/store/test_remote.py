@@ -344,7 +344,7 @@ def test_a_url_in_a_path_object_or_of_no_known_kind_is_explained(demo, tmp_path,
     monkeypatch.chdir(tmp_path)
     with pytest.raises(dotime.UsageError, match="give the URL as text"):
         demo.save(Path("s3://lab/prior"))
-    with pytest.raises(dotime.UsageError, match="only a suite can lie at a URL"):
+    with pytest.raises(dotime.UsageError, match="only a suite can be at a URL"):
         dotime.evaluate("Mean", demo[:3]).save("s3://lab/mean.parquet")
     with pytest.raises(dotime.DownloadError, match="Protocol not known"):
         dotime.open_suite("nonesuch://lab/prior")

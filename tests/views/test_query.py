@@ -86,7 +86,7 @@ def test_parameters_and_table_names_stay_text(demo):
     for given in (frame, frame.lazy(), frame.to_arrow()):
         sql = 'SELECT sum(guess) FROM episodes JOIN "a""b" USING (episode)'
         assert demo.query(sql, tables={'a"b': given}).item() == 3
-    with pytest.raises(dotime.UsageError, match="is a view's"):
+    with pytest.raises(dotime.UsageError, match="because a view has it"):
         demo.query("SELECT 1", tables={"Episodes": frame})
 
 

@@ -112,7 +112,7 @@ def test_a_users_own_table_called_results_is_left_alone(runs, demo):
     assert connection.sql("FROM results").fetchall() == [(7,)]
     mine = {"results": runs[0].queries.head(1)}
     assert len(demo.query("FROM results", tables=mine)) == 1
-    with pytest.raises(dotime.UsageError, match="is a view's"):
+    with pytest.raises(dotime.UsageError, match="because a view has it"):
         dotime.query("FROM results", tables=mine, results=runs)
 
 

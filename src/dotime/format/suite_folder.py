@@ -47,7 +47,7 @@ def read_consistently(folder: Path, read: Callable[[], T]) -> T:
         else:
             if state() == before:
                 return result
-    raise DataError(f"{folder}: the suite was replaced again and again while it was read")
+    raise DataError(f"{folder}: the suite kept being replaced while it was read; try again later")
 
 
 def missing_files(folder: Path) -> list[str]:

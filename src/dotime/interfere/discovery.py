@@ -136,7 +136,9 @@ def _named(files: list[JsonFile]) -> dict[str, JsonFile]:
     for file in files:
         other = by_parts.setdefault(file.parts, file)
         if other is not file:
-            raise DataError(f"{other.origin} and {file.origin} would get one name; leave one out")
+            raise DataError(
+                f"{other.origin} and {file.origin} would get the same episode name; leave one out"
+            )
     named: dict[str, JsonFile] = {}
     depth = 2
     while files:

@@ -83,7 +83,7 @@ def read_document(file: IO[bytes], size: int) -> dict[str, Any]:
 def _check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise DataError(
-            f"{size / 2**20:,.1f} MiB is over the limit of {MAX_FILE_BYTES >> 20} MiB a file"
+            f"{size / 2**20:,.1f} MiB is over the limit of {MAX_FILE_BYTES >> 20} MiB for one file"
         )
 
 
@@ -98,7 +98,7 @@ def _check_counts(content: bytes) -> None:
             continue
         count = sum(np.count_nonzero(characters == mark) for mark in marks)
         if count > limit:
-            raise DataError(f"about {count:,} {what} are over the limit of {limit:,} a file")
+            raise DataError(f"about {count:,} {what} are over the limit of {limit:,} for one file")
 
 
 def _parse(content: bytes) -> dict[str, Any]:
@@ -190,7 +190,7 @@ def _check_shapes(document: dict[str, Any]) -> None:
         if len(states) != len(times):
             raise DataError(f"{key}: {len(states)} rows, but {segment}_times has {len(times)}")
         if segment != "initial_condition" and (len(states) < 2 or not n_vars):
-            raise DataError(f"{key}: needs two rows or more, and a column")
+            raise DataError(f"{key}: needs at least two rows and one column")
     for segment in SEGMENTS:
         key = f"{segment}_states"
         if len(document[key]) and document[key].shape[1] != n_vars:

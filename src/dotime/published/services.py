@@ -107,11 +107,13 @@ def ask_zenodo(release: Release) -> RemoteSuite:
 def ask_mirror(release: Release) -> RemoteSuite:
     """List a release's files on the mirror. Its tags can move, so the md5s are checked."""
     if not release.hf_repo_id:
-        raise ServiceError("it has only the suites that `dotime list` shows")
+        raise ServiceError("the mirror has only the suites that `dotime list` shows")
     base = f"{hub_host()}/datasets/{release.hf_repo_id}/resolve/v{release.version}"
     token = os.environ.get("HF_TOKEN", "").strip()
     if not re.fullmatch(r"[!-~]*", token):
-        raise ServiceError("HF_TOKEN holds a character that no token has")
+        raise ServiceError(
+            "HF_TOKEN holds a space or another character that is not valid in a token"
+        )
     client = Client(token)
     content, manifest = _get_manifest(client, f"{base}/{MANIFEST}", None)
     _require_name(manifest, release)
@@ -253,6 +255,6 @@ def _refuse_borrowed_name(record: ZenodoRecord) -> None:
         is_borrowed = name.lower() in [kept.lower() for kept in (*releases(), "demo")]
     if is_borrowed or release_in(folder_name(name, version)):
         raise ServiceError(
-            f"it calls itself {name}@{version}, but that name is kept for another suite's own "
-            "data; download its files by hand, and open their folder by its path"
+            f"it calls itself {name}@{version}, but that name is reserved for another "
+            "suite; download its files by hand, and open their folder by its path"
         )

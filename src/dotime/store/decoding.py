@@ -183,9 +183,7 @@ def _check_orders(orders: Ragged, n_vars: Array, stated: Array) -> None:
     variables = spans(0, n_vars)
     refuse(
         stated & ((orders.sizes != n_vars) | variables.any(~orders.contains(variables))),
-        lambda i: (
-            f"metadata.dotime.obs_columns {orders[i].tolist()} is not an order of its columns"
-        ),
+        lambda i: f"metadata.dotime.obs_columns {orders[i].tolist()} must list each column once",
     )
 
 

@@ -97,7 +97,9 @@ class RemoteShardFiles(ShardFiles):
         """Take the layout from the manifest. Each shard is compared with it on arrival."""
         counts = [shard.n_episodes or 0 for shard in self.manifest.shards]
         if self.manifest.document.get("n_episodes") not in (None, sum(counts)):
-            raise DataError(f"{self.place / MANIFEST}: n_episodes is not the sum of its shards'")
+            raise DataError(
+                f"{self.place / MANIFEST}: n_episodes is not the sum of the shards' episode counts"
+            )
         return counts, self.manifest.schema_version == "2"
 
     def verify(self, shard: int, path: Path) -> str:
@@ -140,7 +142,7 @@ class RemoteShardFiles(ShardFiles):
             with self._expecting(shard):
                 self.place.download(listed.file, draft, lambda path: verify_md5(path, listed.md5))
             if inspect_shard(draft) != (listed.n_episodes, self.manifest.schema_version == "2"):
-                raise DataError(f"{draft}: its episodes or columns are not as the manifest says")
+                raise DataError(f"{draft}: its episodes or columns do not match the manifest")
         except DataError as error:
             raise DataError(str(error).replace(str(draft), self.name(shard))) from None
 

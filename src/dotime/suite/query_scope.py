@@ -36,7 +36,7 @@ class QueryScope:
                 named = tables_named(connection, str(sql))
             self.require_suites(named or re.findall(r"\w+", str(sql).lower()))
         if any(str(name).lower() == "results" for name in tables or ()):
-            raise UsageError("tables= cannot use the name 'results', which is a view's")
+            raise UsageError("tables= cannot use the name 'results', because a view has it")
         return {**(tables or {}), "results": self.results}
 
     def require_suites(self, views: Iterable[str]) -> None:

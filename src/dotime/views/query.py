@@ -184,7 +184,7 @@ def _add_table(connection: duckdb.DuckDBPyConnection, name: str, frame: Any) -> 
     if frame is None:  # DuckDB explains other values that are not tables
         raise wrong_kind(f"tables[{name!r}]", "a frame", frame)
     if name.lower() in VIEWS:
-        raise UsageError(f"tables= cannot use the name {name!r}, which is a view's")
+        raise UsageError(f"tables= cannot use the name {name!r}, because a view has it")
     rows = frame.collect() if hasattr(frame, "collect") else frame
     copy_frame(connection, f"CREATE TABLE {identifier(name)}", rows)
 

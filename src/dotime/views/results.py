@@ -101,7 +101,7 @@ def _label(run: Run, own_label: str, sources: Sequence[Source]) -> pl.Expr:
         if all(str(source.stored) != run.suite for source in sources):
             return pl.lit(run.suite)  # another version, whose episodes must not join these
         raise UsageError(
-            f"these results were scored on other files than this {run.suite} has, so their "
+            f"these results were scored on different data from this {run.suite}, so their "
             "episode numbers may mean other episodes. Pass the suite that was scored. A saved "
             "copy does not count, since saving numbers the episodes afresh"
         )
