@@ -257,7 +257,7 @@ def require_local(path: Path) -> None:
     first = path.parts[0] if path.parts else ""
     if re.fullmatch(r"[A-Za-z][\w+.-]+:", first) and not Path(first).exists():
         raise UsageError(
-            f"{first}//...: only a suite can be at a URL, and its URL must be given as text, not "
+            f"{first}//...: only a suite can be at a URL, and you must give the URL as text, not "
             "as a Path. Other files must be on this machine"
         )
 

@@ -1,8 +1,10 @@
 """Read the Interfere benchmark's JSON files, convert them to episodes and write them back.
 
-`load_benchmark` reads one file. Inside the package, `document.py` parses a file, `episodes.py`
-converts it, and `methods.py` and `stages.py` run Interfere's forecasting methods.
+`load_benchmark` reads one file. To query many files, open them with `dotime.open_suite`.
 """
+
+# `document.py` parses a file and `episodes.py` converts it. `methods.py` and `stages.py` run
+# Interfere's forecasting methods.
 
 import os
 from pathlib import Path

@@ -227,9 +227,7 @@ class EpisodeReader:
 
 
 class _Visits(NamedTuple):
-    """The shards that a pass reads, in order, with the position of each one's first and last
-    use.
-    """
+    """The shards that a pass reads, in order, with where each is first and last used."""
 
     shards: Array
     first: Array

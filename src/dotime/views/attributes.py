@@ -51,9 +51,7 @@ def _common_type(types: set[str]) -> str:
 
 
 def _stored_types(source: Source) -> Any:
-    """Return each attribute's key with the types of its values. A derived file caches the
-    result.
-    """
+    """Return each attribute's key with the types of its values. The result is cached on disk."""
 
     def write(draft: Path) -> None:
         draft.write_text(json.dumps(_find_types(source)), encoding="ascii")

@@ -117,9 +117,7 @@ class CellFiles:
     def _copy_of(
         self, suite: Admitted, index: Callable[[], "IndexFile"], shard: int
     ) -> Path | None:
-        """Return the folder of the shard's copy, making it if needed, or None if there is no
-        room.
-        """
+        """Find or make the shard's copy. Return its folder, or None if there is no room."""
 
         def write(folder: Path) -> None:
             # This imports pyarrow, which a query needs only to make a copy.

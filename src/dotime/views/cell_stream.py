@@ -15,9 +15,7 @@ _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string
 
 
 class CellStream:
-    """An Arrow stream of a view's rows in some shards, without `suite`. It can be read
-    repeatedly.
-    """
+    """An Arrow stream of a view's rows in some shards, without `suite`. It can be reread."""
 
     def __init__(self, suite: Admitted, shards: Sequence[int], view: str) -> None:
         self.suite, self.shards, self.view = suite, shards, view

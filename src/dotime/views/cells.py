@@ -76,9 +76,7 @@ class _Episodes:
         return ~x_obs.any(differs, self.onset * self.rows.n_vars)
 
     def _need_stored_effect(self) -> Array:
-        """Flag the episodes in which `int - obs` would give a number where the effect must be
-        NULL.
-        """
+        """Flag the episodes where `int - obs` would give a number but the effect is NULL."""
         rows, (x_obs, x_int) = self.rows, self.arms.values()
         has_values = (rows.obs_blank.sizes < rows.n_vars) & (rows.int_blank.sizes < rows.n_vars)
         needs: Array = rows.diverged & has_values

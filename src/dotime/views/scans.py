@@ -28,9 +28,7 @@ _collections = count()
 
 
 def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyFrame:
-    """Scan a view of one suite, with the columns that it has when scanned `together` with
-    others.
-    """
+    """Scan one suite's view, with the columns that it has when scanned `together` with others."""
     if view not in VIEWS:
         raise unknown("view", view, VIEWS)
     if view in CELL_VIEWS:
