@@ -9,8 +9,8 @@ import numpy as np
 
 from dotime.core.ragged import Array, Ragged
 from dotime.errors import DataError
-from dotime.importers.experiment import Declared, Slab
 from dotime.importers.patterns import FIRST_LOOK
+from dotime.importers.slabs import Declared, Slab
 
 
 def refuse_copied_answers(

@@ -16,12 +16,12 @@ from dotime.core.text import require_text
 from dotime.errors import DataError, UsageError, unknown
 from dotime.format.writer import RowBatches
 from dotime.importers.builder import build_rows, slab_episodes
-from dotime.importers.experiment import DECLARATIONS, Slab, declare
 from dotime.importers.labels import LABELS, Labels, read_labels
+from dotime.importers.slabs import DECLARATIONS, Slab, declare
 from dotime.importers.survey import survey
 from dotime.tables.arrow_columns import arrow_column, as_text, distinct
 from dotime.tables.keys import column_key
-from dotime.tables.spill import Lazy
+from dotime.tables.spill import LazySequence
 
 ARRAYS = ("x_obs", "x_int", "driven", "shift", "queries", "length", "times")
 ARGUMENTS = (*ARRAYS, "var_names", "episodes", *DECLARATIONS)
@@ -45,8 +45,10 @@ def read_arrays(arguments: Mapping[str, Any]) -> RowBatches:
     labels = _labels(given.get("episodes", {}), n_episodes, declared.facts)
 
     size = slab_episodes(cells_each, labels)
-    cuts = [_Cut(arrays, labels, slice(at, at + size)) for at in range(0, n_episodes, size)]
-    slabs = Lazy(lambda number: cuts[number].slab(), len(cuts))
+    cuts = [
+        _EpisodeRange(arrays, labels, slice(at, at + size)) for at in range(0, n_episodes, size)
+    ]
+    slabs = LazySequence(lambda number: cuts[number].slab(), len(cuts))
     if "x_int" in arrays and not any(slab.is_treated.any() for slab in slabs):
         raise DataError("no episode has a driven cell within its length; give such runs as x_obs")
     known = survey(slabs, labels, declared)
@@ -55,7 +57,7 @@ def read_arrays(arguments: Mapping[str, Any]) -> RowBatches:
     return RowBatches(batches, np.result_type(np.float32, *arms), known.notes)
 
 
-class _Cut:
+class _EpisodeRange:
     """A range of episodes in the user's padded arrays. The first array must be x_obs or x_int."""
 
     def __init__(self, arrays: Mapping[str, Any], labels: Labels, episodes: slice) -> None:

@@ -21,9 +21,9 @@ from dotime.core.ragged import Array, Ragged
 from dotime.format import writer
 from dotime.format.shards import BATCH_BYTES, SCHEMA
 from dotime.format.writer import RowBatches
-from dotime.importers.experiment import Slab
 from dotime.importers.labels import Labels
 from dotime.importers.shared_noise import noise_in_doubt
+from dotime.importers.slabs import Slab
 from dotime.importers.survey import Survey, queries_of
 
 

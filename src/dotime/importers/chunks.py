@@ -26,18 +26,18 @@ from dotime.importers.episodes_view import (
     recorded_labels,
     without_computed,
 )
-from dotime.importers.experiment import Slab, declare
 from dotime.importers.exported_limits import recorded_limits
-from dotime.importers.grids import VAR_NUMBER, Grid, Reading, TableRows, Values, place
+from dotime.importers.grids import VAR_NUMBER, ChunkSettings, Grid, ObservedValues, TableRows, place
 from dotime.importers.labels import LABELS, Labels, read_labels, typed_label
+from dotime.importers.slabs import Slab, declare
 from dotime.importers.survey import as_recorded, survey
 from dotime.importers.table_set import TableSet, columns_of, open_tables
 from dotime.progress import progress
 from dotime.tables.keys import are_names, in_order
 from dotime.tables.observations import ObservationTable
-from dotime.tables.slips import check_lone_ids, check_spellings
-from dotime.tables.spill import Lazy, Spill
+from dotime.tables.spill import LazySequence, Spill
 from dotime.tables.table import EPISODE, Table
+from dotime.tables.typos import check_lone_ids, check_spellings
 from dotime.writing.parts import Parts
 
 CHUNK_CELLS = 1_000_000
@@ -55,12 +55,12 @@ def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Parts:
     """
     tables = open_tables(sources, options)
     roster = Roster(tables)
-    described = _described(tables, roster)
+    described = _episode_columns(tables, roster)
     plans = pa.array(roster.plans, pa.string()).take(pa.array(roster.plan, mask=roster.plan < 0))
     origin = (tables.described or [tables.observations[0].table])[0].origin
 
     def fault(cause: str, episode: int) -> DataError:
-        return DataError(f"{origin}: {roster.call(episode)}: {cause}")
+        return DataError(f"{origin}: {roster.episode_label(episode)}: {cause}")
 
     wide = sorted({name for file in tables.observations for name in file.wide})
     notes: dict[str, Any] = {"wide_columns": wide} if wide else {}
@@ -85,7 +85,7 @@ def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Parts:
         slabs, has_arms = _slabs(tables, roster, labels)
         _check_interventions(tables, roster, slabs, has_arms)
         known = survey(slabs, labels, declared, f"{roster.origin}: ")
-    parts = Lazy(lambda n: partial(build_rows, slabs[n], known.of(slabs[n])), len(slabs))
+    parts = LazySequence(lambda n: partial(build_rows, slabs[n], known.of(slabs[n])), len(slabs))
     return Parts(parts, notes | known.notes)
 
 
@@ -112,12 +112,12 @@ def _check_interventions(
         if "value" in doses.columns:
             is_own &= col("value").cast(pl.Float64).fill_nan(None).is_null()
         cause = "a soft intervention needs its value, which is what it adds"
-        raise doses.fault(f"{roster.call(episode)}: {cause}", doses.first(is_own))
+        raise doses.fault(f"{roster.episode_label(episode)}: {cause}", doses.first(is_own))
     treated = np.concatenate(is_treated)
     for episode in np.flatnonzero(treated & ~has_arms[:, 0] & roster.has_two_arms).tolist():
         raise DataError(
-            f"{roster.origin}: {roster.call(episode)}: has only the 'int' arm, while other "
-            "episodes have both; if that is meant, make a suite of each kind"
+            f"{roster.origin}: {roster.episode_label(episode)}: has only the 'int' arm, while "
+            "other episodes have both; if that is meant, make a suite of each kind"
         )
     if len(doses.first(pl.lit(True))) and not treated.any():
         raise doses.fault("no intervention starts within its episode's times; is its clock theirs?")
@@ -174,7 +174,7 @@ class Roster:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def call(self, episode: int) -> str:
+    def episode_label(self, episode: int) -> str:
         plan = f", plan {self.plans[self.plan[episode]]!r}" if self.plan[episode] >= 0 else ""
         return f"episode {self.ids[self.id[episode]]!r}{plan}"
 
@@ -254,7 +254,7 @@ def _check_keys(table: Table, runs: pl.DataFrame) -> None:
         raise table.fault(f"episode {episode!r}: {cause.format(name)}", row)
 
 
-def _described(tables: TableSet, roster: Roster) -> dict[str, pa.Array]:
+def _episode_columns(tables: TableSet, roster: Roster) -> dict[str, pa.Array]:
     """Return the labels and attributes, with a value for each of the roster's episodes."""
     described = {}
     for table in tables.described:
@@ -284,13 +284,13 @@ def _slabs(tables: TableSet, roster: Roster, labels: Labels) -> tuple[Sequence[S
     for grid in _grids(tables, roster, labels.columns["intervention_type"]):
         spill.add(len(spill), grid.slab)
         has_arms.append(grid.has_arms)
-    return Lazy(lambda number: spill.read(number)[0], len(spill)), np.concatenate(has_arms)
+    return LazySequence(lambda number: spill.read(number)[0], len(spill)), np.concatenate(has_arms)
 
 
 def _grids(tables: TableSet, roster: Roster, types: pa.Array) -> Iterator[Grid]:
     files = tables.observations
     sources = [*(file.table for file in files), *tables.timed.values()]
-    dealt, no_rows = _dealt(sources, roster)
+    dealt, no_rows = _spilled_by_chunk(sources, roster)
     position = {name: number for number, name in enumerate(roster.variables)}
     advice = "arms are told apart by the columns regime and plan"
     if tables.is_one_series:
@@ -298,10 +298,10 @@ def _grids(tables: TableSet, roster: Roster, types: pa.Array) -> Iterator[Grid]:
     starts = roster.chunk_starts
     with progress("Reading", len(roster), "episodes") as advance:
         for number, (first, end) in enumerate(pairwise(starts)):
-            reading = Reading(
+            settings = ChunkSettings(
                 first=first,
                 types=types.take(np.arange(first, end)),
-                call=roster.call,
+                episode_label=roster.episode_label,
                 width=len(position),
                 has_names=are_names(roster.variables),
                 has_two_arms=roster.has_two_arms,
@@ -313,15 +313,15 @@ def _grids(tables: TableSet, roster: Roster, types: pa.Array) -> Iterator[Grid]:
                 frame = pl.concat([no_rows[source], *dealt.read((number, source))])
                 episodes = roster.episodes_of(frame)
                 rows.append(
-                    TableRows(table, frame, episodes.rows, episodes.values - first, reading)
+                    TableRows(table, frame, episodes.rows, episodes.values - first, settings)
                 )
             values = [_values(own, file, position) for file, own in zip(files, rows, strict=False)]
             timed = dict(zip(tables.timed, rows[len(files) :], strict=True))
-            yield place(reading, values, timed.get("interventions"), timed.get("queries"))
+            yield place(settings, values, timed.get("interventions"), timed.get("queries"))
             advance(end - first)
 
 
-def _dealt(sources: list[Table], roster: Roster) -> tuple[Spill, list[pl.DataFrame]]:
+def _spilled_by_chunk(sources: list[Table], roster: Roster) -> tuple[Spill, list[pl.DataFrame]]:
     """Sort the rows into a spill, keyed by (chunk number, table number).
 
     Also return an empty frame with each table's columns.
@@ -349,9 +349,9 @@ def _dealt(sources: list[Table], roster: Roster) -> tuple[Spill, list[pl.DataFra
     return spill, no_rows
 
 
-def _values(rows: TableRows, file: ObservationTable, position: Mapping[str, int]) -> Values:
+def _values(rows: TableRows, file: ObservationTable, position: Mapping[str, int]) -> ObservedValues:
     if not file.wide:
-        return Values(rows, rows[VAR_NUMBER][:, None], rows["value"][:, None])
+        return ObservedValues(rows, rows[VAR_NUMBER][:, None], rows["value"][:, None])
     variables = np.array([[position[name] for name in file.wide]])
     values = rows.frame.select(file.wide.values()).to_numpy()[rows.source]
-    return Values(rows, variables, values, list(file.wide))
+    return ObservedValues(rows, variables, values, list(file.wide))

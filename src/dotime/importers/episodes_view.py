@@ -14,7 +14,7 @@ from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.importers.labels import (
     LABELS,
     VIEW_LABELS,
-    Fault,
+    EpisodeErrorFactory,
     Labels,
     read_labels,
     stated_facts,
@@ -36,14 +36,16 @@ def without_computed(view: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
     return {name: column for name, column in view.items() if name not in COMPUTED}
 
 
-def common_names(view: Mapping[str, pa.Array], fault: Fault) -> Sequence[str] | None:
+def common_names(view: Mapping[str, pa.Array], fault: EpisodeErrorFactory) -> Sequence[str] | None:
     """Return the names of the variables, if all the episodes have the same."""
     stated, _ = stated_facts(view["metadata"], None, fault)
     recorded = {facts.var_names for facts in stated}
     return recorded.pop() if len(recorded) == 1 else None
 
 
-def recorded_labels(view: Mapping[str, pa.Array], shared: Facts, fault: Fault) -> Labels:
+def recorded_labels(
+    view: Mapping[str, pa.Array], shared: Facts, fault: EpisodeErrorFactory
+) -> Labels:
     """Return labels that make each episode reproduce its row of the view."""
     given = without_computed(view)
     ids, units = given.pop("episode"), given["unit"]

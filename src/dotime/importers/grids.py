@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from dotime.core.intervention import InterventionType
 from dotime.core.ragged import Array, Ragged, spans
 from dotime.format.shards import MAX_CELLS
-from dotime.importers.experiment import Slab
+from dotime.importers.slabs import Slab
 from dotime.tables.clock import ROUNDING
 from dotime.tables.table import Table
 
@@ -30,12 +30,14 @@ Cause = str | Callable[[int], str]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ChunkSettings:
     """The settings for reading one chunk of consecutive episodes."""
 
     first: int
     types: pa.Array  # as the table of episodes states them
-    call: Callable[[int], str]  # This names an episode in errors, given its position in the suite.
+    episode_label: Callable[
+        [int], str
+    ]  # This names an episode in errors, given its position in the suite.
     width: int
     has_names: bool  # If false, an episode's variables end with the last one that it has rows for.
     has_two_arms: bool  # If false, each episode's single run is stored as x_int.
@@ -51,7 +53,7 @@ class TableRows:
     frame: pl.DataFrame
     source: Array  # each row's position in the frame
     episode: Array  # each row's episode, counted within the chunk
-    reading: Reading
+    settings: ChunkSettings
 
     def __getitem__(self, name: str) -> Array:
         """Return a column, with NaN for missing numbers. A column that is absent is all NaN."""
@@ -70,11 +72,11 @@ class TableRows:
         if is_bad.any():
             row = int(is_bad.argmax())
             text = cause if isinstance(cause, str) else cause(row)
-            episode = self.reading.call(self.reading.first + self.episode[row])
+            episode = self.settings.episode_label(self.settings.first + self.episode[row])
             raise self.table.fault(f"{episode}: {text}", self.frame[int(self.source[row])])
 
 
-class Values(NamedTuple):
+class ObservedValues(NamedTuple):
     """One file's observations for a chunk, with one value in each long row or wide column."""
 
     rows: TableRows
@@ -164,29 +166,29 @@ class Timelines:
 
 
 def place(
-    reading: Reading,
-    files: Sequence[Values],
+    settings: ChunkSettings,
+    files: Sequence[ObservedValues],
     interventions: TableRows | None,
     queries: TableRows | None,
 ) -> Grid:
-    count = len(reading.types)
-    n_vars = np.full(count, reading.width if reading.has_names else 0)
+    count = len(settings.types)
+    n_vars = np.full(count, settings.width if settings.has_names else 0)
     has_arm = np.zeros((2, count), bool)
     for rows, variables, *_ in files:
         has_arm[rows["regime"].astype(np.int64), rows.episode] = True
         np.maximum.at(n_vars, rows.episode, variables.max(axis=1, initial=0) + 1)
     has_obs, has_int = has_arm
-    timelines, arms = _arms(reading, files, n_vars)
+    timelines, arms = _arms(settings, files, n_vars)
     slab = Slab(
-        first=reading.first,
+        first=settings.first,
         length=timelines.times.sizes,
         n_vars=n_vars,
-        x_obs=arms[0] if reading.has_two_arms else None,
+        x_obs=arms[0] if settings.has_two_arms else None,
         x_int=arms[-1],
         times=timelines.times.values,
         driven=Ragged(np.empty(0, np.int64), np.zeros(count, np.int64)),
         doses=np.empty(0),
-        types=reading.types,
+        types=settings.types,
         queries=None,
     )
     if interventions:
@@ -203,7 +205,9 @@ def _moments(episodes: Array, times: Array) -> Array:
     return moments
 
 
-def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Timelines, Array]:
+def _arms(
+    settings: ChunkSettings, files: Sequence[ObservedValues], n_vars: Array
+) -> tuple[Timelines, Array]:
     """Return each episode's times, and the values in the shape (arms, rows, variables)."""
     given = [rows["time"] for rows, *_ in files]
     for (rows, *_), own in zip(files, given, strict=True):
@@ -214,14 +218,14 @@ def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Tim
     moments, _, positions = np.unique(_moments(episodes, np.concatenate(given)), True, True)
     exact = Timelines(moments, len(n_vars), is_float32)
     _check_size(files, exact.times.sizes, n_vars)
-    n_arms = 1 + reading.has_two_arms
+    n_arms = 1 + settings.has_two_arms
 
     def cells_at(positions: Array, n_rows: int) -> list[Array]:
         by_file = np.split(positions, np.cumsum([len(times) for times in given])[:-1])
         cells = []
         for (rows, variables, *_), own in zip(files, by_file, strict=True):
             arm = rows["regime"].astype(np.int64) * (n_arms - 1)
-            cells.append((arm * n_rows + own)[:, None] * reading.width + variables)
+            cells.append((arm * n_rows + own)[:, None] * settings.width + variables)
         return cells
 
     # 0.1 * 3 and 0.3 are one time, unless that would put two values in one cell.
@@ -237,20 +241,20 @@ def _arms(reading: Reading, files: Sequence[Values], n_vars: Array) -> tuple[Tim
         timelines = Timelines(moments[is_new], len(n_vars), is_float32)
         positions = (is_new.cumsum() - 1)[positions]
 
-    arms: Array = np.full((n_arms, len(timelines.episode), reading.width), np.nan, reading.dtype)
+    arms: Array = np.full((n_arms, len(timelines.episode), settings.width), np.nan, settings.dtype)
     cells = cells_at(positions, len(timelines.episode))
     hint = "; a float32 may have made two times one" if is_float32 else ""
     for file, own, is_conflict in zip(files, cells, _conflicts(files, cells), strict=True):
         if is_conflict.any():
             row, column = map(int, np.argwhere(is_conflict)[0])
-            cause = f"duplicate cell: {file.describe(row, column)}{hint}; {reading.advice}"
+            cause = f"duplicate cell: {file.describe(row, column)}{hint}; {settings.advice}"
             file.rows.refuse(np.arange(len(own)) == row, cause)
         is_filled = file.is_filled
         arms.ravel()[own[is_filled]] = file.values[is_filled]
     return timelines, arms
 
 
-def _conflicts(files: Sequence[Values], cells: Sequence[Array]) -> list[Array]:
+def _conflicts(files: Sequence[ObservedValues], cells: Sequence[Array]) -> list[Array]:
     """Flag each value whose cell an earlier row has filled already.
 
     Wide rows may share a time, as a dose and a sample do, if they agree wherever both have a value.
@@ -270,7 +274,7 @@ def _conflicts(files: Sequence[Values], cells: Sequence[Array]) -> list[Array]:
     return _split_like(is_conflict, cells)
 
 
-def _check_size(files: Sequence[Values], length: Array, n_vars: Array) -> None:
+def _check_size(files: Sequence[ObservedValues], length: Array, n_vars: Array) -> None:
     n_values = sum(
         np.bincount(rows.episode, minlength=len(length)) * values.shape[1]
         for rows, _, values, _ in files

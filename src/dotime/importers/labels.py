@@ -28,7 +28,7 @@ from dotime.core.metadata import (
 )
 from dotime.core.ragged import Array, least_in_group
 from dotime.errors import DataError, UsageError
-from dotime.importers.experiment import Declared
+from dotime.importers.slabs import Declared
 from dotime.tables.arrow_columns import as_text, distinct
 from dotime.tables.keys import are_names
 
@@ -47,7 +47,7 @@ VIEW_LABELS = {"source_episode": pa.int64(), "treated": pa.list_(pa.int64())}
 DATA_FACTS = ("query_steps", "clean_y_obs", "own_schedules", "absent_arm")
 FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 # This makes the error for a cause and the position of an episode.
-Fault = Callable[[str, int], DataError]
+EpisodeErrorFactory = Callable[[str, int], DataError]
 
 
 class Labels:
@@ -150,7 +150,7 @@ class Labels:
 
 
 def read_labels(
-    given: Mapping[str, pa.Array], plans: pa.Array, shared: Facts, fault: Fault
+    given: Mapping[str, pa.Array], plans: pa.Array, shared: Facts, fault: EpisodeErrorFactory
 ) -> Labels:
     """Sort the user's columns into labels and attributes, and check them.
 
@@ -189,7 +189,7 @@ def read_labels(
     return labels
 
 
-def _check_static(labels: Labels, static: Sequence[str], fault: Fault) -> None:
+def _check_static(labels: Labels, static: Sequence[str], fault: EpisodeErrorFactory) -> None:
     attributes = labels.attributes
     for name in static:
         if name in attributes:
@@ -203,7 +203,7 @@ def _has_attribute(name: str, stated: Facts) -> bool:
     return name in stated.attributes
 
 
-def _attributes(given: Mapping[str, pa.Array], fault: Fault) -> dict[str, pa.Array]:
+def _attributes(given: Mapping[str, pa.Array], fault: EpisodeErrorFactory) -> dict[str, pa.Array]:
     attributes = {name: column for name, column in given.items() if name not in (*LABELS, "suite")}
     for name in sorted(attributes.keys() & RESERVED_KEYS):
         raise fault(f"the column {name!r} means something else in metadata; rename it", 0)
@@ -211,7 +211,7 @@ def _attributes(given: Mapping[str, pa.Array], fault: Fault) -> dict[str, pa.Arr
 
 
 def stated_facts(
-    metadata: pa.Array, var_names: Sequence[str] | None, fault: Fault
+    metadata: pa.Array, var_names: Sequence[str] | None, fault: EpisodeErrorFactory
 ) -> tuple[list[Facts], Array]:
     """Parse a metadata column. Return the distinct facts, and each episode's index in them."""
     texts, numbers = distinct(metadata)
@@ -230,7 +230,7 @@ def stated_facts(
     return stated, numbers
 
 
-def typed_label(name: str, column: pa.Array, fault: Fault) -> pa.Array:
+def typed_label(name: str, column: pa.Array, fault: EpisodeErrorFactory) -> pa.Array:
     """Convert a user's column of numbers or text to the type that LABELS gives for `name`."""
     kind = LABELS[name]
     if column.null_count == len(column):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dotime.core.ragged import Array, Ragged
-from dotime.importers.experiment import Slab
+from dotime.importers.slabs import Slab
 
 FIRST_LOOK = 8  # This many episodes are checked first, which rules out nearly every real variable.
 LINE_TOLERANCE = 1e-3  # A line may bend by this fraction of its rise.

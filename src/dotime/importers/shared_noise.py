@@ -6,7 +6,7 @@ import numpy as np
 
 from dotime.core.arms import shares_noise
 from dotime.core.ragged import Array, Ragged, spans
-from dotime.importers.experiment import Slab
+from dotime.importers.slabs import Slab
 from dotime.store.same_data import ENOUGH, evidence_points, running_sums
 
 

@@ -15,9 +15,9 @@ import pyarrow as pa
 from dotime.core.ragged import Array, Ragged
 from dotime.errors import DataError, UsageError
 from dotime.importers.answer_leaks import refuse_copied_answers
-from dotime.importers.experiment import Declared, Slab
 from dotime.importers.labels import Labels
 from dotime.importers.patterns import Patterns, find_patterns
+from dotime.importers.slabs import Declared, Slab
 from dotime.store.same_data import HistoryRows, UnitFinder
 from dotime.tables.arrow_columns import distinct
 

@@ -21,7 +21,7 @@ from dotime.tables.clock import on_one_clock
 from dotime.tables.frames import column
 from dotime.tables.keys import as_spelled, column_key, listed
 from dotime.tables.numbers import is_quantity, parse_numbers, typed_text
-from dotime.tables.observations import ObservationTable, still_variables
+from dotime.tables.observations import ObservationTable, constant_variables
 from dotime.tables.spreadsheet import LINE
 from dotime.tables.table import (
     CLOCK_COLUMNS,
@@ -84,7 +84,9 @@ def open_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> TableSet:
     split = [_observations(table, static, wanted, in_episodes, regime) for table in files]
     observations = [file for file, _ in split]
     wide = {name for file in observations for name in file.wide}
-    timed = {role: _timed(table, SIDE_NUMBERS[role], wide) for role, table in opened.items()}
+    timed = {
+        role: _typed_side_table(table, SIDE_NUMBERS[role], wide) for role, table in opened.items()
+    }
     described = [_with_types(episodes, static)] if episodes else []
     repeated = [attributes for _, attributes in split if len(attributes.columns) > 1]
     if repeated:
@@ -188,7 +190,9 @@ def _observations(
         attributes = [name for name in table.columns if name in wanted and name != "episode"]
         wide, values = {}, [col("var"), col("value")]
     else:
-        attributes, variables = _sorted_columns(without_row_numbers(table), static, described)
+        attributes, variables = _attributes_and_variables(
+            without_row_numbers(table), static, described
+        )
         # The colon keeps a variable apart from our own columns, and reads well in an error.
         wide = {name: f"{name}:" for name in variables}
         values = [column(name).alias(marked) for name, marked in wide.items()]
@@ -207,7 +211,7 @@ def _observations(
     return ObservationTable(typed(table, numbers=numbers), wide), typed(own, labels=LABELS)
 
 
-def _sorted_columns(
+def _attributes_and_variables(
     table: Table, static: list[str], described: list[str]
 ) -> tuple[list[str], list[str]]:
     """Split a wide table's columns into attributes and variables."""
@@ -228,7 +232,7 @@ def _changes(name: str) -> pl.Expr:
     return column(name) != column(name).drop_nulls().first().over("episode")
 
 
-def _timed(table: Table, numbers: Sequence[str], wide: Collection[str]) -> Table:
+def _typed_side_table(table: Table, numbers: Sequence[str], wide: Collection[str]) -> Table:
     """Convert the cells of a table of interventions or queries to their types."""
     used = table.rows.drop(set(CLOCK_COLUMNS) - set(numbers), strict=False)
     labels = ["episode", "var", "type", "plan"]
@@ -291,7 +295,7 @@ def _without_constants(
 
     They are returned as attributes. Those that the user names as variables stay.
     """
-    variables, runs = still_variables(files, reserved=LABELS)
+    variables, runs = constant_variables(files, reserved=LABELS)
     # Either no variable is constant, or all are, as when each episode has one time.
     if not 1 < runs.width <= len(variables):
         return files, []

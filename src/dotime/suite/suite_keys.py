@@ -16,7 +16,7 @@ from dotime.errors import UsageError
 from dotime.forks import require_polars
 from dotime.store.questions import Questions
 from dotime.tables.frames import lazy_frame
-from dotime.tables.keys import Form, Names, episode_names, read_keys
+from dotime.tables.keys import KeyForm, Names, episode_names, read_keys
 from dotime.tables.spreadsheet import LINE
 from dotime.tables.table import TEXT_TYPES, Table, read_table
 from dotime.views.query import run_query
@@ -78,7 +78,7 @@ def with_ids(
     )
 
 
-def key_form(table: Table, key: str, *, is_view: bool, from_sql: bool = False) -> Form:
+def key_form(table: Table, key: str, *, is_view: bool, from_sql: bool = False) -> KeyForm:
     """Return what a table suggests about whether its keys are ids or names.
 
     Text suggests names, except in a CSV, where everything is text. A view's columns suggest ids.
@@ -98,7 +98,7 @@ def _has_view_columns(table: Table, episodes: Names, variables: pl.LazyFrame) ->
     return all(episodes.called(name) or of_variables.called(name) for name in given["name"])
 
 
-def _with_variable_ids(rows: pl.DataFrame, variables: pl.LazyFrame, form: Form) -> pl.DataFrame:
+def _with_variable_ids(rows: pl.DataFrame, variables: pl.LazyFrame, form: KeyForm) -> pl.DataFrame:
     """Replace `var` with ids. Episodes with the same variable names are handled together."""
     lists = variables.group_by("episode").agg(col("name").sort_by("var")).collect()
     distinct = lists.select("name").unique().with_row_index("list")

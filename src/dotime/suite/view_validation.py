@@ -104,7 +104,7 @@ def check_views(report: Report, source: Source, views: Sequence[str]) -> None:
     """Add the faults of the suite's own views to its report."""
     by_shard = groupby(sorted(source.episodes), source.stored.shard_of)
     parts = [replace(source, episodes=_compact(list(episodes))) for _, episodes in by_shard]
-    waiting = {view: _Waiting(report, view) for view in views}
+    waiting = {view: _PendingRows(report, view) for view in views}
     with progress("Validating views", len(parts), "shards") as advance:
         # All views of a shard are read together, so that a remote shard is fetched only once.
         for part in parts or [source]:
@@ -130,12 +130,12 @@ def _batches(rows: pl.LazyFrame) -> Iterator[pl.DataFrame]:
 
 
 def _check(report: Report, view: str, batches: Iterable[pl.DataFrame]) -> None:
-    waiting = _Waiting(report, view)
+    waiting = _PendingRows(report, view)
     waiting.extend(batches)
     waiting.check()
 
 
-class _Waiting:
+class _PendingRows:
     """Collects the rows of a view until there are enough of them to check."""
 
     def __init__(self, report: Report, view: str) -> None:

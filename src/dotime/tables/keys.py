@@ -23,9 +23,9 @@ from dotime.errors import UsageError, first_few, unknown
 from dotime.store.index import IndexFile
 from dotime.views.source import Source
 
-Key = TypeVar("Key")
+AnyKey = TypeVar("Key")
 # This says whether the way the keys were given marks them as ids or as names.
-Form = Literal["ids", "names"] | None
+KeyForm = Literal["ids", "names"] | None
 
 # This matches a whole number as programs write it, such as 48 or 48.0. It does not match 007, which
 # is a name, or 1.000, which may be a thousand.
@@ -50,7 +50,7 @@ def column_key(header: str) -> str:
     return plain_key(header).lower().replace(" ", "_")
 
 
-def in_order(keys: Iterable[Key]) -> list[Key]:
+def in_order(keys: Iterable[AnyKey]) -> list[AnyKey]:
     """Sort a new suite's keys into the order of its ids.
 
     They are sorted as numbers if all are whole numbers, and as text otherwise.
@@ -150,7 +150,7 @@ def episode_names(source: Source) -> Names:
 
 
 def read_keys(
-    keys: Sequence[Any], known: Sequence[Names], form: Form, *, cover_selection: bool = False
+    keys: Sequence[Any], known: Sequence[Names], form: KeyForm, *, cover_selection: bool = False
 ) -> list[int]:
     """Convert keys to ids, looking each key up in the matching item of `known`.
 

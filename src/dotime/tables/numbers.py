@@ -10,7 +10,7 @@ from dotime.errors import DataError
 from dotime.tables.frames import column
 
 # This makes the error for a cause and the row where it was found.
-Fault = Callable[[str, pl.DataFrame], DataError]
+RowErrorFactory = Callable[[str, pl.DataFrame], DataError]
 
 MISSING = ["", "na", "n/a", "#n/a", "null", "none", "."]  # NONMEM, SAS and Stata write "."
 BATCH_CELLS = 1 << 18
@@ -73,14 +73,14 @@ def _is_number(words: pl.Expr) -> pl.Expr:
 
 
 def parse_numbers(
-    cells: pl.DataFrame, columns: Iterable[str], separator: str, fault: Fault
+    cells: pl.DataFrame, columns: Iterable[str], separator: str, fault: RowErrorFactory
 ) -> pl.DataFrame:
     """Apply `with_numbers` to rows that are in memory."""
     return with_numbers(cells.lazy(), list(columns), separator, fault).collect()
 
 
 def with_numbers(
-    rows: pl.LazyFrame, names: list[str], separator: str, fault: Fault
+    rows: pl.LazyFrame, names: list[str], separator: str, fault: RowErrorFactory
 ) -> pl.LazyFrame:
     """Convert text columns to Float64, using the same decimal mark for all of them.
 
@@ -103,7 +103,9 @@ def with_numbers(
     )
 
 
-def _hard_columns(rows: pl.LazyFrame, names: list[str], mark: str, fault: Fault) -> set[str]:
+def _hard_columns(
+    rows: pl.LazyFrame, names: list[str], mark: str, fault: RowErrorFactory
+) -> set[str]:
     """Return the columns that need the slow parser, `_number`.
 
     Raise an error for any cell that is neither a number nor missing.
@@ -154,7 +156,9 @@ def _number(text: pl.Expr, mark: str) -> pl.Expr:
     return _plain_number(digits, mark).fill_null(flag)
 
 
-def _decimal_mark(rows: pl.LazyFrame, names: list[str], separator: str, fault: Fault) -> str:
+def _decimal_mark(
+    rows: pl.LazyFrame, names: list[str], separator: str, fault: RowErrorFactory
+) -> str:
     """Work out whether the decimal mark is a point or a comma.
 
     If no number shows which it is, use the mark that usually goes with the file's separator.

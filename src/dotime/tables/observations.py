@@ -40,7 +40,7 @@ class ObservationTable:
         return replace(self, table=replace(self.table, rows=rows))
 
 
-def still_variables(
+def constant_variables(
     files: list[ObservationTable], reserved: Collection[str]
 ) -> tuple[list[str], pl.DataFrame]:
     """Return all the variable names, and the values of those that are constant within every run.
@@ -48,10 +48,10 @@ def still_variables(
     The frame has a row for each run, with its episode and a column for each constant variable. In
     long tables, variables with `reserved` names never count as constant.
     """
-    return _still_columns(files) if files[0].wide else _still_rows(files, reserved)
+    return _constants_in_wide(files) if files[0].wide else _constants_in_long(files, reserved)
 
 
-def _still_rows(
+def _constants_in_long(
     files: list[ObservationTable], reserved: Collection[str]
 ) -> tuple[list[str], pl.DataFrame]:
     """Find the constant variables of long tables. Each needs a value at all of a run's times."""
@@ -73,17 +73,17 @@ def _still_rows(
     return variables, levels.pivot("var", index=run, values="least").drop("regime", "plan")
 
 
-def _still_columns(files: list[ObservationTable]) -> tuple[list[str], pl.DataFrame]:
+def _constants_in_wide(files: list[ObservationTable]) -> tuple[list[str], pl.DataFrame]:
     variables = sorted({name for file in files for name in file.wide})
     found = []
     for first in range(0, len(variables), COLUMNS_AT_ONCE):
         names = variables[first : first + COLUMNS_AT_ONCE]
-        runs = pl.concat((_levels(file, names) for file in files), how="diagonal")
+        runs = pl.concat((_constant_values(file, names) for file in files), how="diagonal")
         found += [own for own in runs.drop("episode") if not own.is_nan().any()]
     return variables, pl.DataFrame([runs["episode"], *found])
 
 
-def _levels(file: ObservationTable, names: list[str]) -> pl.DataFrame:
+def _constant_values(file: ObservationTable, names: list[str]) -> pl.DataFrame:
     """Return a row for each run with each variable's constant value, or NaN if it has none."""
     levels = []
     n_times = col("time").n_unique()  # a dose and a sample may have a row each at one time

@@ -40,7 +40,7 @@ class Spill:
         return values
 
 
-class Lazy(Sequence[Item]):
+class LazySequence(Sequence[Item]):
     """A sequence that makes each item on request, and keeps only the latest one in memory."""
 
     def __init__(self, make: Callable[[int], Item], count: int) -> None:

@@ -103,7 +103,7 @@ def read_csv(
     with _text_of(path) as stream, _long_cells_allowed():
         lines = Lines(path, stream)
         header = _find_header(lines, required, known, key_of)
-        cells = _kept(_blocks(lines, header))
+        cells = _compressed(_blocks(lines, header))
     cells = _with_missing(cells, header, key_of, path)
     # The columns were numbered up to this point, since Polars treats some names as patterns.
     names = {str(number): name for number, name in enumerate(header.names) if name}
@@ -345,7 +345,7 @@ def _cells_of(rows: pl.DataFrame, header: Header, path: Path) -> pl.DataFrame:
     return cells.select(named).select(pl.when(tidy != "").then(tidy)).with_columns(rows[LINE])
 
 
-def _kept(blocks: Iterator[pl.DataFrame]) -> pl.LazyFrame:
+def _compressed(blocks: Iterator[pl.DataFrame]) -> pl.LazyFrame:
     first, second = next(blocks), next(blocks, None)
     if second is None:
         return first.lazy()

@@ -79,11 +79,11 @@ class Table:
         return self.collect(self.rows.filter(condition).head(1))
 
     def collect(self, rows: pl.LazyFrame) -> pl.DataFrame:
-        with _blaming(self.origin):
+        with _errors_naming(self.origin):
             return rows.collect()
 
     def batches(self, n_rows: int) -> Iterator[pl.DataFrame]:
-        with _blaming(self.origin):
+        with _errors_naming(self.origin):
             yield from self.rows.collect_batches(chunk_size=n_rows)
 
 
@@ -124,7 +124,7 @@ def open_table(
     def key_of(header: str) -> str:
         return names.get(column_key(header), header)
 
-    with _blaming(origin):
+    with _errors_naming(origin):
         if is_file:
             rows, separator = _read_file(Path(source).expanduser(), required, known, key_of)
         else:
@@ -148,7 +148,7 @@ def typed(table: Table, *, numbers: Collection[str] = (), labels: Collection[str
 
     The CLOCK_COLUMNS may still hold dates afterwards, and `on_one_clock` finishes converting them.
     """
-    with _blaming(table.origin):
+    with _errors_naming(table.origin):
         present = set(table.columns)
         rows = _with_numbers(table, [name for name in numbers if name in present])
         schema = rows.collect_schema()
@@ -174,7 +174,7 @@ def numeric_columns(table: Table, names: Sequence[str]) -> list[str]:
     """Return the named columns that hold numbers or booleans, even as text, or that are empty."""
     schema = table.rows.collect_schema()
     texts = [name for name in names if schema[name] in TEXT_TYPES]
-    with _blaming(table.origin):
+    with _errors_naming(table.origin):
         numeric = set(meant_as_numbers(table.rows, texts))
     for name, dtype in schema.items():
         if dtype.is_numeric() or dtype in (pl.Boolean, pl.Null):
@@ -291,7 +291,7 @@ def _float_label(table: Table, name: str, dtype: pl.DataType) -> pl.Expr:
 
 
 @contextmanager
-def _blaming(origin: str) -> Iterator[None]:
+def _errors_naming(origin: str) -> Iterator[None]:
     try:
         yield
     except pl.exceptions.PolarsError as error:

@@ -51,7 +51,7 @@ class Assignment(NamedTuple):
     number: int
     value: Any
     value_digest: str
-    is_rehearsal: bool = False  # the part is finished, and is made only to be compared
+    is_recheck: bool = False  # the part is finished, and is made only to be compared
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class PartWriter:
                 for arm in ARMS:
                     digest.update(Ragged.from_arrow(batch[arm]).values.data)
                 digest.update(batch.drop_columns(ARMS).serialize())
-            if not task.is_rehearsal:
+            if not task.is_recheck:
                 marks += map(marks_of, shard.batches, shard.rows.to_batches())
                 shards.append(store_shard(self.draft, shard, shard_stem(task.number, number)))
         record = PartRecord(
@@ -81,7 +81,7 @@ class PartWriter:
             shards=shards,
             marks=np.concatenate(marks),
         )
-        if not task.is_rehearsal:
+        if not task.is_recheck:
             self.records.write(task.number, record.to_bytes())
         return record.content
 
@@ -103,7 +103,7 @@ class SimulatedParts(Parts):
             writer = PartWriter(self.make, draft, records)
             try:
                 with mapping(writer, self.workers, self.executor, "make") as run:
-                    _rehearse(self, run, tasks, finished, records, place)
+                    _recheck_finished(self, run, tasks, finished, records, place)
                     made = _made_records(self, run, tasks, finished, records)
                     made = _without_recurring_numbers(self, made)
                     made = _without_repeated_runs(self, made, suspects)
@@ -149,7 +149,7 @@ def _finished_parts(tasks: list[Assignment], draft: Draft, records: PartRecords)
     return {number: digest for number, digest in zip(numbers, digests, strict=True) if digest}
 
 
-def _rehearse(
+def _recheck_finished(
     parts: SimulatedParts,
     run: Mapper,
     tasks: list[Assignment],
@@ -159,9 +159,9 @@ def _rehearse(
 ) -> None:
     """Make some finished parts again and compare them, before any new part is added."""
     sample = _sample([tasks[number] for number in sorted(finished)], len(tasks))
-    digests = run((task._replace(is_rehearsal=True) for task in sample), len(sample))
+    digests = run((task._replace(is_recheck=True) for task in sample), len(sample))
     for task in sample:
-        with _naming(parts, task.number):
+        with _errors_naming_part(parts, task.number):
             digest = next(digests)
         if digest != finished[task.number]:
             raise UsageError(
@@ -214,7 +214,7 @@ def _made_records(
     digests = run((task for task in tasks if task.number not in finished), ahead)
     left_out = None
     for number in range(len(tasks)):
-        with _naming(parts, number):
+        with _errors_naming_part(parts, number):
             digest = finished.get(number) or next(digests)
             record = records.read(number)
             if record is None:
@@ -290,7 +290,7 @@ def _without_repeated_runs(
 
 
 @contextmanager
-def _naming(parts: SimulatedParts, number: int) -> Iterator[None]:
+def _errors_naming_part(parts: SimulatedParts, number: int) -> Iterator[None]:
     try:
         yield
     except StorageError:
