@@ -1,4 +1,4 @@
-"""A lazy sequence of episodes."""
+"""Defines `BenchmarkSuite`, a sequence of episodes that can be selected, queried and batched."""
 
 import re
 import warnings
@@ -44,21 +44,22 @@ NO_STRUCTURE = "_all"
 
 
 class BenchmarkSuite:
-    """Episodes that are read only when touched. A selection is a suite too, and copies nothing.
+    """A sequence of episodes, which are read from storage only when you use them.
 
-    `load_benchmark`, `open_suite`, `convert` and `from_frame` return one. It is a sequence:
-    `suite[7]` is an Episode by position, `suite["name"]` one by name, and `suite[:9]` a selection.
-    It pickles as a reference to its folder, so it is cheap to hand to workers.
+    `load_benchmark`, `open_suite`, `convert` and `from_frame` all return a suite. `suite[7]` gives
+    an Episode by position, `suite["name"]` gives one by name, and `suite[:9]` gives a selection. A
+    selection is a suite that holds some of the episodes, without copying them. A suite pickles as a
+    reference to its folder, so it is cheap to send to worker processes.
 
-    The constructor makes a suite of your own episodes, which lasts as long as you refer to it,
-    unless you save it.
+    Call the constructor to make a suite from your own Episodes. That suite is temporary: it is
+    deleted once you no longer refer to it, so call `save` to keep it.
 
     Args:
-        meta: The suite's name, version and description.
-        episodes: Its Episodes.
+        meta: The suite's name, version and description, as a `SuiteMetadata`.
+        episodes: The Episodes to put in the suite.
 
     Raises:
-        DataError: An episode's fields do not fit each other. The message gives its position.
+        DataError: The fields of an episode are inconsistent. The message gives its position.
 
     Example:
         >>> demo = dotime.load_benchmark("demo")
@@ -79,7 +80,7 @@ class BenchmarkSuite:
 
     @cached_property
     def meta(self) -> SuiteMetadata:
-        """The suite's name, version, origin and size, whatever the selection."""
+        """The name, version, origin and size of the whole suite, even for a selection."""
         return self.source.stored.meta
 
     @property
@@ -90,7 +91,7 @@ class BenchmarkSuite:
 
     @property
     def ids(self) -> Sequence[int]:
-        """The `episode` key of each episode, in this suite's order."""
+        """The id of each episode, in order. Ids are the `episode` column of the views."""
         return self.source.episodes
 
     def __len__(self) -> int:
@@ -104,7 +105,7 @@ class BenchmarkSuite:
     @overload
     def __getitem__(self, key: slice) -> Self: ...
     def __getitem__(self, key: int | str | slice) -> Episode | Self:
-        """An episode by position or name, or a slice of the suite."""
+        """Return an episode by position or name, or a selection for a slice."""
         if isinstance(key, slice):
             return self._subset(self.ids[key])
         if isinstance(key, str):
@@ -126,7 +127,7 @@ class BenchmarkSuite:
         return f"BenchmarkSuite({self.meta.name}@{self.meta.version}, {count} episodes, {kind})"
 
     def _repr_html_(self) -> str:
-        """It reads a few columns of the index and no shard, so it is quick on any suite."""
+        """Summarise the suite for a notebook. This reads only the index, so it is quick."""
         rows, stored = self._reader.index.take(np.asarray(self.ids, np.int64)), self.source.stored
 
         def span(values: Any) -> str:
@@ -147,14 +148,17 @@ class BenchmarkSuite:
         return html_table(repr(self), table, notes=stored.caveats)
 
     def where(self, condition: "pl.Expr | str", params: "Params" = None) -> Self:
-        """Select episodes by a condition on the `episodes` view and on your own attributes.
+        """Select the episodes that meet a condition.
+
+        The condition can use the columns of the `episodes` view, and the suite's attributes, such
+        as a patient's weight.
 
         Args:
-            condition: A Polars expression, or what would follow WHERE in SQL.
-            params: The values of the SQL's `?` (a list) or `$name` (a dict).
+            condition: A Polars expression, or the text that would follow WHERE in SQL.
+            params: Values for the placeholders in the SQL: a list for `?`, or a dict for `$name`.
 
         Returns:
-            The episodes that meet it, in this suite's order.
+            A selection of the matching episodes, in this suite's order.
 
         Raises:
             UsageError: The condition is not valid.
@@ -163,7 +167,7 @@ class BenchmarkSuite:
             >>> len(dotime.load_benchmark("demo").where("structure = ? AND tier > 1", ["mediator"]))
             33
         """
-        from dotime.suite.conditions import episodes_where  # Polars and DuckDB
+        from dotime.suite.conditions import episodes_where  # loads Polars and DuckDB
 
         kept = episodes_where(self.source, condition, params)
         return self._subset([episode for episode in self.ids if episode in kept])
@@ -172,14 +176,16 @@ class BenchmarkSuite:
         """Select episodes by id or name.
 
         Args:
-            episodes: Ids, names, or a frame with an `episode` column, such as a query's result.
+            episodes: A list of ids or names, or a frame with an `episode` column, such as the
+                result of `query`.
 
         Returns:
-            Those episodes in the order given, each once.
+            A selection of those episodes in the order given, without repeats.
 
         Raises:
-            NotFoundError: One of them is not in this suite.
-            UsageError: The numbers could be ids or names, which differ in this suite.
+            NotFoundError: One of the episodes is not in this suite.
+            UsageError: The numbers could be either ids or names, and would select different
+                episodes. Pass names as text.
 
         Example:
             >>> suite = dotime.load_benchmark("demo")
@@ -187,7 +193,7 @@ class BenchmarkSuite:
             5
         """
         if hasattr(episodes, "collect_schema"):
-            from dotime.suite.suite_keys import episodes_in  # Polars
+            from dotime.suite.suite_keys import episodes_in  # loads Polars
 
             ids = episodes_in(cast("pl.DataFrame", episodes), self.source)
         elif isinstance(episodes, str | int | np.integer):  # a name would be read letter by letter
@@ -202,13 +208,14 @@ class BenchmarkSuite:
         return self._subset(list(dict.fromkeys(ids)))
 
     def filter(self, structure: str) -> Self:
-        """Select the episodes of one structure.
+        """Select the episodes that have one causal structure.
 
         Args:
-            structure: Its name.
+            structure: The name of the structure, such as "back_door".
 
         Returns:
-            Its episodes. If it does not occur, an empty suite, with a warning.
+            A selection of its episodes. If there are none, the selection is empty and a warning is
+            issued.
 
         Raises:
             UsageError: `structure` is not text. To select by a condition, use `where`.
@@ -231,10 +238,11 @@ class BenchmarkSuite:
         return self._subset(groups.get(structure, []))
 
     def by_structure(self) -> Iterator[tuple[str, Self]]:
-        """Group the episodes by structure.
+        """Group the episodes by causal structure.
 
         Returns:
-            Each structure's name and episodes, by name. Those without one come under "_all".
+            An iterator of (name, selection) pairs, sorted by name. Episodes that have no structure
+            are grouped under the name "_all".
 
         Example:
             >>> suite = dotime.load_benchmark("demo")[:60]
@@ -245,17 +253,17 @@ class BenchmarkSuite:
         return ((name, self._subset(groups[name])) for name in sorted(groups))
 
     def sample(self, n: int, *, seed: int | None = 0) -> Self:
-        """Select episodes at random.
+        """Select episodes at random, without replacement.
 
         Args:
-            n: How many.
-            seed: The same seed gives the same episodes. None gives new ones.
+            n: The number of episodes.
+            seed: The random seed. Pass None for a different sample each time.
 
         Returns:
-            The episodes, in this suite's order.
+            A selection of `n` episodes, in this suite's order.
 
         Raises:
-            UsageError: The suite has fewer than `n`.
+            UsageError: The suite has fewer than `n` episodes.
 
         Example:
             >>> len(dotime.load_benchmark("demo").sample(10, seed=1))
@@ -273,16 +281,20 @@ class BenchmarkSuite:
         seed: int | None = 0,
         stratify: str | Sequence[str] | None = None,
     ) -> tuple[Self, ...]:
-        """Divide the episodes at random into parts that share no unit.
+        """Split the episodes at random, for example into training and test sets.
+
+        A unit is a group of episodes that are not independent, such as those of one patient. All
+        the episodes of a unit go into the same part.
 
         Args:
-            fraction: Each part's share of the units, or the first share of two.
-            seed: The same seed gives the same parts. None gives new ones.
-            stratify: Columns of the `episodes` view, or your own attributes. Each of their values
-                gets about the same shares.
+            fraction: The share of the units that each part gets, such as `[0.7, 0.1, 0.2]`. A
+                single number makes two parts, and is the share of the first.
+            seed: The random seed. Pass None for a different split each time.
+            stratify: The names of columns of the `episodes` view, or of attributes. The units with
+                each of their values are split in about the same shares.
 
         Returns:
-            A suite for each part, in this suite's order. None of them is empty.
+            A selection for each part, in this suite's order. No part is empty.
 
         Raises:
             UsageError: The fractions do not sum to 1, or there are fewer units than parts.
@@ -299,18 +311,20 @@ class BenchmarkSuite:
     def folds(
         self, n: int, *, seed: int | None = 0, stratify: str | Sequence[str] | None = None
     ) -> list[tuple[Self, Self]]:
-        """Pairs for cross-validation. Each unit is tested once, and never trained on in that pair.
+        """Make training and test sets for cross-validation.
+
+        Each unit (see `split`) is in exactly one test set, and is not in that fold's training set.
 
         Args:
             n: The number of folds.
-            seed: The same seed gives the same folds. None gives new ones.
-            stratify: As in `split`.
+            seed: The random seed. Pass None for different folds each time.
+            stratify: The columns or attributes to balance across the folds, as in `split`.
 
         Returns:
-            `n` pairs of (train, test).
+            A list of `n` (train, test) pairs of selections.
 
         Raises:
-            UsageError: `n` is under 2, or over the number of units.
+            UsageError: `n` is less than 2, or more than the number of units.
 
         Example:
             >>> [len(test) for train, test in dotime.load_benchmark("demo").folds(4)]
@@ -330,19 +344,20 @@ class BenchmarkSuite:
         cache_dir: StrPath | None = None,
         storage_options: StorageOptions = None,
     ) -> Self:
-        """Drop the episodes whose run or unit also occurs in another suite, such as training data.
+        """Drop the episodes that overlap with another suite, such as a model's training data.
 
-        Runs are recognised by their values, whatever their ids and their measurement noise. Units
-        are the same if they share a run or the series of any one variable that is their own, or if
-        they have one name in one suite or its saved copies.
+        An episode is dropped if its run or its unit also occurs in the other suite. Runs are
+        recognised by their values, even if their ids or their measurement noise differ. Two units
+        count as the same if they have the same name in one suite or its saved copies, if they share
+        a run, or if one continues a series that is specific to the other.
 
         Args:
-            other: A suite, its name or its path.
-            cache_dir: The cache in which a name is looked up.
-            storage_options: Settings for a suite at a URL, such as credentials.
+            other: The other suite, or its name or path.
+            cache_dir: The cache folder in which a name is looked up.
+            storage_options: Options for fsspec, such as credentials, if `other` is a URL.
 
         Returns:
-            The other episodes, in this suite's order.
+            A selection of the remaining episodes, in this suite's order.
 
         Raises:
             NotFoundError: No suite has that name.
@@ -357,21 +372,23 @@ class BenchmarkSuite:
         return self._where(~Footprint(self._reader, self.ids).overlaps(marks))
 
     def with_queries(self, cells: Any) -> Self:
-        """Ask about other cells than the stored queries.
+        """Replace the queries, which say what values a model must predict.
 
-        Views, batches, scoring and `save` all see the new queries. An episode's are in order of
-        step and then variable, and an episode with no row has none. Where x_obs is a noisy
-        reading, `y_obs` and the effect are NULL.
+        Views, batches, scoring and `save` all use the new queries. Each episode's queries are
+        sorted by step and then by variable. An episode that has no row in `cells` gets no queries.
+        If an episode's `x_obs` has measurement noise, the true untreated value is not known, so
+        `y_obs` and the effect are NULL for its new queries.
 
         Args:
-            cells: SQL over this suite's views, or a frame, with the columns `episode`, `var` and
-                `step`. The first two are ids or names; in SQL, numbers are ids.
+            cells: A frame, or SQL over this suite's views, with one row for each query and the
+                columns `episode`, `var` and `step`. `episode` and `var` hold ids or names. Numbers
+                that come from SQL are always ids.
 
         Returns:
-            The same episodes, under the same ids.
+            A suite with the same episodes and ids, and the new queries.
 
         Raises:
-            UsageError: A cell is repeated, outside its episode, or has no value to predict.
+            UsageError: A query is repeated, lies outside its episode, or has no value to predict.
 
         Example:
             >>> asked = dotime.load_benchmark("demo").with_queries(
@@ -381,12 +398,13 @@ class BenchmarkSuite:
             >>> asked[0].query_time_idx.tolist()
             [28, 29, 30, 31, 32, 33, 34, 35, 36, 37]
         """
-        from dotime.suite.suite_keys import questions_for  # Polars and DuckDB
+        from dotime.suite.suite_keys import questions_for  # loads Polars and DuckDB
 
         questions = questions_for(cells, self.source)
         if len(self) < self.source.stored.starts[-1]:
             questions = replace(questions, selection=np.sort(self.ids))
-        questions.index_for(self.source.stored.current())  # so that any error comes now
+        # Build the index here, so that any error is raised now.
+        questions.index_for(self.source.stored.current())
         suite = self._over(replace(self.source, questions=questions))
         suite.meta = self.meta
         return suite
@@ -394,23 +412,24 @@ class BenchmarkSuite:
     def with_inputs(
         self, history: int | EllipsisType | None = ..., graph: bool | EllipsisType = ...
     ) -> Self:
-        """Show models less: a shorter history, or no graph.
+        """Limit what models see, by shortening the history or withholding the causal graph.
 
-        This holds for Problems, batches, features, frames and `evaluate`, and is kept by
-        selections, pickles and `save`. Views and Episodes stay whole, and so do the scales and
-        baselines of the score, so results with different inputs compare.
+        The limits apply to Problems, batches, features, frames and `evaluate`. Selections, pickles
+        and saved copies keep them. Views and Episodes still show everything. The scales and
+        baselines of the scores do not change either, so you can compare results that were obtained
+        with different limits. An argument that you leave out keeps its current setting.
 
         Args:
-            history: Show only this many last rows of each history. None shows all, as a new suite
-                does. Rows then count from the first that is shown, which is `first_step`.
-            graph: False shows neither the graph nor the name of the structure. An argument that
-                you leave out stays as it is.
+            history: The number of rows before the onset to show. None shows them all, as a new
+                suite does. A model's rows then count from the first row shown, whose step in the
+                episode is `first_step`.
+            graph: Pass False to withhold both the graph and the name of the structure.
 
         Returns:
-            The same episodes, under the same ids.
+            A suite with the same episodes and ids, and the new limits.
 
         Raises:
-            UsageError: `history` is not a whole number of 0 or more, or `graph` is not a flag.
+            UsageError: `history` is not a whole number of 0 or more, or `graph` is not a boolean.
 
         Example:
             >>> suite = dotime.load_benchmark("demo").with_inputs(history=5, graph=False)
@@ -436,13 +455,13 @@ class BenchmarkSuite:
         tables: "UserTables" = None,
         results: "GivenResults | None" = None,
     ) -> "pl.DataFrame":
-        """Run SQL over the views of these episodes alone, as `dotime.query` does.
+        """Run SQL over the views of this suite. The views hold only the selected episodes.
 
         Args:
-            sql: The query.
-            params: The values of its `?` (a list) or `$name` (a dict).
-            tables: Frames of your own to join with, by the names that the SQL uses.
-            results: Runs for the view `results`, as in `dotime.query`.
+            sql: The query, in DuckDB's SQL. `dotime.query` lists the views.
+            params: Values for the placeholders in the SQL: a list for `?`, or a dict for `$name`.
+            tables: A dict of your own frames, which the SQL can use under their keys.
+            results: Scoring results to offer as the view `results`, as in `dotime.query`.
 
         Returns:
             The result, as a Polars frame.
@@ -461,15 +480,15 @@ class BenchmarkSuite:
     def scan(
         self, view: str = "observations", *, results: "GivenResults | None" = None
     ) -> "pl.LazyFrame":
-        """A view in Polars, with the rows that SQL gives.
+        """Get one of this suite's views as a Polars LazyFrame.
 
         Args:
-            view: One of observations, episodes, queries, effects, interventions, variables, edges,
-                attributes, suites and results.
-            results: Runs for the view `results`, as in `dotime.query`.
+            view: The name of the view: observations, episodes, queries, effects, interventions,
+                variables, edges, attributes, suites or results.
+            results: Scoring results to offer as the view `results`, as in `dotime.query`.
 
         Returns:
-            A LazyFrame.
+            A LazyFrame with the same rows that the view has in SQL.
 
         Raises:
             NotFoundError: No view has that name.
@@ -483,11 +502,11 @@ class BenchmarkSuite:
         return scan(view, suites=self, results=results)
 
     def problems(self, observed_future: bool = False) -> Iterator[Problem]:
-        """What a model may see of each episode, as `evaluate` would give it.
+        """Iterate over the inputs that `evaluate` would give a model, one Problem for each episode.
 
         Args:
-            observed_future: Show the whole observational arm. It gives the answer away where the
-                arms share their noise.
+            observed_future: Show the whole untreated run, and not only the history. This can give
+                the answer away if the two runs were simulated with the same noise.
 
         Returns:
             An iterator of Problems, in this suite's order.
@@ -512,27 +531,28 @@ class BenchmarkSuite:
         world_size: int = 1,
         start: int = 0,
     ) -> Iterator[dict[str, Any]]:
-        """Padded arrays for training: what a model may see, and the answers.
+        """Iterate over padded batches for training, with the model's inputs and the answers.
 
         Args:
             size: The number of episodes in a batch.
             shuffle: Go through the episodes in a random order.
-            seed: The same seed gives the same order, so pass the epoch.
-            drop_last: Leave out the last step of the epoch if its batches would be smaller.
-            observed_future: Show the whole observational arm.
-            rank: Which of the training processes this is, from 0.
-            world_size: How many there are. Given one seed, they get equal numbers of batches and
-                no episode in common.
-            start: How many of this rank's batches to skip, unread, to resume an epoch. A local
-                suite can resume on another number of ranks, if `size * world_size` stays the same.
-                A remote suite needs the same `size` and `world_size` as before.
+            seed: The random seed for the order. Pass the epoch's number to reshuffle each epoch.
+            drop_last: Drop the last training step of the epoch if its batches would not be full.
+            observed_future: Show the whole untreated run, and not only the history.
+            rank: The number of this process in distributed training, counted from 0.
+            world_size: The number of training processes. With the same seed, they all get the same
+                number of batches, and no episode goes to two of them.
+            start: The number of this rank's batches to skip without reading them, to resume an
+                epoch. A local suite can resume with a different number of ranks, as long as `size *
+                world_size` stays the same. A remote suite needs the same `size` and `world_size` as
+                before.
 
         Returns:
-            An iterator of dicts, with the keys that `dotime.collate` describes.
+            An iterator of dicts of arrays, with the keys that `dotime.collate` describes.
 
         Raises:
-            UsageError: A number is out of range, ranks are to shuffle with no seed, or the ranks
-                cannot get equal numbers of batches without `drop_last`.
+            UsageError: A number is out of range, several ranks or a resumed epoch would shuffle
+                with no seed, or the ranks cannot get equal numbers of batches without `drop_last`.
 
         Example:
             >>> next(dotime.load_benchmark("demo").batches(32))["x_obs"].shape
@@ -556,24 +576,30 @@ class BenchmarkSuite:
         return batches if self.format == "numpy" else map(to_tensors, batches)
 
     def features(self, lags: int = 8) -> "pl.DataFrame":
-        """A table for tabular models: a row a query, from what a model may see.
+        """Make a table for tabular models, with one row for each query.
 
-        The target is the queried variable, and the treatment the first treated one. After the keys
-        `suite`, `episode` and `query` come numbers and flags, null where they do not exist:
+        The features are computed only from what a model may see. Below, the target is the queried
+        variable, and the treatment is the first variable that the intervention acts on. The table
+        starts with the keys `suite`, `episode` and `query`. The other columns are null where they
+        are undefined:
 
-        - `target_lag_k`, `treatment_lag_k`: the k-th row from the history's end, filled forward.
-        - `target_mean`, `target_std`, `treatment_mean`, `treatment_std`: over the history.
+        - `target_lag_k`, `treatment_lag_k`: the k-th value from the end of the history, with
+          missing values filled forward.
+        - `target_mean`, `target_std`, `treatment_mean`, `treatment_std`: the mean and standard
+          deviation over the history.
         - `corr_lag_k`, `autocorr_lag_k`: the target's correlation with the treatment, and with
           itself, k steps earlier.
-        - `dose`, `dose_mean`: the intervention's value at the query, and its mean up to there.
-        - `horizon`, in steps, `time_since_onset`, `time_since_end` and `in_window`.
+        - `dose`, `dose_mean`: the intervention's value at the query, and its mean up to then.
+        - `horizon`: the number of steps from the start of the intervention to the query.
+        - `time_since_onset`, `time_since_end`: the time since the intervention started and ended.
+        - `in_window`: whether the intervention acts at the query's step.
         - `soft`, `time_varying`: the intervention's type, which is hard if both are false.
-        - `self_query`: the inputs hold the answer, so scoring sets the query apart.
-        - `static_<name>`, for each static attribute.
-        - `y_true`, the only answer. It is null in a diverged episode.
+        - `self_query`: whether the answer is among the inputs. The main scores omit such queries.
+        - `static_<name>`: the value of each static attribute.
+        - `y_true`: the answer, which no other column holds. It is null if the simulation diverged.
 
         Args:
-            lags: How many rows of history to give, from 1 to 1,000.
+            lags: The number of lags to include, from 1 to 1,000.
 
         Returns:
             A Polars frame, in this suite's order.
@@ -589,16 +615,16 @@ class BenchmarkSuite:
         return feature_table(self._shown(observed_future=False), self.source.label, lags)
 
     def with_format(self, format: Literal["numpy", "torch"]) -> Self:
-        """Choose between NumPy arrays and torch Tensors, for Episodes, Problems and batches.
+        """Choose whether Episodes, Problems and batches hold NumPy arrays or torch Tensors.
 
         Args:
-            format: "numpy" or "torch".
+            format: Either "numpy" or "torch".
 
         Returns:
-            A suite that shares this one's files.
+            A suite with the same episodes in that format. No data is copied.
 
         Raises:
-            UsageError: torch is asked for and is not installed.
+            UsageError: The format is "torch", but torch is not installed.
 
         Example:
             >>> dotime.load_benchmark("demo").with_format("numpy")[0].x_obs.dtype
@@ -624,27 +650,29 @@ class BenchmarkSuite:
         overwrite: bool = False,
         storage_options: StorageOptions = None,
     ) -> Self:
-        """Write these episodes as a suite folder, which appears whole or not at all.
+        """Save these episodes as a new suite. If writing fails, no partial suite appears.
 
-        Episodes are numbered afresh, and each keeps its old id as `metadata["source_episode"]`.
+        The episodes get new ids from 0, and each keeps its old id in `metadata["source_episode"]`.
 
         Args:
-            path: The folder, or an fsspec URL.
-            name: The new suite's name. By default this one's.
-            version: Its version. By default this one's.
-            license: Its licence, such as "CC-BY-4.0". By default this one's, if it has one.
-            description: What it holds. By default this one's.
-            answers: False writes only what a model may see, as the test set of a challenge.
-                Participants run `predict` on it, and you `score` their tables against this suite.
-            overwrite: Replace a suite that is there. Other files in the folder stay.
-            storage_options: Settings for the URL, such as credentials.
+            path: The folder to write, or an fsspec URL.
+            name: The new suite's name. It defaults to this suite's name.
+            version: The new suite's version. It defaults to this suite's version.
+            license: The licence, such as "CC-BY-4.0". It defaults to this suite's licence, if any.
+            description: A description of the data. It defaults to this suite's description.
+            answers: Pass False to write only what a model may see, as the public test set of a
+                challenge. Participants run `predict` on that copy, and you `score` their
+                predictions against this suite.
+            overwrite: Replace a suite that is already at `path`. Other files there are kept.
+            storage_options: Options for fsspec, such as credentials, if `path` is a URL.
 
         Returns:
             The saved suite.
 
         Raises:
-            UsageError: The folder holds something else, or a suite and `overwrite` is False. With
-                `answers=False`, also if one episode's history holds another's answer.
+            UsageError: The folder holds something other than a suite, or holds a suite and
+                `overwrite` is False. With `answers=False`, it is also raised if one episode's
+                history contains another episode's answer.
 
         Example:
             >>> dotime.load_benchmark("demo")[:9].save("nine", name="nine")
@@ -666,7 +694,7 @@ class BenchmarkSuite:
     def _episode(self, episode: int) -> Episode:
         found, source = self._reader[episode], self.source
         if source.history is not None or not source.graph:
-            found.input_limits = source.limits  # for `collate`, as a DataLoader calls it
+            found.input_limits = source.limits  # `collate` needs these when a DataLoader calls it.
         return found if self.format == "numpy" else with_tensors(found)
 
     def _shown(self, observed_future: bool) -> Iterator[Shown]:
@@ -702,7 +730,7 @@ class BenchmarkSuite:
         return assign_parts(self._column("unit"), strata, shares, seed)
 
     def _column(self, name: str) -> list[Any]:
-        """A column of `episodes`, or an attribute. Read without Polars, for forked workers."""
+        """Return a column of `episodes` or an attribute. Forked workers cannot use Polars."""
         return episode_column(self._reader.index.take(np.asarray(self.ids)), name)
 
     def _groups(self, column: str) -> dict[str, list[int]]:
@@ -717,12 +745,12 @@ class BenchmarkSuite:
 
 
 def suite_over(source: Source, format: str = "numpy") -> BenchmarkSuite:
-    """The suite of a selection that is stored already."""
+    """Wrap a selection of stored episodes in a BenchmarkSuite."""
     suite = BenchmarkSuite.__new__(BenchmarkSuite)
     suite.source, suite.format = source, format
     return suite
 
 
 def reader_of(suite: BenchmarkSuite) -> EpisodeReader:
-    """What reads a suite's index and arrays."""
+    """Return the reader of a suite's index and arrays."""
     return suite._reader

@@ -1,4 +1,4 @@
-"""What is in the cache, and removing what is not wanted."""
+"""Lists, verifies and removes the suites and derived files in the cache."""
 
 import shutil
 from contextlib import suppress
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
 
 def inventory(root: Path) -> list[Entry]:
-    """Every published version, and then the other suites in the cache."""
+    """List every published version, and then the other suites in the cache."""
     local, entries = cache.cached_suites(root), []
     for release in (release for versions in releases().values() for release in versions.values()):
         folder = root / folder_name(release.name, release.version)
@@ -110,7 +110,7 @@ def clean(root: Path) -> int:
 
 
 def _delete_derived(path: Path) -> int:
-    """Delete all but the drafts of live writers, and the folders that they are in."""
+    """Delete the derived files, except drafts that are being written. Return the bytes freed."""
     if path.is_symlink() or not path.exists():
         return 0
     if not path.is_dir():

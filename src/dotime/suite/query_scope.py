@@ -1,4 +1,4 @@
-"""Deciding which suites and results a query covers, from its `suites` and `results` arguments."""
+"""Decides which suites and results a query covers, from its `suites` and `results` arguments."""
 
 import re
 import warnings
@@ -23,12 +23,12 @@ class QueryScope:
     sources: list[Source]
     results: pl.DataFrame | None = None
     is_whole_cache: bool = False
-    # The suites of the results that are not in the cache. If there is one, there are no sources,
-    # since a join would silently drop its rows.
+    # These suites were scored but are not in the cache. If there are any, `sources` is left empty,
+    # since a join would silently drop their results.
     missing: list[str] = field(default_factory=list)
 
     def tables_for(self, sql: str, tables: UserTables) -> UserTables:
-        """The user's tables and the results, once it is clear that the SQL can be answered."""
+        """Return the user's tables plus the results, after checking that the SQL can run."""
         if self.results is None or not isinstance(tables, Mapping | None):
             return tables
         if self.missing:
@@ -60,7 +60,7 @@ class QueryScope:
 def query_scope(
     suites: Suites, results: "GivenResults | None", root: Path, options: StorageOptions = None
 ) -> QueryScope:
-    """Without `suites`, a query covers the suites of its results or, with none, the whole cache."""
+    """Return what a query covers: `suites`, or else the scored suites, or else the cache."""
     if results is None:
         return QueryScope(sources_of(suites, root, options), is_whole_cache=suites is None)
     runs = runs_of(results)
@@ -75,7 +75,7 @@ def query_scope(
 
 
 def _cached_folder(run: Run, root: Path) -> Path | None:
-    """The suite of that name and version, if it holds the data that was scored."""
+    """Return the cached folder of a run's suite, if it holds the same data that was scored."""
     name, _, version = run.suite.rpartition("@")
     folder = find_cached(name, version, root)
     is_same = folder and source_of(folder, root).stored.fingerprint == run.fingerprint

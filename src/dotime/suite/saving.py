@@ -1,4 +1,4 @@
-"""Episodes back to disk: a copy of a selection, or a suite of the user's own episodes."""
+"""Writes a copy of a selection, or a list of the user's own Episodes, as a suite."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -35,7 +35,7 @@ from dotime.writing.writer import write_suite
 
 
 class SuiteLabels(NamedTuple):
-    """What an author says of a suite. None leaves what it has."""
+    """The labels that an author gives a suite. None keeps the current value."""
 
     name: str | None
     version: str | None
@@ -43,7 +43,7 @@ class SuiteLabels(NamedTuple):
     description: str | None
 
     def header(self, name: str, version: str) -> dict[str, Any]:
-        """The manifest's keys, given the name and the version that hold otherwise."""
+        """Return the top-level keys of the manifest. `name` and `version` are the defaults."""
         for label, text in self._asdict().items():
             if text is not None:
                 require_text(label, text)
@@ -69,7 +69,7 @@ def save_copy(
         "description": meta.description if labels.description is None else labels.description,
         "doi": meta.doi,
         "caveats": original.caveats,
-        # By this the guard against training data knows two parts of one suite.
+        # This lets the check for overlap with training data recognise two parts of one suite.
         "origin": manifest.dotime.get("origin") or original.fingerprint,
     }
     if original.repaired:
@@ -109,7 +109,7 @@ def _save_without_answers(
 
 
 def _shard_rows(chunk: Chunk) -> pa.RecordBatch:
-    """The episodes as the index and the arrays have them, so with every convention spelled out."""
+    """Rebuild shard rows from the index and arrays, so that every convention is explicit."""
     rows, copied = chunk.rows, chunk.copied()
     mask = Ragged.from_arrow(copied["obs_mask"])
     interventions = copied["intervention_json"]
@@ -137,7 +137,7 @@ def _shard_rows(chunk: Chunk) -> pa.RecordBatch:
 
 
 def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Fewer and larger, since each batch has a cost of its own and becomes a row group."""
+    """Merge small batches, since each batch has a fixed cost and becomes a row group."""
     waiting: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
@@ -194,7 +194,7 @@ def _unrecorded(position: int, episode: Episode) -> bool:
 
 
 def _moved_rows(episode: Episode, recorded: list[int]) -> list[int] | None:
-    """The rows to which an edit moved the queries, if it left the recorded rows as they were."""
+    """Return the queries' new rows if a user moved them but left the recorded rows unchanged."""
     with suppress(TypeError, ValueError):  # a malformed episode, which the writer reports
         queries = queries_of(episode)
         if not queries.confirms(recorded):

@@ -1,4 +1,4 @@
-"""SQL over any number of suites."""
+"""Provides `query`, `scan` and `connect`, which read the views of any number of suites."""
 
 import re
 
@@ -29,23 +29,25 @@ def query(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
-    """Run SQL over the views of any number of suites. Nothing is downloaded.
+    """Run SQL over the views of one or more suites.
 
     The views are observations, episodes, queries, effects, interventions, variables, edges,
-    attributes and suites. A SELECT that lacks only its GROUP BY gets GROUP BY ALL.
+    attributes and suites. If a SELECT lacks only its GROUP BY clause, GROUP BY ALL is added. This
+    function does not download published suites, so fetch them first with `load_benchmark`.
 
     Args:
         sql: The query, in DuckDB's SQL.
-        params: The values of its `?` (a list) or `$name` (a dict).
-        suites: Names, paths or suites, or a dict that labels them. By default the newest cached
-            version of each suite, with a warning if there are several and the SQL does not
-            mention `suite`.
-        tables: Frames of your own to join with, by the names that the SQL uses.
-        results: What `evaluate` or `score` returned, a saved file, a folder of those, a list, or a
-            dict that names the models. Their `queries` become the view `results`, and `suites`
-            then defaults to the suites that were scored.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        params: Values for the placeholders in the SQL: a list for `?`, or a dict for `$name`.
+        suites: A suite or its name, path or URL, a list of those, or a dict from labels to those.
+            It defaults to the newest cached version of every suite, with a warning if there are
+            several and the SQL does not mention `suite`.
+        tables: A dict of your own frames, which the SQL can use under their keys.
+        results: Scoring results to offer as the view `results`, with a row for each model and
+            query. Pass what `evaluate` or `score` returned, a saved file, a folder of such files, a
+            list, or a dict from model names to results. `suites` then defaults to the suites that
+            were scored.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
         The result, as a Polars frame.
@@ -75,17 +77,19 @@ def scan(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> pl.LazyFrame:
-    """Get a view of any number of suites as a Polars LazyFrame. Nothing is downloaded.
+    """Get a view of one or more suites as a Polars LazyFrame.
+
+    Like `dotime.query`, this does not download published suites.
 
     Args:
         view: The view's name, such as "observations", "episodes" or "effects".
-        suites: As in `dotime.query`.
-        results: As in `dotime.query`.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        suites: The suites to read, as in `dotime.query`.
+        results: Scoring results to offer as the view `results`, as in `dotime.query`.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
-        A LazyFrame with the rows that `dotime.query` gives for that view.
+        A LazyFrame with the same rows that the view has in `dotime.query`.
 
     Raises:
         NotFoundError: No view has that name, or a suite is not in the cache.
@@ -116,25 +120,26 @@ def connect(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> duckdb.DuckDBPyConnection:
-    """Get a plain DuckDB connection that has the views. It takes standard SQL only.
+    """Get an ordinary DuckDB connection that has the views of one or more suites.
 
-    The first call for a suite prepares all of its selected shards, as a first full scan would.
+    Unlike `dotime.query`, the connection does not add a missing GROUP BY. The first call for a
+    suite prepares the data of all its selected episodes, as a first full scan would.
 
     Args:
-        suites: As in `dotime.query`.
-        connection: Your own connection, to add the views to. Its settings stay as they are. If its
-            database is a file, the views are temporary, so that the file does not change.
-        results: As in `dotime.query`. If their suites are neither given nor in the cache, `results`
-            is the only view.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        suites: The suites to read, as in `dotime.query`.
+        connection: Your own connection to add the views to. Its settings are not changed. If its
+            database is a file, the views are temporary, so the file is not changed either.
+        results: Scoring results to offer as the view `results`, as in `dotime.query`. If the scored
+            suites are neither given nor in the cache, `results` is the only view.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
-        The connection, which is yours to close.
+        The connection. Close it when you are done.
 
     Raises:
         NotFoundError: A suite is not in the cache.
-        UsageError: Your connection has a table or view with the name of one of the views.
+        UsageError: Your connection already has a table or view with the name of one of the views.
 
     Example:
         >>> dotime.connect("demo").sql("SELECT count(*) FROM episodes").fetchall()

@@ -1,7 +1,7 @@
-"""Checking a suite against its contracts, a bounded piece at a time.
+"""Provides `validate`, which checks a suite against its contracts in pieces of bounded size.
 
-An index that was worked out on this machine is believed, since it has a checksum. Any other is
-worked out afresh, in the same pass over the shards as the checks.
+An index that was computed on this machine is trusted, since it has a checksum. Any other index is
+computed again, in the same pass over the shards as the checks.
 """
 
 import os
@@ -44,12 +44,13 @@ from dotime.suite.view_validation import check_views, validate_files, validate_f
 from dotime.views.source import VIEWS, Source
 from dotime.workers import look_ahead
 
-# Each call to pandera has a fixed cost, as great as checking 50 MB. So it gets many rows at once,
-# with the large cells emptied, and the rules that read those are checked a batch at a time.
+# Each call to pandera costs as much as checking 50 MB. So it gets many rows at once, with the large
+# cells emptied. The rules that need those cells are checked separately, a batch at a time.
 INDEX_ROWS_A_CALL = 25_000
 _WITHOUT_CONTENT = [
     pl.col("obs_times", "obs_mask").list.head(0),
-    pl.col(ARMS).list.head(0).cast(pl.List(pl.Float64)),  # as stored, where decoding narrowed them
+    # Restore the stored type, since decoding may have narrowed it.
+    pl.col(ARMS).list.head(0).cast(pl.List(pl.Float64)),
     pl.when(pl.col("metadata_json").is_not_null()).then(pl.lit("")).alias("metadata_json"),
 ]
 
@@ -62,22 +63,23 @@ def validate(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> Report:
-    """Check a suite, an export or a frame against its contracts.
+    """Check that a suite, an export or a frame has the right columns, types and values.
 
-    For a suite, this verifies the checksums and checks every stored value and the index. For a
-    frame or an export, it checks every row against the view's model in `dotime.schemas`.
+    For a suite, this verifies the checksums, every stored value and the index of episodes. For a
+    frame or an export, it checks every row against the view's pandera model in `dotime.schemas`.
 
     Args:
-        suite: A suite, a selection of one, its name, its path or its URL; a folder that `export`
-            wrote; or, with `view`, a Polars or pandas frame, a LazyFrame or a Parquet file.
-        view: The view whose rows the frame or file holds. For a suite or an export, check this
-            view and no other.
-        views: Also check every row of the suite's own views, a shard at a time.
-        cache_dir: The cache. By default $DOTIME_CACHE, or else ~/.cache/dotime.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        suite: What to check. This may be a suite or a selection, a suite's name, path or URL, or a
+            folder that `export` wrote. With `view`, it may also be a Polars or pandas frame, a
+            LazyFrame or a Parquet file.
+        view: The view whose rows the frame or file holds. For a suite or an export, this is the
+            only view that is checked.
+        views: For a suite, also compute all its views and check every row of them.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
-        A Report, which is true if all is well.
+        A Report that lists the failures. It is truthy if there are none.
 
     Raises:
         DataError: A file cannot be read at all, or has the wrong checksum.
@@ -117,7 +119,7 @@ def validate(
 
 
 def _local_path(reference: StrPath, root: Path) -> Path | None:
-    """The file or folder that is meant. A cached suite's name comes first, as it does elsewhere."""
+    """Return the local path that is meant, or None for a URL or a cached suite's name."""
     if isinstance(reference, str):
         name, _, version = reference.partition("@")
         if is_url(reference) or find_cached(name, version or "latest", root):
@@ -142,7 +144,7 @@ def _validate_suite(suite: SuiteLike, root: Path, options: StorageOptions) -> Re
 def _validate(
     place: Place, root: Path, manifest: Manifest, *, repair: bool, part: Source | None
 ) -> Report:
-    """Rule failures are reported. A file that cannot be read at all raises DataError."""
+    """Return a report of the broken rules. Raise DataError if a file cannot be read at all."""
     files, stamps = shard_files(place, manifest, root), place.stamps(manifest)
     checks = _Checks(files, part)
     try:
@@ -168,7 +170,7 @@ def _validate(
 
 
 class _Checks:
-    """The checks of each shard, which may run in any thread and add to one report."""
+    """Checks shards, possibly in several threads, and collects the failures in one report."""
 
     def __init__(self, files: ShardFiles, part: Source | None) -> None:
         manifest, self._files = files.manifest, files
@@ -218,7 +220,7 @@ class _Checks:
                 waiting = []
 
     def compare(self, carried: Path, fresh: Path) -> bool:
-        """Whether the index that the suite carries is the one that its shards give."""
+        """Tell whether the index that ships with the suite equals the one computed afresh."""
         indexes, agrees = (IndexFile(carried), IndexFile(fresh)), True
         is_alike = read_summary(carried) == read_summary(fresh)
         is_alike &= indexes[0].shard_sizes() == indexes[1].shard_sizes()
