@@ -129,7 +129,7 @@ def test_an_episode_and_a_plan_name_the_rows_and_make_the_unit():
         ({"drivers": [4]}, "no variable '4'"),
         ({"episodes": {"age": [1, 2]}}, "2 rows for 7 episodes"),
         ({"episodes": {"age": range(7), "episode": 1}}, "repeats an episode"),
-        ({"episodes": {"age": range(7), "plan": 1}}, "needs a column episode"),
+        ({"episodes": {"age": range(7), "plan": 1}}, "needs an episode column"),
         ({"episodes": None}, "no table has the column 'age'"),
     ],
 )

@@ -165,7 +165,7 @@ def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_pat
         (
             pl.concat([OBSERVATIONS[0].with_columns(var=pl.lit("Dose")), OBSERVATIONS[1:]]),
             INTERVENTIONS,
-            "'Dose' and 'dose' never occur at one time",
+            "'Dose' and 'dose' never occur at the same time",
         ),
         (OBSERVATIONS, INTERVENTIONS.with_columns(end=12), "needs the columns start and end"),
         (

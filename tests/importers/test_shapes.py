@@ -274,7 +274,7 @@ def test_the_command_takes_the_same_options_and_names_the_variables(tmp_path):
             "names several plans",
         ),
         ({"episodes": {"episode": "b", "plan": ["low", "high"], "unit": [1, 2]}}, "need one unit"),
-        ({"episodes": {"episode": ["b"], "variant": "x"}}, "its plan is its variant"),
+        ({"episodes": {"episode": ["b"], "variant": "x"}}, "stored as its variant"),
         ({"observations": PLANS.with_columns(note="regime")}, "note changes to 'int'"),
         (
             {"observations": PLANS.with_columns(col("rain").cast(str).replace("0.5", "wet"))},
@@ -284,7 +284,7 @@ def test_the_command_takes_the_same_options_and_names_the_variables(tmp_path):
         ({"static": ["age"]}, "no table has the column 'age'"),
         ({"static": ["unit"]}, "a meaning of its own"),
         ({"drivers": ["snow"]}, "no variable 'snow'"),
-        ({"columns": {"patient": "episode"}}, "that comes first"),
+        ({"columns": {"patient": "episode"}}, "name comes first"),
         ({"columns": {"unit": "ward"}}, "no table has the column 'ward'"),
         ({"columns": {"time": "rain"}}, "twice, as 'time' and 'rain'"),
     ],

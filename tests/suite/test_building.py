@@ -324,7 +324,7 @@ def test_parts_must_agree_on_what_is_no_target(tmp_path):
             arrays["x_obs"][:, :, 1] = arrays["x_int"][:, :, 1] = np.arange(12)
         return arrays
 
-    with pytest.raises(dotime.DataError, match=r"part 1: .* keeping time.* name the `targets`"):
+    with pytest.raises(dotime.DataError, match=r"part 1: .* only track time.* name the `targets`"):
         dotime.build(with_counter, 2, tmp_path / "s")
 
 

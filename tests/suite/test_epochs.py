@@ -76,7 +76,7 @@ def test_a_seed_gives_the_order_that_it_always_gave(demo):
         ({"rank": 2, "world_size": 2}, "rank counts from 0"),
         ({"world_size": 2, "shuffle": True, "seed": None}, "need a seed"),
         ({"start": 8}, "start is 8, but this rank's epoch has 7 batches"),
-        ({"world_size": 201}, "201 ranks need as many episodes"),
+        ({"world_size": 201}, "201 ranks need at least as many episodes"),
     ],
 )
 def test_an_epoch_that_cannot_be_divided_so_is_refused(demo, options, cause):

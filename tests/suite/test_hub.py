@@ -180,7 +180,7 @@ def test_only_an_earlier_export_is_replaced(demo, tmp_path):
         (dotime.open_suite(earlier)[:1], earlier, True, "is being exported"),
         (demo, with_stray, True, "shard-mine.parquet"),
         (demo, tmp_path / "notes", True, "not a suite"),
-        (demo, saved, True, "no earlier export"),
+        (demo, saved, True, "not an earlier export"),
     ):
         with pytest.raises(dotime.UsageError, match=said):
             export(suite, out, overwrite=overwrite)

@@ -95,7 +95,7 @@ def test_variables_and_episodes_can_be_named(demo, benchmark_folder):
         ([(0, -1, 5)], "is outside its episode"),
         ([(9, 2, 5)], "not in this suite"),
         ([(0, 2, 5), (0, 2, 5)], "is a duplicate"),
-        ([(0, 2, 5.5)], "has no whole step"),
+        ([(0, 2, 5.5)], "not a whole number"),
         ([(0, None, 5)], "has an empty key"),
         ([(0, "Q", 5)], "unknown var name 'Q'"),
         ([], "no rows"),

@@ -54,7 +54,7 @@ def test_each_stratum_gets_its_share(grouped, seed):
         (lambda suite: suite.split([70, 30]), "between 0 and 1"),
         (lambda suite: suite.split(1.0), "between 0 and 1"),
         (lambda suite: suite.split("half"), "between 0 and 1"),
-        (lambda suite: suite[:2].split([0.5, 0.25, 0.25]), "3 parts need as many units"),
+        (lambda suite: suite[:2].split([0.5, 0.25, 0.25]), "3 parts need at least as many units"),
         (lambda suite: suite.folds(1), "2 or more"),
         (lambda suite: suite.split(0.5, stratify=np.arange(200) % 2), "names of columns"),
         (lambda suite: suite.sample(0.5), "cannot sample 0.5"),

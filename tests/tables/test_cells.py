@@ -130,10 +130,10 @@ def test_times_of_day_and_durations_are_seconds(pd, times, hours):
     [
         (["22:00", "23:00", "00:00", "01:00"], "23:00", "row 2: time 00:00:00 .* next day"),
         (["22:00", "22:61"], "22:00", "row 1: time '22:61' is not a time of day"),
-        (["08:00", "09:00"], date(2024, 1, 1), "is no date, but start 2024-01-01"),
+        (["08:00", "09:00"], date(2024, 1, 1), "is not a date, but start 2024-01-01"),
         ([timedelta(days=4), timedelta(days=5)], 5, "start 5 has no unit, but time 4 days"),
         (["04:00", "05:00"], 5, "start 5 has no unit"),
-        ([2003, 2004], "2004-01-01", "time 2003 is no date, but start 2004-01-01"),
+        ([2003, 2004], "2004-01-01", "time 2003 is not a date, but start 2004-01-01"),
     ],
 )
 def test_times_that_would_be_misplaced_are_refused(times, start, message):

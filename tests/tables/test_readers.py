@@ -372,7 +372,7 @@ def test_python_times_with_and_without_a_zone_do_not_mix(pd):
         ("more", "b,,y,obs,9", "a row has no time"),
         ("more", "b,1,,obs,9", "a row has no var"),
         ("more", "b,9,y,placebo,9", "regime must be"),
-        ("more", "b,9,Y,obs,9", "never occur at one time"),
+        ("more", "b,9,Y,obs,9", "never occur at the same time"),
         ("more", 'b,9,y,obs,"9,5"', "mixes decimal"),
         ("interventions", "b,does,1,1,", "has no variable 'does'"),
         ("interventions", "b,dose,3,3,", "driven twice"),

@@ -204,7 +204,11 @@ def verify() -> None:
             verdict = "ok, but not the published shards" if entry.state == "unofficial" else "ok"
         except DataError as error:
             damaged += 1
-            cure = f". To mend it: dotime download {entry} --force" if entry.is_published else ""
+            cure = (
+                f". To repair it, run: dotime download {entry} --force"
+                if entry.is_published
+                else ""
+            )
             verdict = f"{error}{cure}"
         click.echo(printable(f"{entry}: {verdict}"))
     for path in delete_damaged_derived(cache_root()):

@@ -254,7 +254,7 @@ def _labels(episodes: Any, count: int, shared: Facts) -> Labels:
             rows = len(columns[name])
             raise UsageError(f"episodes: {name} has {rows:,} rows for {count:,} episodes")
     if "plan" in columns and not {"episode", "unit"} & columns.keys():
-        raise UsageError("episodes: a column plan needs a column episode, to say whose plan it is")
+        raise UsageError("episodes has a plan column, so it also needs an episode column")
     plans = columns.pop("plan", pa.nulls(count))
     if "episode" in columns:
         if columns["episode"].null_count:
@@ -264,7 +264,7 @@ def _labels(episodes: Any, count: int, shared: Facts) -> Labels:
         firsts = np.unique(ids.astype(np.int64) * count + variants, return_index=True)[1]
         repeats = np.setdiff1d(np.arange(count), firsts)
         if len(repeats):
-            raise fault("repeats an episode; tell its rows apart by a plan", repeats[0])
+            raise fault("repeats an episode; add a plan column to tell its rows apart", repeats[0])
     return read_labels(columns, plans, shared, fault)
 
 

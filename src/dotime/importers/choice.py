@@ -42,11 +42,14 @@ def import_paths(
     others = [path for path in paths if not tables[path]]
     files = [file for found in tables.values() for file in found]
     if files and others:
-        raise UsageError(f"convert tables ({first_few(files)}) apart from {first_few(others)}")
+        raise UsageError(
+            f"tables ({first_few(files)}) cannot be converted together with {first_few(others)}; "
+            "convert them separately"
+        )
     if files:
         return _from_tables(files, options or {})
     if options:
-        raise UsageError(f"{', '.join(options)}: such options go with a CSV or Parquet source")
+        raise UsageError(f"{', '.join(options)}: these options apply only to CSV or Parquet tables")
     sources = [path for path in paths if direct_files(path)]
     faults = [_unreadable(path) for path in sorted(set(paths) - set(sources))]
     if faults and not (skip_bad and sources):
@@ -130,7 +133,7 @@ def _from_tables(files: list[Path], options: Mapping[str, Any]) -> "Parts":
         elif by_name.setdefault(role, file) != file:
             raise UsageError(f"both {by_name[role]} and {file} are the {role} table; give one")
     if not observations:
-        raise UsageError(f"converting tables needs one of observations, beside {first_few(files)}")
+        raise UsageError(f"a table of observations is needed in addition to {first_few(files)}")
     # An exported attributes file can be skipped, since the episodes file repeats it. A user's own
     # attributes file must not be ignored silently.
     attributes = by_name.get("attributes")

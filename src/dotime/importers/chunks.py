@@ -74,7 +74,10 @@ def read_tables(sources: Sequence[Any], options: Mapping[str, Any]) -> Parts:
     declared = declare(names, len(roster.variables), options, as_text=True)
     if is_view and "queries" in tables.timed and not roster.plans:
         if declared.targets is not None:
-            raise UsageError("targets chooses the default queries; leave out the exported queries")
+            raise UsageError(
+                "targets has no effect when queries are given; leave out targets or the exported "
+                "table of queries"
+            )
         labels = recorded_labels(described, declared.facts, fault)
         slabs, has_arms = _slabs(tables, roster, labels)
         known = as_recorded(labels, declared, has_arms, f"{roster.origin}: ")
@@ -120,7 +123,10 @@ def _check_interventions(
             "other episodes have both; if that is meant, make a suite of each kind"
         )
     if len(doses.first(pl.lit(True))) and not treated.any():
-        raise doses.fault("no intervention starts within its episode's times; is its clock theirs?")
+        raise doses.fault(
+            "no intervention starts within its episode's times; check that this table and the "
+            "observations use the same time unit and origin"
+        )
 
 
 class Roster:
@@ -294,7 +300,10 @@ def _grids(tables: TableSet, roster: Roster, types: pa.Array) -> Iterator[Grid]:
     position = {name: number for number, name in enumerate(roster.variables)}
     advice = "arms are told apart by the columns regime and plan"
     if tables.is_one_series:
-        advice = "with no column episode it is one series; name its column of ids in `columns`"
+        advice = (
+            "the table has no episode column, so it is read as one series; "
+            "name its column of ids in `columns`"
+        )
     starts = roster.chunk_starts
     with progress("Reading", len(roster), "episodes") as advance:
         for number, (first, end) in enumerate(pairwise(starts)):

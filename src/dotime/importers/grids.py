@@ -243,7 +243,7 @@ def _arms(
 
     arms: Array = np.full((n_arms, len(timelines.episode), settings.width), np.nan, settings.dtype)
     cells = cells_at(positions, len(timelines.episode))
-    hint = "; a float32 may have made two times one" if is_float32 else ""
+    hint = "; float32 may have rounded two times to the same value" if is_float32 else ""
     for file, own, is_conflict in zip(files, cells, _conflicts(files, cells), strict=True):
         if is_conflict.any():
             row, column = map(int, np.argwhere(is_conflict)[0])
@@ -380,7 +380,7 @@ def _types(rows: TableRows, stated: pa.Array) -> pa.Array:
     )
     types = pa.array(TYPES).take(pa.array(own, mask=own < 0))
     differs = pc.not_equal(types, stated).fill_null(False).to_numpy(zero_copy_only=False)
-    rows.refuse(differs[rows.episode], "its type is not its intervention_type in episodes")
+    rows.refuse(differs[rows.episode], "its type differs from its intervention_type in episodes")
     return pc.coalesce(types, stated)
 
 
@@ -405,7 +405,7 @@ def _with_queries(
         is_new = is_given & np.isnan(arm.ravel()[cells])
         arm.ravel()[cells[is_new]] = y_true[is_new]
         is_other = is_given & ~np.isclose(y_true, arm.ravel()[cells], rtol=5e-7, atol=0)
-        cause = "y_true is not the observations' value there; mend one, or drop y_true"
+        cause = "y_true is not the observations' value there; correct one, or drop y_true"
         rows.refuse(is_other, cause)
     queries = Ragged(cells, np.bincount(rows.episode, minlength=len(slab)))
     return replace(slab, queries=queries, y_obs=y_obs if "y_obs" in rows.frame else None)

@@ -179,7 +179,7 @@ def read_labels(
         has_other_unit = pc.and_(ids.is_valid(), units != least_in_group(units, episodes))
         has_other_variant = pc.not_equal(columns["variant"], plans)
         for is_bad, cause in (
-            (has_other_variant, "its plan is its variant; rename variant"),
+            (has_other_variant, "its plan is stored as its variant; rename the variant column"),
             (has_other_unit, "its plans share their history, so they need one unit"),
         ):
             if pc.any(is_bad).as_py():

@@ -103,7 +103,7 @@ def _checked_arms(slab: Slab, is_diverged: Array, refuse: Callable[[Array, str],
         x_obs, x_int = slab.arms
         differs = ((x_int != x_obs) & ~np.isnan(x_int)).any(axis=1)
         is_bad = Ragged(differs, slab.length).any(differs) & ~slab.is_treated
-        refuse(is_bad, "has no intervention, yet an 'int' arm that is not its 'obs'")
+        refuse(is_bad, "has no intervention, but its 'int' arm differs from its 'obs' arm")
     if slab.queries is not None and slab.y_obs is not None:
         is_bad = slab.queries.any(~np.isnan(slab.y_obs)) & ~slab.is_treated
         refuse(is_bad, "y_obs needs an episode with both arms")

@@ -114,7 +114,8 @@ def _checked_columns(columns: Mapping[str, str] | None, static: list[str]) -> di
     for ours, theirs in renamed.items():
         if ours not in OUR_COLUMNS:
             raise UsageError(
-                f"columns: {ours!r} is not a column of dotime's; that comes first, as in "
+                f"columns: {ours!r} is not one of dotime's column names. That name comes first, "
+                "as in "
                 f"episode=patient_id, and is one of {', '.join(OUR_COLUMNS)}"
             )
         if their_keys.count(column_key(theirs)) > 1:
@@ -280,8 +281,8 @@ def _one_row_each(table: Table) -> Table:
             row, name = cells.filter(changes).head(1), changes.name
             raise table.fault(
                 f"episode {row['episode'][0]!r}: {name} changes to {row[name][0]!r}, but a "
-                "column that is text or static needs one value an episode. Write it as numbers, "
-                "drop it, or say which of our columns it is",
+                "column that is text or static must be constant within an episode. Write it as "
+                "numbers, drop it, or map it to one of dotime's columns with `columns`",
                 row,
             )
     firsts = cells.group_by("episode").agg(pl.all().drop_nulls().first())

@@ -66,7 +66,9 @@ def _batch_bounds(
     if drop_last:
         return list(range(0, fewest + 1, size))
     if n_in_all and not fewest:
-        raise UsageError(f"{world_size} ranks need as many episodes, but there are {n_in_all}")
+        raise UsageError(
+            f"{world_size} ranks need at least as many episodes, but there are {n_in_all}"
+        )
     n_batches = -(-most // size)
     if n_batches > fewest:
         raise UsageError(

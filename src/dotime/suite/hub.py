@@ -97,7 +97,9 @@ def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> 
         raise UsageError(f"{folder} is the suite that is being exported; choose another folder")
     has_cards = bool(manifest.dotime) and (folder / CROISSANT).exists()
     if not has_cards and not (folder / UNFINISHED).exists():
-        raise UsageError(f"{folder} holds a suite that is no earlier export; choose another folder")
+        raise UsageError(
+            f"{folder} holds a suite that is not an earlier export; choose another folder"
+        )
     if not overwrite:
         raise UsageError(
             f"{folder} already holds an export; --overwrite (overwrite=True) replaces it, with "
@@ -106,7 +108,7 @@ def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> 
     listed = {shard.file for shard in manifest.shards}
     strays = sorted(path.name for path in folder.glob(SHARDS) if path.name not in listed)
     if strays:
-        raise UsageError(f"{folder}: hosts would take {first_few(strays)} for shards; move them")
+        raise UsageError(f"{folder}: hosts would mistake {first_few(strays)} for shards; move them")
 
 
 def _can_be_copied(source: Source) -> bool:

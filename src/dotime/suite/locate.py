@@ -87,7 +87,7 @@ def admit_whole(place: Place, root: Path, *, repair: bool = True) -> Source:
         if release is None:
             raise
         force = "" if missing_files(folder) else " --force"
-        raise DataError(f"{error}. To mend it: dotime download {release}{force}") from None
+        raise DataError(f"{error}. To repair it, run: dotime download {release}{force}") from None
 
 
 def folder_at(reference: StrPath, root: Path, options: StorageOptions = None) -> Place:

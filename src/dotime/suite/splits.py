@@ -35,7 +35,9 @@ def assign_parts(
     """Return each episode's part, given its unit and stratum. Every part gets a unit or more."""
     names = sorted(set(units))
     if len(names) < len(shares):
-        raise UsageError(f"{len(shares)} parts need as many units, but there are {len(names)}")
+        raise UsageError(
+            f"{len(shares)} parts need at least as many units, but there are {len(names)}"
+        )
     random = generator(seed)
     shuffled = [names[number] for number in random.permutation(len(names))]
     parts = np.repeat(np.arange(len(shares)), _sizes(shares, len(names)))

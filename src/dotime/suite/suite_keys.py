@@ -131,7 +131,7 @@ def questions_for(cells: Any, source: Source) -> Questions:
     if rows.is_empty():
         raise UsageError("with_queries was given no rows")
     _refuse(table, rows.filter(pl.any_horizontal(pl.all().is_null())), "has an empty key")
-    _refuse(table, rows.filter(~is_whole("step")), "has no whole step")
+    _refuse(table, rows.filter(~is_whole("step")), "has a step that is not a whole number")
 
     variables = scan(source, "variables")
     try:
@@ -141,7 +141,9 @@ def questions_for(cells: Any, source: Source) -> Questions:
     shapes = scan(source, "episodes").select("episode", "length", "n_vars").collect()
     rows = rows.cast({"step": pl.Int64}).join(shapes, on="episode", how="left").sort(KEYS)
     _refuse(
-        table, rows.filter(col("length").is_null()), "is of an episode that is not in this suite"
+        table,
+        rows.filter(col("length").is_null()),
+        "refers to an episode that is not in this suite",
     )
     _refuse(table, rows.filter(~INSIDE_EPISODE), "is outside its episode")
     _refuse(table, rows.filter(~pl.struct(KEYS).is_first_distinct()), "is a duplicate")

@@ -194,7 +194,7 @@ def _check_kinds(observed: list[Clock], clocks: list[Clock]) -> None:
         for other in dated:
             other_row = other.example()
             if len(row) and len(other_row):
-                contrast = "is no date, but {other} is; give all times as dates, or none"
+                contrast = "is not a date, but {other} is; give all times as dates, or none"
                 raise _mismatch(clock, row, other, other_row, contrast)
 
 
@@ -218,7 +218,7 @@ def _check_units(observed: list[Clock], others: list[Clock]) -> None:
         row = clock.example(is_telling)
         fitting = clock.example(is_telling & number.is_in(seconds.implode()))
         if len(row) and not len(fitting):
-            contrast = "has no unit, but {other} has; write them alike"
+            contrast = "has no unit, but {other} has one; write both as durations or times"
             raise _mismatch(clock, row, spans[0], spans[0].example(), contrast)
 
 
@@ -237,7 +237,7 @@ def _check_midnight(table: Table) -> None:
     is_shuffled = len(table.first(step.is_between(-half_a_day, 0, closed="none"))) > 0
     row = table.first(step <= -half_a_day)
     if len(row) and not is_shuffled:
-        cause = f"time {row['time'][0]} seems to be of the next day; give the times their dates"
+        cause = f"time {row['time'][0]} seems to be on the next day; add dates to the times"
         raise table.fault(cause, row)
 
 
@@ -358,6 +358,6 @@ def _in_one_order(pieces: pl.DataFrame) -> pl.DataFrame:
             raise UnclearDate(
                 differing[0],
                 f"could have the {fitting[0].name} or the {other.name}, and no date in the "
-                "tables tells the day from the month and year",
+                "tables shows which is meant",
             )
     return pieces.with_columns(date=fitting[0])

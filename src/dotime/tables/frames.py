@@ -51,7 +51,8 @@ def lazy_frame(frame: Any, role: str) -> pl.LazyFrame:
     except (TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(
-            f"{role} must be a frame or a path; this {type(frame).__name__} is no table: {cause}"
+            f"{role} must be a frame or a path, and this {type(frame).__name__} cannot be read as "
+            f"a table: {cause}"
         ) from None
     objects = [values for values in rows if values.dtype == pl.Object]
     uuids = [values for values in objects if any(isinstance(value, UUID) for value in values)]
@@ -273,13 +274,18 @@ def _joined(scans: dict[Path, pl.LazyFrame]) -> pl.LazyFrame:
     for path in others:
         unshared = sorted(set(schemas[first]) ^ set(schemas[path]))
         if unshared:
-            raise DataError(f"{path}: of this part and {first}, one lacks {first_few(unshared)}")
+            raise DataError(
+                f"{path}: this part and {first} need the same columns, "
+                f"but one lacks {first_few(unshared)}"
+            )
     casts = []
     for name in schemas[first]:
         types = {schema[name] for schema in schemas.values()} - {pl.Null()}
         if len({_kind(dtype) for dtype in types}) > 1:
             found = " and ".join(sorted(map(str, types)))
-            raise DataError(f"{first.parent}: the parts have {name} as {found}")
+            raise DataError(
+                f"{first.parent}: the parts have {name} as {found}; give it one type in all of them"
+            )
         if len(types) > 1 and all(dtype.is_float() for dtype in types):
             # Casting through text makes a float32 400.3 equal to the 400.3 of the other parts.
             casts.append(column(name).cast(pl.String).cast(pl.Float64))

@@ -154,7 +154,7 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> IO[bytes]:
 
 
 def _too_large(path: Path) -> DataError:
-    return DataError(f"{path}: over the limit of {MAX_CSV_BYTES >> 30} GiB a CSV; use Parquet")
+    return DataError(f"{path}: over the limit of {MAX_CSV_BYTES >> 30} GiB for a CSV; use Parquet")
 
 
 @contextmanager

@@ -31,8 +31,13 @@ def _check_alike(tables: list[Table], alike: list[str]) -> None:
     if tables[0].collect(rows.group_by(keys).len().select(col("len").max())).item() > 1:
         return
     rarest = tables[0].collect(rows.group_by("var").len().sort("len", "var"))["var"][0]
-    cause = f"the variables {alike[0]!r} and {alike[1]!r} never occur at one time, so may be one"
-    _refuse_first(tables, var == rarest, f"{cause}; spell them alike, or more differently")
+    cause = (
+        f"the variables {alike[0]!r} and {alike[1]!r} never occur at the same time, "
+        "so one may be a typo for the other"
+    )
+    _refuse_first(
+        tables, var == rarest, f"{cause}; correct it, or give them clearly different names"
+    )
 
 
 def check_lone_ids(runs: pl.DataFrame, tables: list[Table]) -> None:
@@ -50,8 +55,8 @@ def check_lone_ids(runs: pl.DataFrame, tables: list[Table]) -> None:
         words = _words(name)[:MOST_WORDS]
         phrases = (words[first:end] for first, end in combinations(range(len(words) + 1), 2))
         for other in filter(None, map(by_words.get, phrases)):
-            cause = f"episode {name!r} has one row, and may be a slip for {other!r}"
-            _refuse_first(tables, EPISODE.eq(name), f"{cause}; spell them alike, or drop the row")
+            cause = f"episode {name!r} has one row, and may be a typo for {other!r}"
+            _refuse_first(tables, EPISODE.eq(name), f"{cause}; correct it, or drop the row")
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -68,7 +68,7 @@ def _explained(error: OSError, release: Release, root: Path) -> OSError:
         return error
     return StorageError(
         f"cannot store {release} in {root}: {error.strerror or error}; "
-        "mend that and run it again, or set DOTIME_CACHE to another folder"
+        "fix that and run it again, or set DOTIME_CACHE to another folder"
     )
 
 

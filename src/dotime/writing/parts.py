@@ -61,7 +61,7 @@ class Parts:
         whole_number("workers", self.workers, 1)
         if len(self.values) > MAX_SHARDS:
             raise UsageError(
-                f"there are more than the limit of {MAX_SHARDS:,} parts; make each larger"
+                f"there are more than the limit of {MAX_SHARDS:,} parts; use fewer, larger parts"
             )
 
     @contextmanager

@@ -225,15 +225,15 @@ def _made_records(
             if record.content != digest:
                 records.delete([number])
                 raise UsageError(
-                    "a task of another build wrote it too. Let that end, and try again"
+                    "another build wrote this part too. Wait for that build to end, and try again"
                 )
             if record.shards:
                 lines = record.notes.get(STRAIGHT_LINES, [])
                 left_out = lines if left_out is None else left_out
                 if lines != left_out:
                     raise DataError(
-                        f"its default queries leave out {lines} as only keeping time, and those of "
-                        f"earlier parts {left_out}; name the `targets`"
+                        f"its default queries leave out {lines} because they only track time, but "
+                        f"earlier parts left out {left_out}; name the `targets`"
                     )
         yield record
 
