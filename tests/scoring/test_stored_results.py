@@ -60,8 +60,9 @@ def test_results_with_no_scaled_error_compare_on_what_both_have():
         dotime.compare(pair, metric="scaled_mae")
 
 
-def test_a_checkpoint_of_the_first_release_is_refused_and_kept(demo, tmp_path):
-    (path := tmp_path / "run").write_text(text := '{"format": "dotime checkpoint 1"}\n')
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_checkpoint_of_an_earlier_release_is_refused_and_kept(demo, tmp_path, version):
+    (path := tmp_path / "run").write_text(text := f'{{"format": "dotime checkpoint {version}"}}\n')
     with pytest.raises(dotime.UsageError, match="another release of dotime"):
         dotime.evaluate("Mean", demo, checkpoint=path)
     assert path.read_text() == text

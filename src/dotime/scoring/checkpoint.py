@@ -21,7 +21,7 @@ from dotime.scoring.predictions import EpisodePrediction, Predictions
 from dotime.scoring.schedule import Predict, Schedule
 from dotime.store.index import Columns
 
-FORMAT = "dotime checkpoint 3"
+FORMAT = "dotime checkpoint 4"
 MAX_HEADER_BYTES = 1 << 20
 # What is asked again on resuming: a sample of the episodes, and those with the largest errors.
 MIN_SAMPLE = 16
