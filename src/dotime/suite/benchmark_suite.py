@@ -543,9 +543,9 @@ class BenchmarkSuite:
             world_size: The number of training processes. With the same seed, they all get the same
                 number of batches, and no episode goes to two of them.
             start: The number of this rank's batches to skip without reading them, to resume an
-                epoch. A local suite can resume with a different number of ranks, as long as `size *
-                world_size` stays the same. A remote suite needs the same `size` and `world_size` as
-                before.
+                epoch. A local suite can resume with a different number of ranks, as long as
+                `size * world_size` stays the same. A remote suite needs the same `size` and
+                `world_size` as before.
 
         Returns:
             An iterator of dicts of arrays, with the keys that `dotime.collate` describes.

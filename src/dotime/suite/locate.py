@@ -22,13 +22,13 @@ from dotime.suite import on_demand
 from dotime.views.source import Source
 
 
-class Opened(Protocol):
+class HasSource(Protocol):
     """Stands for BenchmarkSuite, which cannot be imported here because it imports this module."""
 
     source: Source
 
 
-SuiteLike: TypeAlias = "str | os.PathLike[str] | Opened"
+SuiteLike: TypeAlias = "str | os.PathLike[str] | HasSource"
 Suites: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] | None"
 
 

@@ -161,7 +161,7 @@ def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted
             raise wrong_kind(f"episodes[{position}]", "an Episode", episode)
     release = find_release(meta.name)
     encoding = meta.query_time_encoding or (release and release.query_time_encoding)
-    unrecorded = [i for i, ep in enumerate(episodes) if _unrecorded(i, ep)]
+    unrecorded = [i for i, ep in enumerate(episodes) if _lacks_query_steps(i, ep)]
     encoding = encoding or infer_encoding(queries_of(episodes[i]) for i in unrecorded)
     for i in unrecorded:
         try:
@@ -178,7 +178,7 @@ def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted
     )
 
 
-def _unrecorded(position: int, episode: Episode) -> bool:
+def _lacks_query_steps(position: int, episode: Episode) -> bool:
     try:
         steps = episode.facts.query_steps
         moved = None if steps is None else _moved_rows(episode, list(steps))

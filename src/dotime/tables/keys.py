@@ -23,7 +23,7 @@ from dotime.errors import UsageError, first_few, unknown
 from dotime.store.index import IndexFile
 from dotime.views.source import Source
 
-AnyKey = TypeVar("Key")
+AnyKey = TypeVar("AnyKey")
 # This says whether the way the keys were given marks them as ids or as names.
 KeyForm = Literal["ids", "names"] | None
 
