@@ -201,6 +201,52 @@ def test_strangers_in_one_hospital_expose_nothing(series, tmp_path):
     assert len(suite.save(tmp_path / "public", answers=False)) == len(series)
 
 
+def sliding(series, length, stride, *, has_units=True):
+    """Windows with no clock, each of which asks for variable 0 two steps after its onset."""
+    starts = range(0, series.shape[1] - length + 1, stride)
+    x = np.array([run[start : start + length] for run in series for start in starts])
+    x = np.dstack([x, np.zeros(x.shape[:2])])
+    driven = np.zeros(x.shape, bool)
+    driven[:, -2:, -1] = True
+    units = {"unit": np.arange(len(x)) // len(starts)} if has_units else None
+    return dotime.from_arrays(x_int=x + driven, driven=driven, targets=[0], episodes=units)
+
+
+@pytest.mark.parametrize(
+    ("series", "length", "stride", "has_units", "is_exposed"),
+    [
+        (LEVELS, 6, 2, False, True),
+        (LEVELS, 10, 7, False, True),
+        (LEVELS, 10, 8, True, True),
+        (LEVELS.round(2), 12, 2, True, True),
+        (np.dstack([EVENTS, LEVELS]), 10, 8, True, True),
+        (np.dstack([EVENTS, LEVELS.round(2), LEVELS[::-1].round(2)]), 10, 5, True, True),
+        (np.dstack([EVENTS, LEVELS]), 10, 10, True, False),
+        (LOG_COUNTS[:200], 6, 6, True, False),
+    ],
+)
+def test_sliding_windows_need_no_clock(series, length, stride, has_units, is_exposed, tmp_path):
+    suite = sliding(series, length, stride, has_units=has_units)
+    if is_exposed:
+        with pytest.raises(dotime.UsageError, match="holds an answer of episode"):
+            suite.save(tmp_path / "public", answers=False)
+    else:
+        assert len(suite.save(tmp_path / "public", answers=False)) == len(suite)
+
+
+def test_weather_that_every_hospital_shares_exposes_nothing(tmp_path):
+    onsets = np.random.default_rng(0).integers(10, 50, len(EVENTS))
+    driven = (np.arange(60) >= onsets[:, None])[..., None] & [True, False, False]
+    suite = dotime.from_arrays(
+        x_int=np.dstack([np.zeros(EVENTS.shape), EVENTS, LEVELS[[0] * len(EVENTS)]]),
+        driven=driven,
+        length=onsets + 2,
+        targets=[1],
+        episodes={"unit": np.arange(len(EVENTS)) % 4},
+    )
+    assert len(suite.save(tmp_path / "public", answers=False)) == len(EVENTS)
+
+
 def test_a_control_that_shows_the_untreated_answer_is_refused(tmp_path):
     x_obs = np.random.default_rng(0).normal(size=(1, 20, 2)).repeat(2, axis=0)
     driven = np.zeros(x_obs.shape, bool)
