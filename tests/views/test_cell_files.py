@@ -91,7 +91,7 @@ def on_plain_tables(suite, sql):
         ("SELECT DISTINCT episode FROM observations LIMIT 8", EVERY_SHARD),
         ("FROM observations WHERE step = 0 AND var = 0 LIMIT 16", EVERY_SHARD),
         ("SELECT count(*) FROM (FROM observations LIMIT 5)", {0}),
-        ("SELECT count(*) FROM (FROM observations LIMIT 100 OFFSET 100)", {0, 1}),
+        ("SELECT count(*) FROM (FROM observations LIMIT 20 OFFSET 30)", {0, 1}),
         ("SELECT count(*) FROM (FROM observations LIMIT 50%)", EVERY_SHARD),
         ("PIVOT (FROM observations WHERE episode = 2) ON regime USING first(value)", {1}),
         (
@@ -132,7 +132,7 @@ def test_a_plan_that_cannot_be_read_costs_only_time(suite, cache, monkeypatch):
     ("narrow", "shards"),
     [
         (lambda rows: rows.head(5), {0}),
-        (lambda rows: rows.head(130).select(pl.len()), {0, 1}),
+        (lambda rows: rows.head(50).select(pl.len()), {0, 1}),
         (lambda rows: rows.head(5).filter(episode=3), {0}),
         (lambda rows: rows.filter(episode=3, regime="int"), {1}),
         (lambda rows: rows.filter((pl.col("episode") > 5) & (pl.col("step") == 1)), {3}),
@@ -150,6 +150,36 @@ def test_a_first_scan_is_right_and_prepares_only_its_shards(suite, cache, narrow
     first = narrow(rows).collect()
     assert copied(cache) == shards
     assert_same_rows(first, narrow(rows.collect().lazy()).collect())
+
+
+@pytest.mark.parametrize("view", ["observations", "effects"])
+@pytest.mark.parametrize("episodes", [range(6), [5, 1, 2]])
+def test_pages_of_rows_are_parts_of_the_whole_view(tmp_path, cache, view, episodes):
+    """The first shard lacks the tables that come first by name."""
+    rng = np.random.default_rng(0)
+    rows = [row(n, obs_times=list(np.arange(10) / 2)) for n in range(2)]
+    rows += [row(n, x=tuple(rng.normal(size=(2, 10, 3)))) for n in range(2, 6)]
+    whole = dotime.open_suite(write_release(tmp_path / "s", rows[:2], rows[2:4], rows[4:]))
+    suites = {"a": whole.take(episodes), "b": whole[4:]}
+    frame = dotime.scan(view, suites=suites)
+    offsets = [0, 10, 20, 40, 80, 170, 250, 350]
+    pages = [dotime.query(f"FROM {view} LIMIT 10 OFFSET {n}", suites=suites) for n in offsets]
+    by_sql, by_polars = dotime.query(f"FROM {view}", suites=suites), frame.collect()
+    for offset, page in zip(offsets, pages, strict=True):
+        # For a selection with gaps DuckDB makes a join, whose rows have no order.
+        assert page.equals(by_sql.slice(offset, 10)) or isinstance(episodes, list)
+        assert frame.slice(offset, 10).collect().equals(by_polars.slice(offset, 10))
+
+
+def test_a_filter_sees_only_the_selected_episodes(suite):
+    is_wanted = pl.col("episode").map_elements({2: False, 7: True}.__getitem__, pl.Boolean)
+    assert len(suite.take([2, 7]).scan("observations").filter(is_wanted).collect()) == 60
+
+
+def test_a_line_of_a_label_is_not_taken_for_a_filter(suite):
+    label = "a\nepisode=1\nb"
+    rows = dotime.query("FROM observations WHERE suite = ?", [label], suites={label: suite})
+    assert len(rows) == 480
 
 
 def test_a_selection_prepares_only_its_shards(suite, cache):

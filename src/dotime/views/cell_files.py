@@ -8,11 +8,11 @@ import errno
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dotime.errors import StorageError
 from dotime.files import size_of
@@ -21,7 +21,7 @@ from dotime.store.admission import Admitted
 from dotime.store.derived import DERIVED, REMOTE, derive_folder, is_sound, mark_used, was_checked
 from dotime.store.quota import Claim, cache_limit
 from dotime.store.shard_files import FETCHES, RemoteShardFiles
-from dotime.views.cell_tables import CellTable, table_named
+from dotime.views.cell_tables import CellTable, Select, rows_in, selects, table_named
 from dotime.workers import look_ahead, usable_cores
 
 if TYPE_CHECKING:
@@ -30,6 +30,18 @@ if TYPE_CHECKING:
 MAX_THREADS = 6  # each takes about 100 MB
 # A copy may exceed its shard's size by this, since tiny files are mostly footer.
 FOOTER_BYTES = 1 << 15
+
+
+class Part(NamedTuple):
+    """One branch of the union that makes a view."""
+
+    table: CellTable
+    select: Select
+    paths: list[str]  # a file for each shard that has this table
+
+    @property
+    def n_rows(self) -> int:
+        return sum(map(rows_in, self.paths))
 
 
 class CellFiles:
@@ -45,14 +57,21 @@ class CellFiles:
     def __contains__(self, shard: int) -> bool:
         return shard in self.folders or shard in self.streamed
 
-    def tables(self, shards: Iterable[int]) -> dict[CellTable, list[str]]:
-        """List the files of these shards' copies, by table."""
+    def parts(self, view: str, shards: Iterable[int]) -> list[Part]:
+        """What the view takes from these shards' copies, in the order of its rows.
+
+        The first part is always one that the first shard has. So its rows in the first few shards
+        are the view's first rows, whatever the later shards hold, and a head needs only those few.
+        """
         files: dict[CellTable, list[str]] = {}
+        first = None
         for folder in (self.folders[shard] for shard in shards if shard in self.folders):
             for name in os.listdir(folder):  # noqa: PTH208
                 table = table_named(name.partition(".")[0])
                 files.setdefault(table, []).append(f"{folder}{os.sep}{name}")
-        return files
+            first = first or next(selects(view, files), None)
+        in_order = sorted(selects(view, files), key=lambda part: part != first)
+        return [Part(table, select, files[table]) for table, select in in_order]
 
     def prepare(self, suite: Admitted, shards: Iterable[int]) -> None:
         """Check each shard's copy, or make it. Afterwards it is in `folders` or in `streamed`."""
@@ -137,6 +156,15 @@ class CellFiles:
             return derive_folder(self.root, self._name(shard), write)
         except StorageError:
             return None
+
+
+def prefixes(shards: list[int]) -> Iterator[list[int]]:
+    """Yield the first shard, then the first two, the first four and so on, ending with them all."""
+    count = 1
+    while count < len(shards):
+        yield shards[:count]
+        count *= 2
+    yield shards
 
 
 def open_index(suite: Admitted) -> "IndexFile":

@@ -14,7 +14,7 @@ from dotime.interrupts import plain_interrupts
 from dotime.store.derived import StampsByFile, derive, stamps_of
 from dotime.views.attributes import attributes_of, attributes_sql
 from dotime.views.cell_files import CellFiles
-from dotime.views.cell_tables import CELL_VIEWS, cell_sql, selects
+from dotime.views.cell_tables import CELL_VIEWS, cell_sql
 from dotime.views.engine import (
     copy_to_parquet,
     identifier,
@@ -55,6 +55,15 @@ class Definitions:
         for source, cells in zip(self.sources, self.cells, strict=True):
             cells.prepare(source.stored, [shard for shard in source.shards if shard not in cells])
 
+    def has_first_rows(self, view: str, number: int, shards: list[int], n_rows: int) -> bool:
+        """Whether a source's first shards, once prepared, hold its first `n_rows` rows."""
+        parts = self.cells[number].parts(view, shards)
+        if not parts or self.sources[number].has_whole_shards:
+            return bool(parts) and parts[0].n_rows >= n_rows
+        rows = f"FROM {read_parquet(*parts[0].paths)} WHERE {self._selections[number]}"
+        count = self.connection.execute(f"SELECT count(*) FROM ({rows} LIMIT {n_rows})")
+        return bool(count.fetchall()[0][0] == n_rows)
+
     def files_changed(self) -> bool:
         return any(stamps_of(path) != before for path, before in self._stamps.items())
 
@@ -82,11 +91,10 @@ class Definitions:
     def _cell_parts(self, view: str, number: int) -> Iterator[str]:
         source, cells = self.sources[number], self.cells[number]
         self._stamps |= {folder: stamps_of(folder) for folder in cells.folders.values()}
-        files = cells.tables(source.shards)
-        for table, select in selects(view, files):
+        for table, select, paths in cells.parts(view, source.shards):
             # These let DuckDB skip rows by the files' statistics, as it would in a single file.
-            options = {"can_have_nan": False, "maximum_files_for_stats": len(files[table])}
-            yield cell_sql(table, select, read_parquet(*files[table], **options))
+            options = {"can_have_nan": False, "maximum_files_for_stats": len(paths)}
+            yield cell_sql(table, select, read_parquet(*paths, **options))
         if cells.streamed:
             from dotime.views.cell_stream import CellStream  # which imports pyarrow
 

@@ -14,6 +14,7 @@ from typing import Any
 import duckdb
 
 from dotime.views.catalog import Catalog
+from dotime.views.cell_files import prefixes
 from dotime.views.engine import literal, new_connection
 from dotime.views.source import Source
 from dotime.views.syntax import Node
@@ -115,7 +116,8 @@ def _shards(connection: duckdb.DuckDBPyConnection, source: Source, filters: list
     """List the source's shards that have an episode which passes these filters."""
     filters = [text.removeprefix("optional: ") for text in filters]
     condition = " AND ".join(f"({text})" for text in filters if _PLAIN_FILTER.fullmatch(text))
-    if not condition:
+    # The plan splits a filter at each line break, even within a text.
+    if not condition or any(text.count("'") % 2 for text in filters):
         return source.shards
     starts = source.stored.starts
     bounds = literal([[shard, starts[shard], starts[shard + 1]] for shard in source.shards])
@@ -131,15 +133,10 @@ def _shards(connection: duckdb.DuckDBPyConnection, source: Source, filters: list
 
 
 def _prepare_first_rows(catalog: Catalog, view: str, n_rows: int) -> None:
-    """Prepare the first shards, doubling their number until the view has `n_rows` rows."""
-    count = f"SELECT count(*) FROM (FROM stored.{view} LIMIT {n_rows})"
-    sources, n_shards = catalog.definitions.sources, 1
-    while True:
-        first, left = [], n_shards
-        for source in sources:
-            first.append(source.shards[:left])
-            left -= len(first[-1])
-        catalog.prepare_cells(first)
-        if not catalog.lacks_cells or catalog.connection.execute(count).fetchall()[0][0] == n_rows:
-            return
-        n_shards *= 2
+    """Prepare ever more of the first shards, until they hold the view's first rows."""
+    sources = catalog.definitions.sources
+    for number, source in enumerate(sources):
+        for shards in prefixes(source.shards):
+            catalog.prepare_cells([shards if n == number else [] for n in range(len(sources))])
+            if catalog.definitions.has_first_rows(view, number, shards, n_rows):
+                return

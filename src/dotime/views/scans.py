@@ -15,8 +15,8 @@ from polars.lazyframe.resolver import FilterExpr, LazyFrameResolver, ResolvedLaz
 from dotime.errors import StorageError, unknown
 from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.format.view_columns import VIEW_COLUMNS
-from dotime.views.cell_files import CellFiles
-from dotime.views.cell_tables import CELL_VIEWS, CellTable, rows_in, selects
+from dotime.views.cell_files import CellFiles, Part, prefixes
+from dotime.views.cell_tables import CELL_VIEWS
 from dotime.views.definitions import cached_view
 from dotime.views.query import run_query
 from dotime.views.source import VIEWS, Source, current
@@ -116,14 +116,13 @@ class _CellScan(LazyFrameResolver):
         )
 
     def _first_rows(self, source: Source, limit: int) -> pl.LazyFrame:
-        """Scan the first `limit` rows, doubling the number of shards until there are enough."""
-        n_shards = 1
-        while n_shards < len(source.shards):
-            counted = self._rows(source, source.shards[:n_shards], [], []).head(limit)
-            if counted.select(pl.len()).collect().item() == limit:
+        """Prepare ever more of the first shards, until they hold the view's first rows."""
+        for shards in prefixes(source.shards):
+            self._cells.prepare(source.stored, shards)
+            parts = self._cells.parts(self.view, shards)
+            if parts and _has_rows(source, parts[0], limit):
                 break
-            n_shards *= 2
-        return self._rows(source, source.shards[:n_shards], [], None).head(limit)
+        return self._rows(source, shards, [], None).head(limit)
 
     def _rows(
         self, source: Source, shards: list[int], conditions: list[pl.Expr], wanted: list[str] | None
@@ -131,16 +130,16 @@ class _CellScan(LazyFrameResolver):
         """Scan the rows of these shards that meet the conditions. `wanted` lists the columns."""
         self._cells.prepare(source.stored, shards)
         suite, parts = pl.lit(source.label).alias("suite"), []
-        files, has_whole_shards = self._cells.tables(shards), source.has_whole_shards
-        for table, select in selects(self.view, files):
-            columns = [suite, *(_expression(text).alias(name) for name, text in select.items())]
+        has_whole_shards = source.has_whole_shards
+        for part in self._cells.parts(self.view, shards):
+            columns = [suite, *(_expression(sql).alias(name) for name, sql in part.select.items())]
             remaining = _undecided_conditions(conditions, columns)
             if remaining is None:
                 continue
             if wanted == [] and not remaining and has_whole_shards:
-                parts.append(pl.LazyFrame(height=sum(map(rows_in, files[table]))))
+                parts.append(pl.LazyFrame(height=part.n_rows))
                 continue
-            rows = _scan_table(table, files[table], select.get("regime", ""))
+            rows = _scan_part(part)
             rows = rows if has_whole_shards else _selected(source, rows)
             parts.append(_project(_filtered(rows.select(columns), remaining), wanted))
         if streamed := [shard for shard in shards if shard in self._cells.streamed]:
@@ -172,6 +171,9 @@ def _shards(source: Source, conditions: list[pl.Expr]) -> list[int]:
         return source.shards
     starts = pl.Series(source.stored.starts)
     episodes = pl.select(episode=pl.int_range(starts[-1]), suite=pl.lit(source.label))
+    # A user's function may fail on an episode that is not selected, so those go first.
+    if len(source.episodes) < len(episodes):
+        episodes = _selected(source, episodes.lazy()).collect()
     ids = episodes.filter(on_keys)["episode"]
     matching = set((starts.search_sorted(ids, side="right") - 1).unique())
     return [shard for shard in source.shards if shard in matching]
@@ -192,17 +194,25 @@ def _undecided_conditions(
     return [condition for condition in conditions if not _reads_only(condition, names)]
 
 
-def _scan_table(table: CellTable, paths: list[str], regime: str) -> pl.LazyFrame:
+def _has_rows(source: Source, part: Part, n_rows: int) -> bool:
+    """Whether the part has at least so many rows of the source's episodes."""
+    if source.has_whole_shards:
+        return part.n_rows >= n_rows
+    count = _selected(source, _scan_part(part)).head(n_rows).select(pl.len())
+    return bool(count.collect().item() == n_rows)
+
+
+def _scan_part(part: Part) -> pl.LazyFrame:
     return pl.scan_parquet(
-        paths,
+        part.paths,
         glob=False,
         hive_partitioning=False,
         # The reader widens the numbers, since a cast would hide the statistics from filters.
-        schema=pl.Schema(table.columns),
+        schema=pl.Schema(part.table.columns),
         cast_options=pl.ScanCastOptions(integer_cast="upcast", float_cast="upcast"),
         # No file has this prefix. It makes the two arms' scans differ, since Polars would otherwise
         # merge them and keep every row in memory for the second arm.
-        hidden_file_prefix=f"no file {regime}",
+        hidden_file_prefix=f"no file {part.select.get('regime')}",
     )
 
 
