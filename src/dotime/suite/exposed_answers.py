@@ -1,4 +1,4 @@
-"""Finds the answers that another episode's history would publish.
+"""Finds the answers that another episode's history would reveal in a public test set.
 
 A patient's history up to day 9 holds the answer for day 8. `evaluate` can order its calls so that a
 model never profits from that, but whoever downloads a test set sees all of it at once. An answer
@@ -37,7 +37,8 @@ ENOUGH_IN_A_UNIT = ENOUGH_POINTS // 2  # where far fewer series can meet by chan
 CONTINUOUS_POINTS, MAX_REPEATS = 24, 0.001
 # Rows that match in other units too are shared, as the weather is, and are no evidence.
 MIN_SHARE_IN_UNIT = 0.9
-BASE = 0x9E3779B97F4A7C15  # of a rolling hash; any odd number has an inverse modulo 2**64
+# the base of the rolling hash, which is odd so that it has an inverse modulo 2**64
+BASE = 0x9E3779B97F4A7C15
 CELLS_AT_ONCE = 10_000  # limits the memory that their windows take
 
 
@@ -49,7 +50,7 @@ class _Cells(NamedTuple):
 
 
 def refuse_exposed_answers(reader: EpisodeReader, ids: list[int], limits: InputLimits) -> None:
-    """Raise if what a model is shown of one of these episodes holds an answer of another."""
+    """Raise an error if the inputs of one of these episodes contain an answer of another."""
     pairs = np.concatenate([_in_own_unit(reader, ids, limits), _by_values(reader, ids, limits)])
     if len(pairs):
         asking, showing = min(pairs.tolist())
@@ -81,7 +82,8 @@ def _in_own_unit(reader: EpisodeReader, ids: list[int], limits: InputLimits) -> 
         states.append(_states(shown, units[episodes]))
     unit, moment, state = np.concatenate(states, axis=1)
     _, firsts, groups = np.unique(moment, return_index=True, return_inverse=True)
-    # Such a unit is a group, such as a hospital, or else its windows are not on one clock.
+    # A unit whose histories disagree is a group, such as a hospital. Its members only share a
+    # calendar, so they do not reveal each other's answers.
     disagrees = np.isin(units, unit[state != state[firsts][groups]].astype(np.int64))
     by_time = np.concatenate(pairs)
 
@@ -95,7 +97,7 @@ def _in_own_unit(reader: EpisodeReader, ids: list[int], limits: InputLimits) -> 
 
 
 def _states(shown: Shown, units: Array) -> Array:
-    """For the distinct rows of the histories: the unit, a key for it and the time, and a hash."""
+    """Return each distinct history row's unit, a hash of unit and time, and a hash of values."""
     is_history = np.arange(shown.shape[1]) < shown.onset[:, None]
     slot, step = np.nonzero(is_history & shown.obs_mask.any(axis=2))
     cells = _keys(np.arange(shown.shape[2]), float32_bits(shown.x_obs[slot, step]))
@@ -188,7 +190,7 @@ class _Series:
         return cells if self._together is None else cells * [[1], [1], [0]]
 
     def _are_telling(self, cells: Array, window: int) -> Array:
-        """For each cell, whether the window that ends there is evidence."""
+        """Flag the (slot, step, var) cells whose preceding window would not match by chance."""
         slot, step, series = self._places(cells)[:, :, None]
         values = self._values[slot, (step - np.arange(window)).clip(min=0), series]
         is_new = np.isfinite(values)
@@ -224,7 +226,7 @@ class _Series:
 
 
 class _Asked:
-    """The cells that are asked for, in a form in which shown cells can be looked up."""
+    """Holds the queried cells, sorted so that shown cells can be looked up among them."""
 
     def __init__(self, parts: list[_Cells]) -> None:
         keys, episodes = map(np.concatenate, zip(*parts, strict=True))
@@ -247,7 +249,7 @@ def _shown(reader: EpisodeReader, ids: list[int], limits: InputLimits) -> Iterat
 
 
 def _are_open(rows: Columns) -> Array:
-    """For each query, whether it has an answer that its own inputs do not hold."""
+    """Flag the queries that have an answer which is not already among their own inputs."""
     is_scored = np.isfinite(rows.y_true.values) & ~rows.y_true.each(rows.diverged)
     is_open: Array = is_scored & ~rows.self_queries.values
     return is_open
