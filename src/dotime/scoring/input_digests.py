@@ -7,6 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from dotime.core.numbers import scrambled
 from dotime.core.ragged import Array
+from dotime.inputs.treatments import Treatments
 from dotime.inputs.visibility import Shown, static_values
 from dotime.store.chunk import Chunk
 
@@ -16,17 +17,27 @@ INPUT_DIGESTS = ("history_digest", "plan_digest")
 def input_digests(chunk: Chunk) -> dict[str, Array]:
     """For each episode, a hash of its intervention, and one of all else that a model is shown."""
     shown = Shown(chunk, uncut=True)
-    doses = shown.treatments.inputs(shown.shape, chunk.dtype)
     history = _grid_digests(shown.x_obs, shown.obs_mask) + _static_digests(chunk)
     if chunk.may_have("obs_times"):
         is_history = np.arange(shown.shape[1]) < shown.onset[:, None]
         is_stated = is_history & (shown.times != np.arange(shown.shape[1]))
         history = history + scrambled(_grid_digests(shown.times[..., None], is_stated[..., None]))
-    plan = _grid_digests(doses["driven_value"], doses["driven"])
+    plan = dose_digests(shown.treatments, chunk.rows.length)
     return {
         "history_digest": scrambled(history + shown.onset.astype(np.uint64)),
-        "plan_digest": plan + doses["soft"].astype(np.uint64),
+        "plan_digest": plan + (shown.treatments.kinds == "soft").astype(np.uint64),
     }
+
+
+def dose_digests(treatments: Treatments, ends: Array) -> Array:
+    """For each episode, a hash of the doses that it has before its step in `ends`."""
+    doses, steps, variables = treatments.cells()
+    counts = np.isfinite(doses.values) & (steps < doses.each(ends))
+    places = scrambled((steps << 32 | variables).astype(np.uint64))
+    hashes = scrambled(places + (doses.values + 0.0).view(np.uint64))
+    digests = np.zeros(len(ends), np.uint64)
+    np.add.at(digests, doses.rows[counts], hashes[counts])
+    return digests
 
 
 def _grid_digests(values: Array, is_set: Array) -> Array:

@@ -13,6 +13,7 @@ from dotime.core.ragged import Array
 from dotime.errors import UsageError, first_few
 from dotime.inputs.treatments import Treatments
 from dotime.scoring.contrasts import MAY_BE_A_STRANGER, numbered
+from dotime.scoring.input_digests import dose_digests
 from dotime.scoring.scales import Scales
 from dotime.store.index import Columns
 from dotime.store.reader import EpisodeReader
@@ -41,6 +42,8 @@ def _with_logged_doses(index: Columns, scales: Scales, ids: Array) -> Array:
     is_unstated = planned.is_null().to_numpy(False)
     is_unplanned = ~planned.fill_null(True).to_numpy(False)
     is_suspect = is_unplanned | (is_unstated & (index.absent_arm == "obs"))
+    if not is_suspect.any():
+        return ids[:0]
     # A null onset is -1. An episode that has only self-queries has no answer to give away.
     ids = ids[is_suspect[ids] & (index.onset_step[ids] >= 0)]
     ids = ids[(index.n_queries[ids] > 0) & ~index.take(ids).self_query]
@@ -120,13 +123,9 @@ def _numbered(first: Array, second: Array) -> Array:
 
 
 def _dose_digests(index: Columns, ids: Array, ends: Array) -> Array:
-    """For each episode, a hash of the doses that it has before its step in `ends`."""
+    """The `dose_digests` of stored episodes, worked out for a part of them at a time."""
     digests = np.zeros(len(ids), np.uint64)
     for start in range(0, len(ids), EPISODES_AT_ONCE):
         own = slice(start, start + EPISODES_AT_ONCE)
-        doses, steps, variables = Treatments.stored(index.take(ids[own])).cells()
-        counts = np.isfinite(doses.values) & (steps < doses.each(ends[own]))
-        places = scrambled((steps << 32 | variables).astype(np.uint64))
-        hashes = scrambled(places + doses.values.view(np.uint64))
-        np.add.at(digests[own], doses.rows[counts], hashes[counts])
+        digests[own] = dose_digests(Treatments.stored(index.take(ids[own])), ends[own])
     return digests

@@ -100,8 +100,9 @@ def keyed_predictions(table: Table, episodes: Names, variables: pl.LazyFrame) ->
     except UsageError as error:
         raise table.fault(str(error)) from None
     # A variable has no id if its episode is unknown, which the caller reports.
-    repeats = rows.select(keys).drop_nulls().filter(pl.struct(keys).is_duplicated()).unique()
-    refuse(table, "duplicate predictions for", repeats)
+    known = rows.select(keys).drop_nulls()
+    if known.hash_rows().n_unique() < len(known):  # which is quicker than finding the repeats
+        refuse(table, "duplicate predictions for", known.filter(known.is_duplicated()).unique())
     return rows
 
 

@@ -135,7 +135,9 @@ def _read(predictions: Any, task: Task) -> tuple[Table, pl.DataFrame]:
     """The table, and its rows for this suite, each of which is of a selected query or cell."""
     table = open_predictions(predictions)
     own = task.source.own_rows(table.rows).drop("start", "end", strict=False)
-    (table,) = on_one_clock([], [replace(table, rows=own)])
+    table = replace(table, rows=own)
+    if "time" in table.columns:
+        (table,) = on_one_clock([], [table])
     rows = keyed_predictions(table, episode_names(task.source), scan(task.source, "variables"))
     # One table serves every selection, such as a public and a private leaderboard.
     is_stored = col("episode").is_between(0, task.source.stored.starts[-1] - 1)
@@ -190,9 +192,12 @@ def _answers(
 ) -> Floats:
     """Each query's value in `column`. A query with no true value, or a failure, needs none."""
     checked = [name for name in ("var", "step", "time") if name in rows and name not in keys]
-    answers = queries.select(*keys, *checked, "y_true").join(
-        rows.with_columns(given=True), on=keys, how="left", suffix="_given", maintain_order="left"
-    )
+    asked_for = queries.select(*keys, *checked, "y_true")
+    rows_given = rows.rename({name: f"{name}_given" for name in checked}).with_columns(given=True)
+    if rows.select(keys).equals(queries.select(keys)):  # as in the table that `predict` gives
+        answers = asked_for.hstack(rows_given.drop(keys))
+    else:
+        answers = asked_for.join(rows_given, on=keys, how="left", maintain_order="left")
     for name in checked:
         wrong = answers.filter(_differs(name, rows[name].dtype))
         if len(wrong):
