@@ -31,13 +31,13 @@ from dotime.store.same_data import CERTAIN_MILESTONE, FIRST_MILESTONE, evidence_
 
 WINDOWS = (1, 2, 3, 4, 8, 16, 32, 128)  # the numbers of steps over which series are compared
 ENOUGH_POINTS = FIRST_MILESTONE << CERTAIN_MILESTONE
-ENOUGH_IN_A_UNIT = ENOUGH_POINTS // 2  # where far fewer series can meet by chance
+ENOUGH_IN_A_UNIT = ENOUGH_POINTS // 2  # Within a unit, far fewer series can match by chance.
 # A fraction with many digits may still be one of a few levels, as the logarithm of a count is. It
 # earns the points of its 24 bits only if its variable hardly ever repeats a value in an episode.
 CONTINUOUS_POINTS, MAX_REPEATS = 24, 0.001
 # Rows that match in other units too are shared, as the weather is, and are no evidence.
 MIN_SHARE_IN_UNIT = 0.9
-# the base of the rolling hash, which is odd so that it has an inverse modulo 2**64
+# The base of the rolling hash is odd, so that it has an inverse modulo 2**64.
 BASE = 0x9E3779B97F4A7C15
 CELLS_AT_ONCE = 10_000  # limits the memory that their windows take
 
@@ -82,8 +82,8 @@ def _in_own_unit(reader: EpisodeReader, ids: list[int], limits: InputLimits) -> 
         states.append(_states(shown, units[episodes]))
     unit, moment, state = np.concatenate(states, axis=1)
     _, firsts, groups = np.unique(moment, return_index=True, return_inverse=True)
-    # A unit whose histories disagree is a group, such as a hospital. Its members only share a
-    # calendar, so they do not reveal each other's answers.
+    # If a unit's histories disagree, it is a group such as a hospital, or its windows are not on
+    # one clock. Equal times then prove nothing, so its episodes are matched by their rows instead.
     disagrees = np.isin(units, unit[state != state[firsts][groups]].astype(np.int64))
     by_time = np.concatenate(pairs)
 
@@ -147,9 +147,9 @@ def _runs(chunk: Chunk) -> tuple[Array, Array]:
 
 
 class _Series:
-    """One arm of some episodes, as a series for each variable or one of several `together`.
+    """One arm of some episodes, as one series for each variable or one for those in `together`.
 
-    Cells are given as three rows, of slots, steps and variables.
+    Cells are given as an array with three rows: slots, steps and variables.
     """
 
     def __init__(self, run: Array, together: Array | None) -> None:
@@ -159,7 +159,7 @@ class _Series:
         self._values = run[..., None] if together is None else run[:, :, None, self._together]
 
     def own(self, cells: Array) -> Array:
-        """The cells that are in a series."""
+        """Keep only the cells whose variable is part of a series."""
         return cells if self._together is None else cells[:, np.isin(cells[2], self._together)]
 
     def of_answers(self, rows: Columns) -> Iterator[tuple[int, _Cells]]:
@@ -215,7 +215,7 @@ class _Series:
 
     @cached_property
     def _running_sums(self) -> tuple[Array, Array]:
-        """Those of a rolling hash, and the factors that move a window's hash to step 0."""
+        """Return the rolling hash's running sums, and factors that shift a hash to step 0."""
         _, n_steps, _, width = self._values.shape
         powers = np.full(n_steps, BASE, np.uint64).cumprod()
         inverses = np.full(n_steps, pow(BASE, -1, 2**64), np.uint64).cumprod()
