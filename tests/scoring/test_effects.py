@@ -312,3 +312,26 @@ def test_a_sparse_outcome_has_no_win_rate_since_no_event_wins_most_units():
     assert dotime.compare(events, pairwise=True)["win_rate"].to_list() == [None]
     assert dotime.compare(events, levels)["win_rate"].to_list() == [None, None]
     assert dotime.compare(levels)["win_rate"].sum() == 1
+
+
+def test_over_suites_the_interval_of_effect_sign_is_that_of_a_share():
+    suites = [trial(name="a"), trial(name="b", seed=1)]
+    runs = [
+        dotime.evaluate(linear(slope), suite, both_arms=True, name=name, seed=seed)
+        for name, slopes in {"right": [1], "unsteady": [1, -1]}.items()
+        for seed, slope in enumerate(slopes)
+        for suite in suites
+    ]
+    right, unsteady = dotime.compare(runs, metric="effect_sign").select("ci_low", "ci_high").rows()
+    assert right == pytest.approx((0.025 ** (1 / 12), 1))
+    assert unsteady == (0, 1)
+
+
+def test_one_arm_prints_no_score_of_the_other():
+    assert "nan" not in repr(dotime.evaluate(linear(1), trial(arms=1), both_arms=True))
+
+
+def test_plans_that_an_earlier_release_scored_need_scoring_again():
+    results = dotime.evaluate(linear(1), trial(arms=1))
+    with pytest.raises(dotime.NotFoundError, match="plans; score its predictions again"):
+        replace(results, run=replace(results.run, scale=2)).by(metric="effect_skill")

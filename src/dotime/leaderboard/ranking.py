@@ -310,7 +310,7 @@ class _Ranking:
         if self.is_skill and self.suites:
             return skill_score(self.suites, model, values)
         if self.is_over_suites or not self.suites:
-            return mean_score(values)
+            return mean_score(self.suites, model, values)
         return metric_score(self.suites[0], model)
 
     def _tie(self, first: Any, second: Any) -> Any:

@@ -222,13 +222,22 @@ def metric_score(suite: SuiteStandings, model: str) -> Score:
     )
 
 
-def mean_score(values: Sequence[float]) -> Score:
+def mean_score(suites: list[SuiteStandings], model: str, values: Sequence[float]) -> Score:
     """The mean of a model's scores of effects on some suites. It is NaN if there are none."""
     value = float(np.mean(values)) if values else np.nan
+
+    def interval(down: float, up: float) -> Interval:
+        low, high = value + down, value + up
+        if suites[0].metric.at_most == 1:
+            # Resampling cannot move a share of 0 or 1, so such a suite has a bound of its own.
+            bounds = np.mean([metric_score(own, model).interval(0, 0) for own in suites], axis=0)
+            low, high = max(min(low, bounds[0]), 0), max(high, bounds[1])
+        return low, min(high, 1)
+
     return Score(
         value,
         loss=-value,
-        interval=lambda down, up: (value + down, min(value + up, 1)),
+        interval=interval,
         slopes=[1 / len(values) for _ in values],
         slopes_of_mean=[0] * len(values),
         is_clipped=False,

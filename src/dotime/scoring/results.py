@@ -26,6 +26,7 @@ from dotime.scoring.columns import (
 from dotime.scoring.custom_metrics import MetricLike, asked_metrics
 from dotime.scoring.metrics import Metric, hidden_columns, known_metric, metrics_for
 from dotime.scoring.results_file import (
+    SCALE_VERSION,
     SCORE_AGAIN,
     Record,
     read_results,
@@ -187,7 +188,7 @@ class Results:
             name
             for name, metric in metrics.items()
             if default in metric.printed_beside
-            and not (metric.is_of_effects and np.isnan(self.pooled[name]))
+            and not ((metric.is_of_effects or metric.arm.prefix) and np.isnan(self.pooled[name]))
         ]
         return sorted(names, key=lambda name: (name != default, not metrics[name].is_of_effects))
 
@@ -341,6 +342,8 @@ class Results:
             cause = f"an earlier release saved its results; {SCORE_AGAIN}"
         elif metric and metric.is_of_effects and self.run.factual:
             cause = "it was scored as a factual forecast"
+        elif name == "effect_skill" and self.run.scale != SCALE_VERSION and not has_both_arms:
+            cause = f"an earlier release did not record a unit's plans; {SCORE_AGAIN}"
         elif of_arms and not has_both_arms:
             cause = "it was scored without both_arms=True"
         elif name.endswith(("pinball", "coverage")):
