@@ -3,9 +3,10 @@ import json
 import pytest
 from click.testing import CliRunner
 
+import dotime
 from dotime.cli import main
 from dotime.format.contracts import VIEW_CONTRACTS
-from dotime.format.view_columns import VIEW_COLUMNS, descriptions
+from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.views.source import VIEWS
 from tests.support import run_python
 
@@ -22,15 +23,25 @@ def test_it_gives_duckdbs_types_and_the_contracts_descriptions(demo, view):
     described = {row["column"]: row["description"] for row in rows}
     contract = VIEW_CONTRACTS[view].to_schema()
     in_contract = {name: column.description for name, column in contract.columns.items()}
-    assert descriptions(view) == (contract.description, described)
+    assert VIEW_COLUMNS[view].description == contract.description
     assert described == in_contract
 
 
 def test_the_listing_has_every_description_whole():
     listing = " ".join(schema().stdout.split())
     for view in VIEWS:
-        description, columns = descriptions(view)
-        assert all(text in listing for text in [description, *columns.values()])
+        description, columns = VIEW_COLUMNS[view]
+        assert description in listing
+        assert all(column.description in listing for column in columns.values())
+
+
+def test_it_describes_every_column_of_the_results_as_duckdb_does(demo):
+    results = dotime.evaluate("AR1", demo[:20], both_arms=True)
+    sql = "SELECT column_name, data_type, comment FROM duckdb_columns WHERE table_name = 'results'"
+    in_duckdb = dotime.connect(demo, results=results).sql(f"{sql} AND schema_name = 'main'")
+    rows = json.loads(schema("results", "--format", "json").stdout)
+    described = [(row["column"], row["type"], row["description"]) for row in rows]
+    assert sorted(described) == sorted(in_duckdb.fetchall())
 
 
 def test_a_misspelt_view_gets_a_suggestion():

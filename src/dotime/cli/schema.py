@@ -7,7 +7,9 @@ from pathlib import Path
 import click
 
 from dotime.cli.output import emit, output_options, printable
-from dotime.format.view_columns import VIEW_COLUMNS, View, sql_type, view_named
+from dotime.errors import unknown
+from dotime.format.result_columns import RESULTS
+from dotime.format.view_columns import VIEW_COLUMNS, View, sql_type
 
 
 @click.command()
@@ -21,7 +23,10 @@ def schema(view: str | None, format: str, output: Path | None) -> None:
       dotime schema effects
       dotime schema --format json
     """
-    views = {view: view_named(view)} if view else VIEW_COLUMNS
+    views = VIEW_COLUMNS | {"results": RESULTS}
+    if view and view not in views:
+        raise unknown("view", view, views)
+    views = {view: views[view]} if view else views
     if format == "table" and not output:
         click.echo("\n\n".join(_listing(*named) for named in views.items()))
         return

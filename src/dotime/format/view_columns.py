@@ -172,6 +172,7 @@ SQL_TYPES = {
     bool: "BOOLEAN",
     list[int]: "BIGINT[]",
     list[str]: "VARCHAR[]",
+    "UBIGINT": "UBIGINT",  # Python has no unsigned type
 }
 
 
@@ -179,12 +180,6 @@ def view_named(name: str) -> View:
     if name not in VIEW_COLUMNS:
         raise unknown("view", name, VIEW_COLUMNS)
     return VIEW_COLUMNS[name]
-
-
-def descriptions(view: str) -> tuple[str, dict[str, str]]:
-    """Return the view's description, and the description of each of its columns."""
-    description, columns = view_named(view)
-    return description, {name: column.description for name, column in columns.items()}
 
 
 def sql_type(column: Column) -> str:

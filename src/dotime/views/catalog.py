@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.interrupts import plain_interrupts
 from dotime.views.cell_tables import CELL_VIEWS
 from dotime.views.definitions import Definitions, add_comments, one_row
@@ -59,7 +60,7 @@ class Catalog:
         """Add every view, so that it can be listed or suggested."""
         self.add(VIEWS)
         for view in () if self._has_comments else VIEWS:
-            add_comments(self.connection, view)
+            add_comments(self.connection, view, VIEW_COLUMNS[view])
         self._has_comments = True
 
     def add_named_in(self, sql: str) -> None:

@@ -9,15 +9,14 @@ import duckdb
 import polars as pl
 
 from dotime.errors import UsageError, first_few
+from dotime.format.result_columns import RESULTS
 from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.interrupts import plain_interrupts
 from dotime.views.definitions import Definitions, add_comments
-from dotime.views.engine import copy_frame, literal, new_connection
+from dotime.views.engine import copy_frame, new_connection
 from dotime.views.source import VIEWS, Source, current
 
 ResultsFrame: TypeAlias = pl.DataFrame | None
-
-RESULTS_COMMENT = "One row for each query of each run, with its prediction and its error."
 
 
 @plain_interrupts()
@@ -39,7 +38,7 @@ def add_to_connection(
     try:
         comments = {view: VIEW_COLUMNS[view].description for view in VIEWS if sources}
         if results is not None:
-            comments["results"] = RESULTS_COMMENT
+            comments["results"] = RESULTS.description
         _refuse_taken_names(connection, comments)
         # The views read disposable files, so they must not be saved in a database file.
         in_memory = "SELECT path IS NULL AND NOT readonly FROM duckdb_databases()"
@@ -87,11 +86,12 @@ def _add_views(
     create = "CREATE OR REPLACE TEMP" if is_temporary else "CREATE OR REPLACE"
     for view, select in selects.items():
         connection.execute(f"{create} VIEW {view} AS {select}")
-        add_comments(connection, view)
+        add_comments(connection, view, VIEW_COLUMNS[view])
     if results is not None:
         copy_frame(connection, f"{create} TABLE {prefix}results", results)
         connection.execute(f"{create} VIEW results AS FROM {prefix}results")
-        connection.execute(f"COMMENT ON VIEW results IS {literal(RESULTS_COMMENT)}")
+        present = {name: one for name, one in RESULTS.columns.items() if name in results.columns}
+        add_comments(connection, "results", RESULTS._replace(columns=present))
     for source in sources:
         source.stored.keep()  # a relation or a cursor can outlive its connection
     reference = weakref.ref(connection)

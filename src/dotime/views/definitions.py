@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from dotime.errors import StorageError
 from dotime.format.episode_columns import EPISODE_COLUMNS
-from dotime.format.view_columns import VIEW_COLUMNS, descriptions, sql_type
+from dotime.format.view_columns import VIEW_COLUMNS, View, sql_type
 from dotime.interrupts import plain_interrupts
 from dotime.store.derived import StampsByFile, derive, stamps_of
 from dotime.views.attributes import attributes_of, attributes_sql
@@ -138,13 +138,13 @@ def one_row(view: str, values: Mapping[str, object]) -> str:
 
 
 def add_comments(
-    connection: duckdb.DuckDBPyConnection, view: str, kind: str = "VIEW", prefix: str = ""
+    connection: duckdb.DuckDBPyConnection, name: str, view: View, kind: str = "VIEW"
 ) -> None:
     """Describe a view, or a table that was made from it, and each of its columns."""
-    description, columns = descriptions(view)
-    statements = [f"COMMENT ON {kind} {prefix}{view} IS {literal(description)}"]
-    for name, text in columns.items():
-        statements.append(f"COMMENT ON COLUMN {prefix}{view}.{identifier(name)} IS {literal(text)}")
+    statements = [f"COMMENT ON {kind} {name} IS {literal(view.description)}"]
+    for column, declared in view.columns.items():
+        text = literal(declared.description)
+        statements.append(f"COMMENT ON COLUMN {name}.{identifier(column)} IS {text}")
     connection.execute(";".join(statements))
 
 

@@ -8,6 +8,7 @@ import duckdb
 
 from dotime.errors import UsageError, unknown
 from dotime.files import atomic_file
+from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.interrupts import plain_interrupts
 from dotime.progress import progress
 from dotime.views.cell_tables import CELL_VIEWS
@@ -42,7 +43,7 @@ def write_database(sources: Sequence[Source], file: Path, views: Sequence[str]) 
         run_writing(connection, f"ATTACH {literal(str(draft))} AS exported {options}")
         for view, select in selects:
             run_writing(connection, f"CREATE TABLE exported.{view} AS {select}")
-            add_comments(connection, view, "TABLE", "exported.")
+            add_comments(connection, f"exported.{view}", VIEW_COLUMNS[view], "TABLE")
         run_writing(connection, "CHECKPOINT exported")
         run_writing(connection, "DETACH exported")
 
