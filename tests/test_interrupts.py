@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import dotime
-from tests.support import run_python
+from tests.support import row, run_python, write_release
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")]
 
@@ -54,6 +54,33 @@ for call in (
         print(suite.query("SELECT count(*) FROM episodes").item())
 """
     assert run_python(PRELUDE + code).split() == ["200"] * 8
+
+
+def test_a_first_scan_stops_preparing_shards(tmp_path):
+    code = """
+import time
+from dotime.views import cell_files, cells
+
+cell_files.MAX_THREADS, write_cells, written = 1, cells.write_cells, []
+
+def press_and_write(*arguments):
+    if not written:
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1)
+    written.append(write_cells(*arguments))
+
+cells.write_cells = press_and_write
+frame = dotime.open_suite(sys.argv[1]).scan("effects")
+try:
+    try:
+        frame.collect()
+    finally:
+        threading.Event().wait(0.01)
+except KeyboardInterrupt:
+    print(len(written) < 5, len(frame.collect()))
+"""
+    folder = write_release(tmp_path / "s", *([row(n)] for n in range(10)))
+    assert run_python(PRELUDE + code, folder).split() == ["True", "150"]
 
 
 def test_an_interrupted_export_leaves_no_file(tmp_path):

@@ -171,9 +171,9 @@ def test_pages_of_rows_are_parts_of_the_whole_view(tmp_path, cache, view, episod
         assert frame.slice(offset, 10).collect().equals(by_polars.slice(offset, 10))
 
 
-def test_a_filter_sees_only_the_selected_episodes(suite):
-    is_wanted = pl.col("episode").map_elements({2: False, 7: True}.__getitem__, pl.Boolean)
-    assert len(suite.take([2, 7]).scan("observations").filter(is_wanted).collect()) == 60
+def test_a_filter_is_not_tried_on_shards_outside_the_selection(suite):
+    is_wanted = pl.col("episode").map_elements({2: False, 3: True}.__getitem__, pl.Boolean)
+    assert len(suite[2:4].scan("observations").filter(is_wanted).collect()) == 60
 
 
 def test_a_line_of_a_label_is_not_taken_for_a_filter(suite):

@@ -47,7 +47,10 @@ class Part(NamedTuple):
 class CellFiles:
     """The copies that one connection or LazyFrame reads. Closing it lets the cache evict them."""
 
-    def __init__(self, suite: Admitted) -> None:
+    def __init__(
+        self, suite: Admitted, check_interrupt: Callable[[], object] = lambda: None
+    ) -> None:
+        self._check_interrupt = check_interrupt  # called after each shard that is prepared
         self.key, self.root, self.is_remote = suite.key, suite.root, suite.is_remote
         self.folders: dict[int, Path] = {}  # by shard
         self.streamed: set[int] = set()  # the shards that there was no room for
@@ -132,6 +135,7 @@ class CellFiles:
                 else:
                     self.streamed.add(shard)
                 advance(suite.counts[shard])
+                self._check_interrupt()
 
     def _copy_of(
         self, suite: Admitted, index: Callable[[], "IndexFile"], shard: int

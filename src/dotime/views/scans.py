@@ -86,7 +86,7 @@ class _CellScan(LazyFrameResolver):
 
     def __init__(self, source: Source, view: str) -> None:
         self.source, self.view = source, view
-        self._cells, self._lock = CellFiles(source.stored), Lock()
+        self._cells, self._lock = CellFiles(source.stored, _raise_if_interrupted), Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _CellScan, (self.source, self.view)
@@ -146,6 +146,11 @@ class _CellScan(LazyFrameResolver):
             rows = _selected(source, _streamed(source, streamed, self.view))
             parts.append(_project(_filtered(rows.select(suite, pl.all()), conditions), wanted))
         return pl.concat(parts) if parts else _project(pl.LazyFrame(schema=self.schema()), wanted)
+
+
+def _raise_if_interrupted() -> None:
+    """A resolver runs on a thread that gets no signals. After Ctrl-C, any query there raises."""
+    pl.select(1)
 
 
 def _project(rows: pl.LazyFrame, wanted: list[str] | None) -> pl.LazyFrame:
