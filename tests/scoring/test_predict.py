@@ -171,3 +171,15 @@ def test_failures_in_our_own_table_of_results_stay_failures(demo, as_csv, tmp_pa
     again = dotime.score(table, demo[:12], both_arms=True)
     assert again.pooled["n_failed"] == 6
     assert again.pooled == pytest.approx(results.pooled, nan_ok=True)
+
+
+def test_a_table_does_not_fit_a_copy_that_is_numbered_afresh(tmp_path):
+    x = np.random.default_rng(0).normal(size=(9, 6, 2))
+    driven = np.broadcast_to((np.arange(6) >= 5)[:, None] & [True, False], x.shape)
+    test = dotime.from_arrays(x_int=x, driven=driven)[::-1]
+    table = dotime.predict("AR1", test.save(tmp_path / "public", answers=False))
+    with pytest.raises(dotime.DataError, match="A saved copy is numbered afresh"):
+        dotime.score(table, test.save(tmp_path / "private"))
+    table.write_csv(tmp_path / "rounded.csv", float_precision=2)
+    scored = dotime.score(tmp_path / "rounded.csv", test)
+    assert scored.pooled["mae"] == pytest.approx(abs(x[:, 5, 1] - x[:, 4, 1]).mean(), abs=0.01)

@@ -16,7 +16,8 @@ from dotime.tables.table import Table, open_table, typed, with_regimes
 
 CELL_KEYS = ("episode", "regime", "step", "var")
 QUERY_KEYS = ("episode", "regime", "query")
-NUMBERS = ("prediction", "obs_prediction", "query", "step", "time", "quantile")
+VALUES = ("prediction", "obs_prediction", "last_observed")
+NUMBERS = (*VALUES, "query", "step", "time", "quantile")
 OTHERS = ("regime", "var", "name", "failure")
 QUANTILE_HEADER = re.compile(r"quantile_(\d*\.?\d+(?:e-\d+)?)")
 
@@ -82,7 +83,7 @@ def keyed_predictions(table: Table, episodes: Names, variables: pl.LazyFrame) ->
     """
     keys = key_columns(table)
     checks = [name for name in ("var", "step", "time") if name in set(table.columns) - set(keys)]
-    values = [name for name in ("prediction", "obs_prediction") if name in table.columns]
+    values = [name for name in VALUES if name in table.columns]
     cause = col("failure") if "failure" in table.columns else pl.lit(None)
     given = table.rows.with_columns(col(values).cast(pl.Float64), failure=cause.cast(pl.String))
     rows = table.collect(given.select(*keys, *checks, *values, "failure"))

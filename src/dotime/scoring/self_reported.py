@@ -55,8 +55,9 @@ def score(
             is optional if each episode has one; or of whole trajectories, as (episode, regime,
             step, var, prediction). `episode` and `var` are ids or names. Quantiles are
             columns such as `quantile_0.1`, or rows whose level is in a `quantile` column.
-            Any `var`, `step` or `time` is checked against the query. Rows of episodes that are
-            not selected are ignored, and a row that names a `failure` may lack its prediction.
+            Any `var`, `step` or `time` is checked against the query, and `last_observed` against
+            its history. Rows of episodes that are not selected are ignored, and a row that names a
+            `failure` may lack its prediction.
             Or Results, or their file, to score those predictions again as they were made: their
             episodes, queries, protocol and seed are kept.
         suite: A suite, its name or its path.
@@ -101,6 +102,10 @@ def score(
         )
     is_cells = "step" in key_columns(table)
     keys = [key for key in (CELL_KEYS if is_cells else QUERY_KEYS) if key in rows]
+
+    # The published protocol may undo a repair of the history that the model was shown.
+    if "last_observed" in rows and protocol == "default":
+        _refuse_other_histories(table, rows, task.queries, [key for key in keys if key != "regime"])
 
     found = task.no_predictions(bool(both_arms))
     found.levels, by_level = _by_level(table, rows)
@@ -168,6 +173,21 @@ def _by_query(table: Table, rows: pl.DataFrame, task: Task) -> pl.DataFrame:
 def _refuse_strays(table: Table, keys: pl.DataFrame, sizes: pl.DataFrame, inside: pl.Expr) -> None:
     strays = keys.join(sizes, on="episode", how="left").filter(~inside.fill_null(False))
     refuse(table, "the suite has no", strays.select(keys.columns).unique())
+
+
+def _refuse_other_histories(
+    table: Table, rows: pl.DataFrame, queries: pl.DataFrame, keys: list[str]
+) -> None:
+    """A saved copy keeps its name but is numbered afresh, so equal ids may be other episodes."""
+    both = rows.select(*keys, "last_observed").join(queries.select(*keys, "hold", "scale"), on=keys)
+    rounding = 0.1 * col("scale") + 1e-3 * col("hold").abs()  # the table may have been rounded
+    differing = both.filter((col("last_observed").fill_nan(None) - col("hold")).abs() > rounding)
+    if len(differing):
+        raise table.fault(
+            f"last_observed does not match the history of episode {differing['episode'].min()}, so "
+            "these predictions are of other episodes. A saved copy is numbered afresh; score "
+            "against the suite that was predicted, or from which the copy without answers was saved"
+        )
 
 
 def _by_level(table: Table, rows: pl.DataFrame) -> tuple[Levels, dict[float, pl.DataFrame]]:

@@ -12,6 +12,7 @@ from dotime.core.ragged import Floats
 from dotime.errors import ModelError, UsageError
 from dotime.files import StrPath, digest
 from dotime.forks import require_polars
+from dotime.inputs.visibility import Shown
 from dotime.places import StorageOptions
 from dotime.scoring.adapters import adapter_for, as_model
 from dotime.scoring.answering import RunOptions, collect_answers, describe_model
@@ -57,6 +58,8 @@ def predict(
     Returns:
         A row for each query, with `suite`, `episode`, `query`, `step`, `var` and `prediction`.
         For a copy without answers, `suite` and `episode` are those of the suite that has them.
+        `last_observed` is the variable's value at the end of the history, by which `score` notices
+        a suite whose episodes are numbered differently.
         Quantiles add columns such as `quantile_0.1`, and `both_arms` adds `obs_prediction`. If the
         model failed anywhere, those predictions are null and `failure` gives the cause.
 
@@ -133,6 +136,7 @@ def _table(suite: BenchmarkSuite, predictions: Predictions) -> pl.DataFrame:
         "query": asked.places,
         "step": rows.query_step.values,
         "var": asked.values,
+        "last_observed": _last_observed(suite, predictions.episodes.tolist()),
         "prediction": median(predictions.levels, predictions.values),
         **dict(zip(map(quantile_column, predictions.levels), predictions.values, strict=False)),
     }
@@ -145,3 +149,14 @@ def _table(suite: BenchmarkSuite, predictions: Predictions) -> pl.DataFrame:
         return table
     causes = pl.Series(map(predictions.errors.get, range(len(asked))), dtype=pl.String)
     return table.with_columns(failure=causes.gather(asked.rows))
+
+
+def _last_observed(suite: BenchmarkSuite, ids: list[int]) -> Floats:
+    """For each query, what a model is shown of its variable in the history's last row, or NaN."""
+    parts = []
+    for chunk in reader_of(suite).chunks(ids):
+        shown, asked = Shown(chunk, limits=suite.source.limits), chunk.rows.query_var
+        last_rows = shown.onset[asked.rows] - 1
+        cells = asked.rows, last_rows, asked.values
+        parts.append(np.where(shown.obs_mask[cells] & (last_rows >= 0), shown.x_obs[cells], np.nan))
+    return np.concatenate(parts, dtype=np.float64)
