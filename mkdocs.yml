@@ -29,7 +29,10 @@ markdown_extensions:
 plugins:
   - search
   - awesome-nav # reads docs/.nav.yml
-  - include-markdown # puts CHANGELOG.md into docs/changelog.md
+  - macros: # only for docs/changelog.md
+      render_by_default: false
+      module_name: manual/macros
+      on_error_fail: true
   - mkdocstrings:
       handlers:
         python:

@@ -17,12 +17,14 @@ nav:
           - { glob: "guides/compare.md", ignore_no_matches: true }
           - { glob: "guides/results.md", ignore_no_matches: true }
           - { glob: "guides/train.md", ignore_no_matches: true }
+          - { glob: "guides/several-machines.md", ignore_no_matches: true }
           - { glob: "guides/clusters.md", ignore_no_matches: true }
           - { glob: "guides/plots.md", ignore_no_matches: true }
       - Make a benchmark:
           - { glob: "guides/own-data.md", ignore_no_matches: true }
           - { glob: "guides/tumour.md", ignore_no_matches: true }
           - { glob: "guides/simulators.md", ignore_no_matches: true }
+          - { glob: "guides/build.md", ignore_no_matches: true }
           - { glob: "guides/remote.md", ignore_no_matches: true }
           - { glob: "guides/share.md", ignore_no_matches: true }
           - { glob: "guides/challenge.md", ignore_no_matches: true }
@@ -44,9 +46,11 @@ nav:
       - { glob: "reference/model-inputs.md", ignore_no_matches: true }
       - { glob: "reference/baselines.md", ignore_no_matches: true }
       - { glob: "reference/tables.md", ignore_no_matches: true }
+      - { glob: "reference/table-layout.md", ignore_no_matches: true }
       - { glob: "reference/declarations.md", ignore_no_matches: true }
       - { glob: "reference/building.md", ignore_no_matches: true }
       - { glob: "reference/remote.md", ignore_no_matches: true }
+      - { glob: "reference/sharing.md", ignore_no_matches: true }
       - { glob: "reference/formats.md", ignore_no_matches: true }
       - { glob: "reference/limits.md", ignore_no_matches: true }
       - { glob: "reference/performance.md", ignore_no_matches: true }

@@ -45,7 +45,8 @@ def api_page():
         if names:
             parts += [f"## {title}", *(f"::: dotime.{name}" for name in names)]
     for module in modules:
-        parts += [f"## {module.__name__} {{#{module.__name__}}}", inspect.getdoc(module)]
+        summary = inspect.getdoc(module).partition("\n\n")[0]
+        parts += [f"## {module.__name__} {{#{module.__name__}}}", summary]
         parts += [module_entry(module, name, public) for name in module.__all__]
     return parts
 

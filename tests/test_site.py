@@ -99,6 +99,12 @@ def test_the_site_has_every_public_name_and_page_and_loads_nothing_from_elsewher
         html = (project / "site" / name).read_text()
         assert not re.search(r'<(script|link|img)\b[^>]*(src|href)="(https?:)?//', html)
 
+    # The strict build does not check the links of the changelog, which it includes from outside.
+    changelog = (project / "site/changelog.html").read_text()
+    assert dotime.__version__ in changelog
+    for target in re.findall(r'<a href="(?!http)([^"#]+)', changelog):
+        assert (project / "site" / target).exists(), target
+
 
 @pytest.mark.slow
 def test_a_broken_anchor_fails_the_build(project):
