@@ -22,8 +22,8 @@ nav:
           - { glob: "guides/plots.md", ignore_no_matches: true }
       - Make a benchmark:
           - { glob: "guides/own-data.md", ignore_no_matches: true }
-          - { glob: "guides/tumour.md", ignore_no_matches: true }
           - { glob: "guides/simulators.md", ignore_no_matches: true }
+          - { glob: "guides/tumour.md", ignore_no_matches: true }
           - { glob: "guides/build.md", ignore_no_matches: true }
           - { glob: "guides/remote.md", ignore_no_matches: true }
           - { glob: "guides/share.md", ignore_no_matches: true }
