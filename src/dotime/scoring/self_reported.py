@@ -179,12 +179,13 @@ def _refuse_other_histories(
     table: Table, rows: pl.DataFrame, queries: pl.DataFrame, keys: list[str]
 ) -> None:
     """A saved copy keeps its name but is numbered afresh, so equal ids may be other episodes."""
-    both = rows.select(*keys, "last_observed").join(queries.select(*keys, "hold", "scale"), on=keys)
+    own = queries.select(*keys, "hold", "scale")
+    both = own.join(rows.select(*keys, "last_observed"), on=keys, maintain_order="left")
     rounding = 0.1 * col("scale") + 1e-3 * col("hold").abs()  # the table may have been rounded
     differing = both.filter((col("last_observed").fill_nan(None) - col("hold")).abs() > rounding)
     if len(differing):
         raise table.fault(
-            f"last_observed does not match the history of episode {differing['episode'].min()}, so "
+            f"last_observed does not match the history of episode {differing['episode'][0]}, so "
             "these predictions are of other episodes. A saved copy is numbered afresh; score "
             "against the suite that was predicted, or from which the copy without answers was saved"
         )

@@ -117,8 +117,8 @@ def _by_values(
     by_window: dict[int, list[_Cells]] = {}
     for chunk in reader.chunks(ids):
         for run in _runs(chunk):
-            for window, cells in _Series(run, together).of_answers(chunk.rows):
-                by_window.setdefault(window, []).append(cells)
+            for window, answers in _Series(run, together).of_answers(chunk.rows):
+                by_window.setdefault(window, []).append(answers)
     asked = {window: _Asked(parts) for window, parts in by_window.items()}
 
     pairs = [np.empty((0, 2), np.int64)]
