@@ -100,9 +100,10 @@ def compare(
         15 events.
 
         `win_rate` is the share of units won, averaged over the other ranked models and the
-        suites; a tie is half a win, and a failure a loss. `seed_std` is the standard deviation of
-        the score over `n_seeds` runs. A model that failed on over a tenth of a suite's episodes
-        has no rank, and comes last; `n_failed` counts its failures in all runs.
+        suites; a tie is half a win, and a failure a loss. It is null for a sparse outcome.
+        `seed_std` is the standard deviation of the score over `n_seeds` runs. A model that failed
+        on over a tenth of a suite's episodes has no rank, and comes last; `n_failed` counts its
+        failures in all runs.
 
         `self_reported`, `in_sample`, `factual`, `observed_future`, `history_limit` and
         `without_graph` say how any of a model's results were made. `same_as` names a model whose
