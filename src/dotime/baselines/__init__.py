@@ -1,4 +1,8 @@
-"""Models to compare with."""
+"""Baseline models to compare your own model with.
+
+`available` lists the baselines that need no training, and `get` creates one by name. `Regressor`
+trains a scikit-learn style estimator on a suite.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +22,7 @@ _BASELINES: dict[str, Callable[[], Any]] = {
 
 
 def available() -> list[str]:
-    """The names that `get` and `evaluate` accept.
+    """List the names of the baselines, which `get` and `evaluate` accept.
 
     Returns:
         The name of each baseline, as results show it.
@@ -31,7 +35,7 @@ def available() -> list[str]:
 
 
 def get(name: str) -> Any:
-    """A baseline, ready to predict.
+    """Create the baseline that has the given name.
 
     Args:
         name: One of `available()`.

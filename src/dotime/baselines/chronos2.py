@@ -1,4 +1,4 @@
-"""Amazon's pretrained forecaster Chronos-2 as a baseline."""
+"""This module wraps Amazon's pretrained forecaster Chronos-2 as a baseline."""
 
 import hashlib
 from collections import defaultdict
@@ -20,19 +20,22 @@ from dotime.inputs.problem import Problem
 HUB_NAME = "amazon/chronos-2"
 # The network forecasts this many rows at a time.
 PATCH = 16
-# Series in one pass of the network, which bounds its memory on long histories.
+# The number of series in one pass of the network. It bounds memory use on long histories.
 BATCH_SERIES = 64
-# The network computes in float32. This leaves it room to square a value.
+# The network computes in float32, so inputs are clipped to a size that it can still square.
 MAX_INPUT = 1e12
 MEDIAN = QUANTILE_LEVELS.index(0.5)
 
 
 class Chronos2:
-    """Chronos-2, zero-shot on the CPU, with the treatments and drivers as known covariates.
+    """Forecast with Chronos-2, zero-shot on the CPU, given the treatments and drivers.
 
-    It forecasts all other observed variables together. Where a treatment is not set, it is its own
-    forecast without the intervention, plus any soft dose. The clock and the graph are not used.
-    It needs the `chronos` extra, and loads its weights at a process's first prediction.
+    The treatments and drivers are known covariates, and all other observed variables are forecast
+    together. At steps where the intervention does not set a treatment, the model uses its own
+    forecast of that treatment without the intervention, plus any soft dose. It ignores the time
+    stamps and the graph.
+
+    The model needs the `chronos` extra. Each process loads the weights when it first predicts.
 
     Args:
         weights: A folder with `config.json` and `model.safetensors`. By default they come from
@@ -50,7 +53,7 @@ class Chronos2:
     name = "Chronos-2"
 
     def __init__(self, weights: StrPath | None = None) -> None:
-        # Absolute, since a worker may run in another folder.
+        # The path is made absolute, since a worker may run in another folder.
         self.weights = None if weights is None else Path(weights).expanduser().absolute()
         self._commit: str | None = None
         if self.weights and not (self.weights / "config.json").is_file():
@@ -58,23 +61,23 @@ class Chronos2:
 
     @property
     def revision(self) -> str:
-        """The weights' commit on the hub, or the SHA-256 of a folder's. Results record it."""
+        """The commit of the weights on the hub, or the SHA-256 of local ones. Results record it."""
         if self.weights:
             return _folder_revision(self.weights)
-        if not find_spec("chronos"):  # before 456 MB are fetched in vain
+        if not find_spec("chronos"):  # checked first, to avoid a useless download of 456 MB
             raise _lacking_extra("No module named 'chronos'")
-        # Kept, so that workers load these weights even if the hub has newer ones by then.
+        # Remember the commit, so that workers load these weights even if the hub changes.
         self._commit = self._commit or _from_the_hub(None).name
         return self._commit
 
     def predict(self, problem: Problem) -> dict[float, Array]:
-        """Predict one Problem. For many, `predict_batch` is faster.
+        """Predict one problem. `predict_batch` is faster for many.
 
         Args:
             problem: What the model may see of an episode.
 
         Returns:
-            For each level from 0.1 to 0.9, that quantile of each query.
+            A dict from each quantile level, 0.1 to 0.9, to an array with a value for each query.
 
         Raises:
             UsageError: The `chronos` extra is not installed.
@@ -84,13 +87,13 @@ class Chronos2:
         return self.predict_batch([problem])[0]
 
     def predict_batch(self, problems: Sequence[Problem]) -> list[dict[float, Array]]:
-        """Predict several Problems. No answer depends on the others in the batch.
+        """Predict several problems. A prediction does not depend on the rest of the batch.
 
         Args:
             problems: What the model may see of each episode.
 
         Returns:
-            For each problem, a dict from each level from 0.1 to 0.9 to that quantile of each query.
+            For each problem, a dict like the one that `predict` returns.
 
         Raises:
             UsageError: The `chronos` extra is not installed.
@@ -105,6 +108,8 @@ class Chronos2:
 
 
 class _Request(NamedTuple):
+    """The inputs of one forecast."""
+
     past: Array  # (onset, n_vars), NaN where missing
     future: Array  # (horizon, n_vars), NaN for a variable whose future is unknown
     is_target: Array
@@ -112,10 +117,11 @@ class _Request(NamedTuple):
 
 
 class _Plan:
-    """One problem as two forecasts: without the intervention, and given the treatments' path.
+    """Splits a problem into two forecasts, one without the intervention and one with it.
 
-    The first supplies that path wherever the intervention does not set it. The network takes NaN
-    there too, but then is as sure of the outcome as if the treatment were known.
+    The second forecast needs the treatments' future values. The first supplies them at the steps
+    that the intervention does not set. The network would accept NaN at those steps, but it would
+    then be as confident about the outcome as if the treatment were known.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -132,13 +138,15 @@ class _Plan:
         return self._request(~self.is_driver & self.is_guess.any(), drivers)
 
     def treated(self, undisturbed: Array) -> _Request:
-        # A column of soft doses alone would be 0 in all the history, and so tell nothing.
+        # Soft doses are added to the forecast treatment. As a covariate of their own they would be
+        # 0 throughout the history, so the network could learn nothing about them.
         guess = np.where(self.is_treated, undisturbed[..., MEDIAN] + self.added, np.nan)
         path = np.where(np.isnan(self.known), guess, self.known)
         return self._request(~self.is_driver & ~self.is_treated, path)
 
     def answers(self, undisturbed: Array, treated: Array) -> dict[float, Array]:
-        # Where the path is a guess, the forecast that was given it is too narrow.
+        # Where the treatment was only guessed, the second forecast is too confident. Keep its
+        # median, and take the spread from the first.
         widened = treated[..., [MEDIAN]] + undisturbed - undisturbed[..., [MEDIAN]]
         quantiles = np.where(self.is_guess[:, None, None], widened, treated)
         quantiles[:, self.is_treated] = (undisturbed + self.added[..., None])[:, self.is_treated]
@@ -151,12 +159,16 @@ class _Plan:
 
 
 def _forecasts(pipeline: Any, requests: list[_Request]) -> list[Array]:
-    """Each request's (horizon, n_vars, levels). What is no target stays at 0, its mean."""
+    """Return a forecast of shape (horizon, n_vars, levels) for each request.
+
+    Variables that are not targets stay at 0, which is their mean after scaling.
+    """
     forecasts = [np.zeros((*each.future.shape, len(QUANTILE_LEVELS))) for each in requests]
-    by_shape = defaultdict(list)  # the library takes one shape a call
+    by_shape = defaultdict(list)  # the library accepts only one shape in each call
     for request, forecast in zip(requests, forecasts, strict=True):
         if len(forecast) and request.is_target.any():
-            # Whole patches, since the horizon changes a forecast and must not come from the batch.
+            # Round up to whole patches. The horizon affects a forecast, so it must not depend on
+            # the other requests in the batch.
             horizon = len(forecast) + -len(forecast) % PATCH
             shape = horizon, request.is_target.sum(), request.is_covariate.sum()
             by_shape[shape].append((request, forecast))
@@ -190,13 +202,16 @@ def _pipeline(folder: Path | None, commit: str | None) -> Any:
     folder = folder or _from_the_hub(commit)
     try:
         return Chronos2Pipeline.from_pretrained(str(folder))
-    except Exception as error:  # chronos, transformers and safetensors each have their own
+    except Exception as error:  # chronos, transformers and safetensors share no error class
         raise DataError(f"{folder}: cannot load Chronos-2 from it: {error}") from error
 
 
 def _from_the_hub(commit: str | None) -> Path:
-    """The folder of these weights, or of the newest. It is named after their commit."""
-    # Both are slow to import, and the first comes with the extra.
+    """Fetch the weights of a commit, or the newest, and return their folder.
+
+    The folder is named after the commit.
+    """
+    # Both modules are slow to import, and huggingface_hub is only installed with the extra.
     from huggingface_hub import snapshot_download
 
     from dotime.published.http import offline_variable

@@ -1,8 +1,8 @@
-"""Turning Problems into the matrix of finite numbers that `Regressor` gives its estimator.
+"""This module turns Problems into the design matrix that `Regressor` gives its estimator.
 
-Values are measured by each episode's own history, and times by its usual gap between rows, so no
-unit of measure matters. Every treatment has the same features, which are added up, so the order of
-the variables does not matter either.
+Values are standardised by each episode's own history, and times are divided by its mean gap between
+rows, so units of measurement do not matter. Every treatment has the same features, and these are
+summed over the treatments, so the order of the variables does not matter either.
 """
 
 from collections import Counter, defaultdict
@@ -22,9 +22,9 @@ from dotime.store.reader import CHUNK_CELLS
 
 Columns: TypeAlias = dict[str, Array]
 
-# A history that is nearly flat would give huge numbers.
+# Standardised values are clipped to this, since a nearly flat history would give huge ones.
 MAX_SCALED = 50
-# A flag for each value of an id would take memory for the square of the episodes.
+# One-hot columns are limited, since encoding an id would take memory quadratic in the episodes.
 MAX_LABELS = 100
 # Each pair of a target and a treatment adds columns, up to this many pairs.
 MAX_PAIRS = 100
@@ -38,9 +38,10 @@ class Features:
     """The features of some queries, in the data's own units.
 
     Attributes:
-        queries: A row for each query, with the features of its target and its `layout`, which
-            stands for the names of its episode's variables.
-        treatments: A row for each query and treatment. `row` is the query's.
+        queries: A row for each query, with the features of its target. The column `layout`
+            identifies the set of variable names in the query's episode.
+        treatments: A row for each query and treatment. The column `row` is the query's position in
+            `queries`.
     """
 
     queries: Columns
@@ -63,7 +64,7 @@ class Features:
         return Features(_stacked([part.queries for part in parts]), _stacked(treatments))
 
     def where(self, is_kept: Array) -> "Features":
-        """The queries that are flagged, with their treatments."""
+        """Return the queries for which `is_kept` is true, with their treatments."""
         rows = self.treatments["row"]
         treatments = self.treatments | {"row": is_kept.cumsum()[rows] - 1}
         return Features(
@@ -73,7 +74,7 @@ class Features:
 
 
 class Encoding:
-    """What training data says about how features become the columns of the matrix."""
+    """Turns features into a design matrix, with scales and labels learned from training data."""
 
     def __init__(self, features: Features, answers: Array) -> None:
         queries, treatments = features.queries, features.treatments
@@ -100,7 +101,8 @@ class Encoding:
         columns = [_standard(own, mean, spread) for own in _named(queries, "target_lag_")]
         columns += [*_named(queries, "autocorr_lag_"), *(queries[name] for name in UNSCALED)]
         columns += self._treatment_columns(features)
-        # In the order of training, since another suite may declare them in another.
+        # Keep the order of training, since another suite may declare its attributes in another
+        # order.
         for name, in_training in self._static.items():
             columns += _static_columns(name, queries[name], in_training)
         return _finite(np.column_stack(columns).astype(np.float64, copy=False))
@@ -114,18 +116,22 @@ class Encoding:
         return answers
 
     def _treatment_columns(self, features: Features) -> list[Array]:
-        """Sums over each query's treatments, and then the doses of each pair on their own."""
+        """Return the features summed over each query's treatments, then each pair's doses.
+
+        A pair is the name of a target together with the name of a treatment.
+        """
         treatments, rows = features.treatments, features.treatments["row"]
         mean, spread = self._treatment.of(treatments)
         history = [_standard(own, mean, spread) for own in _named(treatments, "treatment_lag_")]
         doses = [_standard(treatments[name], _no_dose(treatments), spread) for name in DOSES]
         correlations = _named(treatments, "corr_lag_")
-        # An effect is about dose times coupling, which a linear model could not form.
+        # An effect is roughly dose times correlation, and a linear model cannot form that product.
         effects = [dose * correlation for dose in doses for correlation in correlations]
         terms = [np.ones(len(rows)), *history, *correlations, *doses, *effects]
         columns = [np.bincount(rows, _finite(term), len(features)) for term in terms]
 
-        # A history may not show what a drug does, as before its first dose. Its name then must.
+        # A history may not show what a drug does, for example before its first dose. Columns for
+        # each named pair let the estimator learn that from other episodes.
         if self._pairs:
             numbers = np.array([self._pairs.get(pair, -1) for pair in _pairs(features)], np.int64)
             is_known = numbers >= 0
@@ -137,10 +143,11 @@ class Encoding:
 
 
 class _Scale:
-    """The mean and the spread of the history of each row's target, or of its treatment.
+    """Gives the mean and spread with which to standardise each row's target or treatment.
 
-    A flat history has no spread. It gets how far its variable usually moved in training: after a
-    flat history, or else after any.
+    Both come from the variable's history. A flat history has no spread, so it gets the median
+    distance that the variable moved in training. That median is over the training episodes with a
+    flat history, or over all of them if there are none.
     """
 
     def __init__(self, columns: Columns, role: str, moves: Array) -> None:
@@ -160,7 +167,7 @@ class _Scale:
 
 
 def _groups(problems: Sequence[Problem]) -> Iterator[Sequence[Problem]]:
-    """Consecutive Problems that are small even when padded to the largest among them."""
+    """Split the problems into consecutive groups that stay small when padded to one shape."""
     start = length = width = 0
     for end, problem in enumerate(problems):
         length, width = max(length, problem.length), max(width, problem.n_vars)
@@ -177,7 +184,8 @@ def _features(problems: Sequence[Problem], lags: int) -> Features:
     for own, problem in zip(names, problems, strict=True):
         own[: problem.n_vars] = problem.var_names
 
-    # The features describe one treatment, so they are made for each episode's first, second...
+    # `feature_columns` describes one treatment, so it is called for each episode's first treatment,
+    # then for its second, and so on.
     places = inputs["treated"].cumsum(axis=1) * inputs["treated"]
     treatments = []
     for place in range(1, places.max(initial=1) + 1):
@@ -205,7 +213,10 @@ def _is_of_treatment(feature: str) -> bool:
 
 
 def _usual_gaps(inputs: Inputs) -> Array:
-    """Each episode's mean time between rows: those of its history, or all if that has under two."""
+    """Return each episode's mean time between the rows of its history.
+
+    If the history has fewer than two rows, all of the episode's rows are used.
+    """
     times, onset, length = (np.asarray(inputs[key]) for key in ("times", "onset", "length"))
     n_gaps = np.where(onset > 1, onset, length) - 1
     span = times[np.arange(len(times)), n_gaps] - times[:, 0]
@@ -213,7 +224,7 @@ def _usual_gaps(inputs: Inputs) -> Array:
 
 
 def _stacked(parts: Sequence[Columns]) -> Columns:
-    """One table below another. A static attribute may be absent from a part, or be text in one."""
+    """Concatenate tables. A static attribute may be missing from some, or be text in only some."""
     sizes = [len(next(iter(part.values()))) for part in parts]
     stacked = {}
     for name in dict.fromkeys(name for part in parts for name in part):
@@ -228,7 +239,7 @@ def _stacked(parts: Sequence[Columns]) -> Columns:
 
 
 def _pairs(features: Features) -> Iterator[tuple[str, str]]:
-    """The names of the target and of the treatment, for each row of the treatments."""
+    """Return the names of the target and the treatment for each row of `features.treatments`."""
     targets = features.queries["target_name"][features.treatments["row"]]
     return zip(targets, features.treatments["treatment_name"], strict=True)
 
@@ -245,13 +256,13 @@ def _medians(names: Array, values: Array) -> dict[str, float]:
 
 
 def _mean(columns: Columns, role: str) -> Array:
-    """The mean of each history, or 0 where there is none."""
+    """Return the mean of each history, or 0 where there is no history."""
     mean: Array = np.nan_to_num(columns[f"{role}_mean"])
     return mean
 
 
 def _no_dose(treatments: Columns) -> Array:
-    """The dose that would change nothing."""
+    """Return the neutral dose: 0 for a soft intervention, and otherwise the treatment's mean."""
     return np.where(treatments["soft"], 0, _mean(treatments, "treatment"))
 
 
@@ -271,13 +282,20 @@ def _mean_or_0(values: Array) -> float:
 
 
 def _commonest(labels: Iterable[Any], limit: int) -> list[Any]:
-    """In sorted order. Ties go by the label, so that the order of the rows does not matter."""
+    """Return the `limit` most common labels, sorted.
+
+    Ties are broken by the label, so that the order of the rows does not matter.
+    """
     counts = Counter(label for label in labels if label is not None)
     return sorted(sorted(counts, key=lambda label: (-counts[label], label))[:limit])
 
 
 def _static_columns(name: str, values: Array, in_training: Any) -> list[Array]:
-    """A flag for each label seen in training, or a number with its training mean where missing."""
+    """Encode a static attribute as columns of the matrix.
+
+    Text is one-hot encoded with the labels seen in training. A missing number is replaced by the
+    training mean.
+    """
     if isinstance(in_training, list):
         labels = as_labels(values)
         return [labels == label for label in in_training]

@@ -1,8 +1,10 @@
-"""Linear dynamics, fitted to a standardised history one variable at a time, and run forward.
+"""This module fits the linear dynamics of the VARX baseline, and runs them forward.
 
-Over a gap of `d` usual steps a variable keeps `memory ** d` of its last value, and gains a linear
-function of its parents, which builds up over the gap at the same rate. On a regular clock that is
-an ordinary autoregression, whose ridge shrinks it towards each variable's own persistence.
+Each variable of a standardised history gets its own equation. Time is counted in usual steps, the
+history's median gap between rows. Over a gap of `d` such steps, a variable keeps `memory ** d` of
+its last value. It also gains a linear function of its parents, which builds up over the gap at the
+same rate. With regular time stamps this is an ordinary autoregression, with a ridge penalty that
+shrinks it towards each variable's own persistence.
 """
 
 from dataclasses import dataclass
@@ -12,13 +14,15 @@ import numpy as np
 
 from dotime.core.ragged import Array
 
-# The candidates that each variable's history chooses from. They span all that can matter.
+# Each variable's fit picks its memory and ridge penalty from these grids, which span the useful
+# range.
 MEMORIES = 1 - np.geomspace(0.999, 1e-4, 48)
 PENALTIES = 10 ** np.linspace(-4, 4, 17)
-# Beyond this many parents only the most correlated count, so that wide tables stay quick.
+# A variable with more parents keeps only the most correlated, so that wide tables stay fast.
 MAX_PARENTS = 64
 MIN_ROWS = 3
-# In standard deviations. Steps that are each stable can still grow when they alternate.
+# Forecasts are clipped to this many standard deviations. Transitions that are each stable can still
+# blow up when they alternate.
 MAX_VALUE = 1e12
 
 Parents = list[set[tuple[int, int]]]  # for each variable, the (variable, lag) that act on it
@@ -26,33 +30,37 @@ Parents = list[set[tuple[int, int]]]  # for each variable, the (variable, lag) t
 
 @dataclass
 class Equation:
-    """One variable's fit. By default, noise of unit variance about 0."""
+    """The fitted equation of one variable. The defaults describe standard normal noise."""
 
-    terms: Array  # its parents' places in the rows of a step and its lags, laid end to end
+    terms: Array  # the columns of its parents, in the output of `with_lags`
     weights: Array
-    uncertainty: Array  # times its transpose, the weights' covariance over the noise's variance
-    centre: Array  # of the terms
+    # Multiplied by its transpose and the noise variance, this gives the covariance of the weights.
+    uncertainty: Array
+    centre: Array  # the weighted mean of each term
     level: float = 0.0  # the gain where the terms are at their centre
     level_uncertainty: Array | float = 0.0
     memory: float = 0.0
     noise: float = 1.0  # the standard deviation over one usual step
-    residual_correlation: float = 0.0  # between neighbours; high where a line is the wrong model
+    residual_correlation: float = 0.0  # at lag 1; high where a linear model fits badly
 
     def doubt(self, stacked: Array) -> Array:
-        """The standard error of the gain, at each row of `stacked`."""
+        """Return the standard error of the gain at each row of `stacked`."""
         leverage = (((stacked[:, self.terms] - self.centre) @ self.uncertainty) ** 2).sum(axis=1)
         spread: Array = self.noise * np.sqrt(leverage + self.level_uncertainty)
         return spread
 
 
 def over_gap(memory: Array | float, gap: Array | float) -> tuple[Array, Array, Array]:
-    """The share of the last value kept, and the gain and noise relative to one usual step's."""
+    """Return three factors for a gap: the share of the last value kept, the gain and the noise.
+
+    The gain and the noise are relative to those of one usual step.
+    """
     kept = np.power(memory, gap)
     return kept, (1 - kept) / (1 - memory), np.sqrt((1 - kept**2) / (1 - memory**2))
 
 
 def with_lags(values: Array, n_lags: int) -> Array:
-    """Each row followed by those before it, and by 0 where there are none."""
+    """Extend each row with the `n_lags` rows before it, using zeros before the first row."""
     padded = np.vstack([np.zeros((n_lags, values.shape[1])), values])
     return np.hstack([padded[n_lags - lag : len(padded) - lag] for lag in range(n_lags + 1)])
 
@@ -60,7 +68,7 @@ def with_lags(values: Array, n_lags: int) -> Array:
 def fit(
     history: Array, is_observed: Array, gaps: Array, parents: Parents, n_lags: int, penalties: Array
 ) -> list[Equation]:
-    """An equation for each variable. `gaps` has the time before each row, in usual steps."""
+    """Fit an equation for each variable. `gaps` has the time before each row, in usual steps."""
     n_vars, stacked = history.shape[1], with_lags(history, n_lags)
     equations = []
     for var, own in enumerate(parents):
@@ -96,7 +104,7 @@ def _equation(
     shrunk = sizes.clip(min=0) + penalties[:, None]
     along, freedom = outcome @ regressors @ axes, len(outcome) - 1
     unexplained = (outcome @ outcome - (along**2 / shrunk).sum(axis=1)).clip(min=1e-30)
-    # The penalty under which the history is likeliest, with the weights integrated out.
+    # Choose the penalty that maximises the marginal likelihood of the history.
     complexity = np.log(shrunk / penalties[:, None]).sum(axis=1)
     best = np.argmin(freedom * np.log(unexplained) + complexity)
     weights = axes @ (along / shrunk[best])
@@ -115,7 +123,7 @@ def _equation(
 
 
 def _memory(now: Array, last: Array, gaps: Array) -> float:
-    """The persistence that best explains a variable by itself."""
+    """Return the persistence that best predicts a variable from its own last value."""
     if (gaps == 1).all():
         return float(np.clip(now @ last / (last @ last or 1), MEMORIES[0], MEMORIES[-1]))
     kept, _, noise = over_gap(MEMORIES[:, None], gaps)
@@ -126,10 +134,11 @@ def _memory(now: Array, last: Array, gaps: Array) -> float:
 def roll_forward(
     equations: list[Equation], recent: Array, known: Array, added: Array, gaps: Array
 ) -> tuple[Array, Array]:
-    """The expected value and the standard deviation of each future cell.
+    """Return the expected value and the standard deviation of each future cell.
 
-    `recent` has a row for each lag, the oldest first. `known`, which is NaN where a cell is free,
-    `added` and `gaps` have a row for each future step.
+    `recent` has a row for each lag, the oldest first. `known`, `added` and `gaps` have a row for
+    each future step. `known` is NaN where a cell must be forecast, and `added` holds the soft
+    doses.
     """
     n_lags, n_vars = recent.shape
     weights = np.zeros((n_vars, n_vars * (n_lags + 1)))
@@ -155,7 +164,7 @@ def roll_forward(
         state = np.minimum(np.maximum(state, -MAX_VALUE), MAX_VALUE)  # `clip` is slower
         expected[row] = state[:n_vars]
 
-    # Noise is new at each step. An error in the fitted weights is repeated, so it adds up.
+    # Noise is independent at each step, but an error in the fitted weights repeats and accumulates.
     stacked = with_lags(np.vstack([recent, expected]), n_lags)[n_lags:]
     doubt = gain * np.column_stack([equation.doubt(stacked) for equation in equations])
     covariance, drift = np.zeros((len(state), len(state))), np.zeros((len(state), n_vars))
@@ -172,7 +181,7 @@ def roll_forward(
 
 
 def _widening(equations: list[Equation], horizon: int) -> Array:
-    """How much further a sum of each variable's residuals strays than if they were independent."""
+    """Return the factor by which autocorrelated residuals widen each variable's forecast."""
     apart = np.arange(horizon)[:, None]
     correlation = np.array([each.residual_correlation for each in equations]) ** apart
     spread: Array = np.sqrt((2 * correlation.cumsum(axis=0) - 1).cumsum(axis=0) / (apart + 1))
@@ -180,7 +189,11 @@ def _widening(equations: list[Equation], horizon: int) -> Array:
 
 
 def _step(weights: Array, memory: Array, is_free: Array, gap: float) -> tuple[Array, Array]:
-    """What takes the lagged rows to the next ones, and what the step's own inputs add to them."""
+    """Return the two matrices of one step.
+
+    `transition` maps the lagged rows to the next ones. `response` maps the step's own inputs to
+    their effect on the new row.
+    """
     n_vars, size = len(weights), weights.shape[1] - len(weights)
     kept, gain, _ = over_gap(memory, gap)
     acting = weights * (gain * is_free)[:, None]
@@ -189,7 +202,7 @@ def _step(weights: Array, memory: Array, is_free: Array, gap: float) -> tuple[Ar
     response[:n_vars] = np.linalg.inv(np.eye(n_vars) - acting[:, :n_vars])
     transition = np.eye(size, k=-n_vars)
     transition[:n_vars] = response[:n_vars] @ acting[:, n_vars:]
-    # An explosive fit is more often an accident than the truth, so it is damped to a steady one.
+    # An explosive fit is usually an accident of the sample, so it is damped until it is stable.
     growth = np.abs(np.linalg.eigvals(transition)).max()
     if growth > 1:
         transition[:n_vars] /= growth ** (np.arange(size) // n_vars + 1)

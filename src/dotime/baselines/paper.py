@@ -1,4 +1,8 @@
-"""The baselines of the DoTime paper: three that ignore the intervention, and four regressions."""
+"""This module has the baselines of the DoTime paper.
+
+Zero, Mean, AR1 and VAR-OLS ignore the intervention. NaiveOLS, BackDoorOLS and IV2SLS regress the
+queried variable on the treatment.
+"""
 
 import numpy as np
 
@@ -24,7 +28,7 @@ class Zero:
     name = "Zero"
 
     def predict(self, problem: Problem) -> Array:
-        """Predict one Problem.
+        """Predict one problem.
 
         Args:
             problem: What the model may see of an episode.
@@ -46,7 +50,7 @@ class Mean:
     name = "Mean"
 
     def predict(self, problem: Problem) -> Array:
-        """Predict one Problem.
+        """Predict one problem.
 
         Args:
             problem: What the model may see of an episode.
@@ -57,7 +61,7 @@ class Mean:
         history = to_numpy(problem.history)
         if not len(history):
             return Zero().predict(problem)
-        # Added row by row, as scoring does. `sum` would round differently.
+        # Add row by row, as scoring does, because `sum` would round differently.
         means = history.cumsum(axis=0, dtype=np.float64)[-1] / len(history)
         predictions: Array = means[to_numpy(problem.query_target)]
         return predictions
@@ -74,7 +78,7 @@ class AR1:
     name = "AR1"
 
     def predict(self, problem: Problem) -> Array:
-        """Predict one Problem.
+        """Predict one problem.
 
         Args:
             problem: What the model may see of an episode.
@@ -92,8 +96,8 @@ class AR1:
 class VAROLS:
     """A vector autoregression with three lags, which predicts one step past the rows it is shown.
 
-    It ignores the intervention and the query's step. It is shown the history or, as in the paper,
-    the whole observational arm with `observed_future=True`.
+    It ignores the intervention and the query's step. It is normally fitted to the history. With
+    `observed_future=True` it is fitted to the whole observational arm, as in the paper.
 
     Example:
         >>> dotime.evaluate("VAR-OLS", "demo").model
@@ -103,7 +107,7 @@ class VAROLS:
     name = "VAR-OLS"
 
     def predict(self, problem: Problem) -> Array:
-        """Predict one Problem.
+        """Predict one problem.
 
         Args:
             problem: What the model may see of an episode.
@@ -123,10 +127,13 @@ class VAROLS:
 
 
 class _TreatmentRegression:
-    """Estimates each queried variable's level under the first treatment, or else its mean."""
+    """The base of the baselines that regress each queried variable on the first treatment.
+
+    Where `_level` gives no estimate, the prediction is the mean of the variable's history.
+    """
 
     def predict(self, problem: Problem) -> Array:
-        """Predict one Problem.
+        """Predict one problem.
 
         Args:
             problem: What the model may see of an episode.
@@ -184,7 +191,7 @@ class BackDoorOLS(_TreatmentRegression):
         if not applies:
             return None
         left_out = {treated, var}
-        # The outcome is the variable that acts on no other, wherever its column is.
+        # Recognise the outcome by its having no descendants, since it may be in any column.
         if problem.graph and descendants(problem.graph["edges"], var) == {var}:
             left_out |= descendants(problem.graph["edges"], treated) | {*problem.graph["hidden"]}
         adjusted = [other for other in range(problem.n_vars) if other not in left_out]
@@ -227,7 +234,7 @@ def _adjusted_mean(
 
 
 def _dose(problem: Problem, treatment: Array) -> float:
-    """The intervention's value if it is one number, and else the treatment's mean."""
+    """Return the intervention's value if it is one number, and otherwise the treatment's mean."""
     values = problem.intervention.values
     is_number = not callable(values) and np.ndim(values) == 0 and np.isfinite(float(values))
     return float(values if is_number else treatment.mean())

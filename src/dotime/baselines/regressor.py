@@ -1,4 +1,4 @@
-"""Any scikit-learn style regressor as a model."""
+"""This module lets any scikit-learn style regressor be trained and scored as a model."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -30,16 +30,19 @@ class Regressor:
     """Train an estimator on the features of `suite.features`, and use it as a model.
 
     The estimator gets a NumPy array of finite numbers. Each value is standardised by its episode's
-    history, to at most 50 from 0, and predictions are scaled back. A flat history has no spread,
-    so `fit` learns one for each variable. Times are in units of the episode's mean gap between
-    rows. A static attribute that is text becomes a flag for each of its 100 commonest values.
+    history and clipped to between -50 and 50, and predictions are scaled back. A flat history has
+    no spread, so `fit` learns a substitute for each variable. Times are in units of the episode's
+    mean gap between rows. A static attribute that is text is one-hot encoded, for its 100 most
+    common values.
 
-    The features of all of an episode's treatments are added up, and include the dose times each
-    correlation of target and treatment. If all training episodes have the same variables, each pair
-    of a target and a treatment also gets its own doses, for the 100 commonest pairs.
+    If an episode has several treatments, their features are summed. These features include the dose
+    times each correlation between the target and the treatment. If all training episodes have the
+    same variables, the 100 most common pairs of a target and a treatment also get dose columns of
+    their own.
 
-    Each `fit` trains a fresh copy, and leaves your estimator as it is. Where that has a `cv`, as a
-    search does, its folds divide units and not rows. Its own early stopping still holds out rows.
+    Each call of `fit` trains a fresh copy, and leaves your estimator unchanged. If the estimator
+    has a `cv` parameter, as a grid search does, its folds keep all the rows of a unit (such as a
+    patient) together. An estimator's own early stopping still holds out single rows.
 
     Args:
         estimator: Any object with scikit-learn's `fit(X, y)` and `predict(X)`.
@@ -47,8 +50,9 @@ class Regressor:
 
     Attributes:
         estimator: After `fit`, the fitted copy.
-        name: The estimator's class, as results show it.
-        trained_runs: Digests of the runs and units that `fit` saw, which `evaluate` refuses.
+        name: The name of the estimator's class, which results show as the model's name.
+        trained_runs: Digests of the runs and units that `fit` saw. `evaluate` uses them to refuse
+            episodes that the model was trained on.
 
     Raises:
         UsageError: The estimator lacks `fit` or `predict`.
@@ -84,9 +88,9 @@ class Regressor:
     ) -> Self:
         """Fit the estimator on the queries that scoring counts.
 
-        Those leave out self-queries, queries with no true value, diverged episodes, and queries
-        with no history unless all are so. Where an episode has both arms, the estimator also
-        learns each query's answer without the intervention.
+        Training leaves out self-queries, queries with no true value, and diverged episodes. It also
+        leaves out queries with no history, unless no query has one. Where an episode has both arms,
+        the estimator also learns each query's answer without the intervention.
 
         Args:
             suite: The training suite, its name or its path.
@@ -111,7 +115,7 @@ class Regressor:
         return self
 
     def predict(self, problem: Problem) -> Array:
-        """Predict one Problem.
+        """Predict one problem.
 
         Args:
             problem: What the model may see of an episode.
@@ -125,7 +129,7 @@ class Regressor:
         return self.predict_batch([problem])[0]
 
     def predict_batch(self, problems: Sequence[Problem]) -> list[Array]:
-        """Predict several Problems in one call of the estimator.
+        """Predict several problems in one call of the estimator.
 
         Args:
             problems: What the model may see of each episode.
@@ -152,7 +156,7 @@ class Regressor:
 
 
 def _examples(suite: BenchmarkSuite, lags: int) -> tuple[Features, Array]:
-    """The features and the answer of each query to train on, in each arm that has an answer."""
+    """Return the features and answers to train on, from each arm in which a query has an answer."""
     parts, truths = [], []
     for chunk in reader_of(suite).chunks(suite.ids):
         rows, y_true = chunk.rows, answers(chunk)
@@ -178,8 +182,8 @@ def _examples(suite: BenchmarkSuite, lags: int) -> tuple[Features, Array]:
 
 
 def _fitted(original: Any, matrix: Array, target: Array, units: Array) -> Any:
-    """A fitted copy. The original may go on to another fold, and must not remember this one."""
-    # scikit-learn's own copy also forgets any earlier fit, from which a warm start would go on.
+    """Fit and return a copy of the estimator, so that the original can be reused on other data."""
+    # scikit-learn's clone also drops any earlier fit, which a warm start would continue from.
     is_sklearn = hasattr(original, "__sklearn_clone__")
     estimator = original.__sklearn_clone__() if is_sklearn else deepcopy(original)
     parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
@@ -198,21 +202,25 @@ def _fitted(original: Any, matrix: Array, target: Array, units: Array) -> Any:
 
 
 def _may_divide_units(cv: Any, units: Array) -> bool:
-    """Rows that the user listed, and "prefit", stay as they are."""
+    """Return whether `cv` should be applied to units, since it could split a unit's rows.
+
+    Folds that the user listed row by row, and "prefit", are left alone.
+    """
     if cv is None or isinstance(cv, Integral):
         return bool(units.max() + 1 < len(units))
     return hasattr(cv, "get_n_splits") and not hasattr(cv, "test_fold")  # of PredefinedSplit
 
 
 class _UnitFolds:
-    """A scikit-learn splitter that applies the user's `cv` to units. Rows are in order of unit."""
+    """A scikit-learn splitter that applies the user's `cv` to units. Rows are sorted by unit."""
 
     def __init__(self, cv: Any, units: Array) -> None:
         self._units, numbers = units, np.arange(units.max() + 1)
         if len(numbers) < 2:
             raise UsageError("a search needs two units or more to train on, and there is one")
         if hasattr(cv, "split"):
-            with warnings.catch_warnings(action="ignore"):  # some say that they need no groups
+            # Some splitters warn that they ignore groups.
+            with warnings.catch_warnings(action="ignore"):
                 self._folds = list(cv.split(numbers, groups=numbers))
         else:
             tests = np.array_split(numbers, min(cv or DEFAULT_FOLDS, len(numbers)))
@@ -224,8 +232,8 @@ class _UnitFolds:
     def split(self, X: Any, *_: Any, **__: Any) -> Iterator[tuple[Array, Array]]:
         units, n_rows = self._units, X.shape[0]
         if n_rows != len(units):
-            # A search within a search gets some of the rows, and is not told which. They are still
-            # in order of unit, so stretches of them divide few units.
+            # A nested search gets only some of the rows, and is not told which. They are still
+            # sorted by unit, so contiguous folds split few units.
             for test in np.array_split(np.arange(n_rows), min(max(len(self._folds), 2), n_rows)):
                 yield np.setdiff1d(np.arange(n_rows), test), test
             return

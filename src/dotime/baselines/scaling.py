@@ -1,4 +1,4 @@
-"""A Problem in units of its own history, for the baselines that forecast step by step."""
+"""This module standardises a Problem for the baselines that forecast step by step."""
 
 import numpy as np
 
@@ -10,12 +10,13 @@ QUANTILE_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 class ScaledProblem:
-    """Each variable less its history's mean, over its history's spread.
+    """A Problem with each variable standardised by the mean and spread of its history.
 
     Attributes:
         history, is_observed: (onset, n_vars). The history is filled where it was not observed.
-        varies: (n_vars,). Whether the history has anything to learn from.
-        known: (length, n_vars). The cells that are set or belong to a driver, and else NaN.
+        varies: (n_vars,). Whether each variable's history varies.
+        known: (length, n_vars). The values that the intervention sets, and those of the drivers.
+            Other cells are NaN.
         added: (length, n_vars). What a soft intervention adds to the other cells.
         horizon: The number of rows from the onset to the last query.
     """
@@ -38,7 +39,7 @@ class ScaledProblem:
         added = np.where(is_driven & is_soft, doses, 0)
         drivers = np.where(np.isin(np.arange(problem.n_vars), problem.drivers), x_obs, np.nan)
         given = np.where(is_driven & (not is_soft), doses, drivers + added)
-        # In the episode's own precision, so that a cell which is set equals its true value.
+        # Use the episode's own precision, so that a cell which is set equals its true value.
         self._given = given.astype(x_obs.dtype)
         self.scale = spread if self.varies.all() else self._with_flat(spread, added)
         self.history = (history - self.mean) / self.scale * self.varies
@@ -47,18 +48,23 @@ class ScaledProblem:
         self._given[: self.onset] = history
 
     def _with_flat(self, spread: Array, added: Array) -> Array:
-        """A flat variable's spread is its largest known move, or else its level, or else 1.
+        """Return the spreads, with a substitute for each variable whose history is flat.
 
-        With a fixed number, a dose in grams would look a thousand times one in kilograms.
+        The substitute is the variable's largest known change, or failing that its absolute mean, or
+        failing that 1. A fixed number would make a dose in grams look a thousand times larger than
+        the same dose in kilograms.
         """
         moves = np.fmax(abs(self._given - self.mean), abs(added))
         largest = moves.max(axis=0, initial=0)
         level = np.where(self.mean, abs(self.mean), 1)
-        has_moved = largest > 1e-6 * abs(self.mean)  # by more than float32 rounds
+        has_moved = largest > 1e-6 * abs(self.mean)  # by more than float32's rounding error
         return np.where(self.varies, spread, np.where(has_moved, largest, level))
 
     def answers(self, quantiles: Array) -> dict[float, Array]:
-        """The queries' quantiles in the data's units, from scaled (horizon, n_vars, levels)."""
+        """Return the queries' quantiles in the data's own units.
+
+        `quantiles` is standardised, and has the shape (horizon, n_vars, levels).
+        """
         given = self._given[self.steps, self.asked].astype(np.float64)
         answers, is_open = np.tile(given, (len(QUANTILE_LEVELS), 1)), np.isnan(given)
         rows, asked = self.steps[is_open] - self.onset, self.asked[is_open]

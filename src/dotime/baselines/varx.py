@@ -1,4 +1,4 @@
-"""A linear baseline that follows the intervention."""
+"""This module has VARX, a linear baseline that takes the intervention into account."""
 
 from collections.abc import Iterable, Sequence
 from statistics import NormalDist
@@ -17,11 +17,12 @@ MAX_LAG = 12
 
 
 class VARX:
-    """Linear dynamics, fitted on each episode's history and rolled forward under its intervention.
+    """Fits linear dynamics to each episode's history, and runs them under its intervention.
 
-    Each variable is regressed on its own last value and its parents in `problem.graph`. With no
-    graph, the parents are all last values, and the present values of the treatments and drivers.
-    The quantiles are normal, from the noise and from the uncertainty of the fit.
+    Each variable is regressed on its own last value and on its parents in `problem.graph`. Without
+    a graph, the parents are the last values of all variables, and the current values of the
+    treatments and drivers. The quantiles come from a normal distribution that covers both the noise
+    and the uncertainty of the fit.
 
     Example:
         >>> problem = next(dotime.load_benchmark("demo").problems())
@@ -33,13 +34,13 @@ class VARX:
     name = "VARX"
 
     def predict(self, problem: Problem) -> dict[float, Array]:
-        """Predict one Problem. The observational future is not used, even if it is shown.
+        """Predict one problem. The observational future is not used, even if it is shown.
 
         Args:
             problem: What the model may see of an episode.
 
         Returns:
-            For each level from 0.1 to 0.9, that quantile of each query.
+            A dict from each quantile level, 0.1 to 0.9, to an array with a value for each query.
         """
         scaled, onset = ScaledProblem(problem), problem.onset
         gaps = _gaps(to_numpy(problem.times), onset)
@@ -50,7 +51,8 @@ class VARX:
         penalties = PENALTIES[PENALTIES <= 1] if problem.graph else PENALTIES
         equations = fit(scaled.history, scaled.is_observed, gaps, parents, n_lags, penalties)
 
-        # On Interfere the first dose falls in the history's last row, which shows the state before.
+        # In Interfere data the first dose falls in the history's last row, but that row shows the
+        # state before the dose. So the dose is applied to it here.
         known = scaled.known[:onset]
         start = np.where(np.isnan(known), scaled.history, known) + scaled.added[:onset]
         recent = np.vstack([np.zeros((n_lags, problem.n_vars)), start])[-n_lags:]
@@ -62,7 +64,7 @@ class VARX:
 
 
 def _gaps(times: Array, onset: int) -> Array:
-    """The time before each row, in units of the history's median gap."""
+    """Return the time before each row, in units of the history's median gap."""
     gaps = np.diff(times.astype(np.float64), prepend=times[0])
     usual = gaps[:onset][gaps[:onset] > 0]
     if not len(usual):
@@ -72,7 +74,7 @@ def _gaps(times: Array, onset: int) -> Array:
 
 
 def descendants(edges: Iterable[Sequence[int]], node: int) -> set[int]:
-    """The node, and all that it reaches at any lag."""
+    """Return the node and every node that it reaches, at any lag."""
     children: dict[int, set[int]] = {}
     for source, destination, _ in edges:
         children.setdefault(source, set()).add(destination)
@@ -84,10 +86,10 @@ def descendants(edges: Iterable[Sequence[int]], node: int) -> set[int]:
 
 
 def _parents(problem: Problem, observed: set[int]) -> Parents:
-    """What acts on each variable: its own last value, and what the graph says.
+    """Return each variable's parents: its own last value, and its parents in the graph.
 
-    Without a graph, that is every variable's last value, and the present value of the drivers
-    and the treatments. No result has a cycle within one step.
+    Without a graph, the parents are every variable's last value, and the current value of the
+    drivers and the treatments. An edge in a cycle within one step is given a lag of 1.
     """
     parents: Parents = [{(var, 1)} for var in range(problem.n_vars)]
     if problem.graph is None:
@@ -107,8 +109,11 @@ def _parents(problem: Problem, observed: set[int]) -> Parents:
 
 
 def _between_observed(edges: list[list[int]], observed: set[int]) -> set[tuple[int, int, int]]:
-    """The edges, with each path through hidden variables as one edge of their summed lag."""
-    # A hidden variable's own memory would add every longer lag.
+    """Return the edges between observed variables.
+
+    A path through hidden variables becomes one edge, whose lag is the sum of the path's lags.
+    """
+    # Skip a hidden variable's edge to itself, which would add an edge for every longer lag.
     from_hidden = [edge for edge in edges if edge[0] not in observed and edge[0] != edge[1]]
     paths: set[tuple[int, int, int]] = set()
     newest = {(source, end, lag) for source, end, lag in edges if source in observed}

@@ -1,7 +1,8 @@
-"""A picture of a leaderboard: each model's score, or each pair's difference, with its interval.
+"""This module draws a leaderboard: scores, or differences between models, with intervals.
 
-A breakdown has a panel for each part, but one by a number has a curve for each model. Scores
-beside the one that ranks, such as `effect_skill`, get panels of their own.
+A leaderboard that is broken down by a label has a panel for each value of the label. One that is
+broken down by a number has a curve for each model instead. Scores other than the ranking metric,
+such as `effect_skill`, get panels of their own.
 """
 
 from dataclasses import dataclass
@@ -54,10 +55,10 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Drawn:
-    """What is drawn for each row."""
+    """The metric that a panel shows, and the leaderboard's columns that hold it."""
 
     metric: str
-    columns: list[str]  # of the value, and of the ends of its interval
+    columns: list[str]  # the value, then the low and high ends of its interval
 
     @property
     def is_difference(self) -> bool:
@@ -125,7 +126,7 @@ def draw_board(board: pl.DataFrame) -> "Figure":
 
 
 def _key_of_curves(board: pl.DataFrame, keys: list[str]) -> str | None:
-    """The numeric key with the most values, if any has several."""
+    """Choose the x-axis for curves: the numeric key with the most values, if any has several."""
     numeric = [key for key in keys if board.schema[key].is_numeric()]
     counts = {key: values_of(board, key).n_unique() for key in numeric}
     return max((key for key in counts if counts[key] > 1), key=counts.__getitem__, default=None)
@@ -164,7 +165,7 @@ def _notes(board: pl.DataFrame, shown: Drawn) -> list[str]:
 
 
 def _draw_as_rows(panels: list[Panel], n_scores: int) -> "Figure":
-    """Several scores of one part are side by side, and only the first names the models."""
+    """Draw a row for each model. Several scores go side by side, and share the models' names."""
     n_columns = n_scores if n_scores > 1 else 1 + (len(panels) >= 5)
     longest_panel = max(len(panel.rows) for panel in panels)
     longest_label = max(len(_label([row])) for panel in panels for row in panel.rows)
@@ -230,7 +231,7 @@ def _draw_as_curves(panels: list[Panel], n_scores: int, along: str) -> "Figure":
 
 
 def _curves(rows: list[Row]) -> dict[tuple[str, ...], list[Row]]:
-    """The rows of each model or pair."""
+    """Group the rows by model, or by pair of models."""
     curves: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
         name = tuple(row[side] for side in SIDES if side in row)
@@ -239,7 +240,10 @@ def _curves(rows: list[Row]) -> dict[tuple[str, ...], list[Row]]:
 
 
 def _in_one_order(rows: list[Row]) -> list[Row]:
-    """A table has the better of a pair first, which may change along a curve."""
+    """Put the two models of each pair in the same order in every row.
+
+    A leaderboard lists the better model first, and which one that is may change along a curve.
+    """
     seen, turned = set(), []
     for row in rows:
         if (row["versus"], row["model"]) in seen:
@@ -250,6 +254,7 @@ def _in_one_order(rows: list[Row]) -> list[Row]:
 
 
 def _turned(pair: Row) -> Row:
+    """Return the row of a pair with its two models swapped."""
     swaps = {name: name.removeprefix("versus_") for name in pair if name.startswith("versus_")}
     swaps |= {"versus": "model", "difference_ci_low": "difference_ci_high"}
     swaps |= {other: name for name, other in swaps.items()}
@@ -279,7 +284,7 @@ def _draw_curve(axes: "Axes", rows: list[Row], shown: Drawn, along: str, number:
 
 
 def _has_own_marks(rows: list[Row]) -> list[bool]:
-    """For each point of a curve, whether it has a mark that the curve's label lacks."""
+    """Return, for each point of a curve, whether it has a mark that the curve's label lacks."""
     counts = [sum(len(_phrases(row, side)) for side in SIDES) for row in rows]
     n_shared = sum(len(_shared_phrases(rows, side)) for side in SIDES)
     return [count > n_shared for count in counts]
@@ -295,7 +300,7 @@ def _curve_notes(rows: list[Row], along: str) -> list[str]:
 
 
 def _make_room(axes: "Axes", axis: "Axis", shown: Drawn, numbers: NDArray[np.float64]) -> None:
-    """Use a log scale where one wild model would hide what separates the others."""
+    """Switch to a log scale if one extreme score would hide the differences among the others."""
     numbers = numbers[np.isfinite(numbers[:, 0])]
     if not len(numbers) or shown.is_difference:
         return
@@ -305,13 +310,13 @@ def _make_room(axes: "Axes", axis: "Axis", shown: Drawn, numbers: NDArray[np.flo
         set_scale("symlog", linthresh=1, linscale=3, subs=range(2, 10))
         axis.set_major_formatter("{x:g}")
         set_limits = axes.set_xlim if is_x else axes.set_ylim
-        set_limits(1.5 * np.nanmin(numbers), 1)  # no skill is over 1
+        set_limits(1.5 * np.nanmin(numbers), 1)  # skill cannot exceed 1
     elif sign_of(shown.metric) > 0 and 0 < 30 * np.nanmin(numbers) < numbers[:, 0].max():
         set_scale("log")
 
 
 def _label(rows: list[Row]) -> str:
-    """The model or pair of some rows, with the marks that they all have."""
+    """Return the name of the rows' model or pair, with the marks that all of the rows have."""
     names = []
     for side in (side for side in SIDES if side in rows[0]):
         name, phrases = short(rows[0][side]), _shared_phrases(rows, side)
@@ -325,6 +330,7 @@ def _shared_phrases(rows: list[Row], side: str) -> list[str]:
 
 
 def _phrases(row: Row, side: str) -> list[str]:
+    """Return the caveats to show beside one model of a row, such as "unranked"."""
     if side not in row:
         return []
     marks = marks_of(row, SIDES[side])

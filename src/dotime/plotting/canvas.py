@@ -1,6 +1,7 @@
-"""What every picture shares: the figure, its colours, and users' text that stays text.
+"""This module has what all plots share: the figure, its colours, legends and captions.
 
-Text is never read as a formula, and loses its control characters, which no SVG file may hold.
+Names in the data are shown literally. They are never parsed as formulas, and their control
+characters are removed, because an SVG file cannot hold them.
 """
 
 import textwrap
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# Okabe and Ito's colours, which are told apart with any colour vision, and then Paul Tol's.
+# Okabe and Ito's colour-blind-safe palette, followed by colours from Paul Tol's.
 BLUE, RED, GREEN, PINK = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
 PALETTE = (BLUE, RED, GREEN, PINK, "#E69F00", "#56B4E9", "#000000", "#882255", "#999933", "#332288")
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -22,7 +23,7 @@ LONGEST_NAME = 44
 
 
 def require_matplotlib() -> Any:
-    """Its `pyplot`."""
+    """Import and return `pyplot`, or raise an error that says how to install it."""
     try:
         from matplotlib import pyplot
     except ModuleNotFoundError:
@@ -47,7 +48,7 @@ def style(axes: "Axes", title: str = "", x_label: str = "", y_label: str = "") -
 
 
 def name_rows(axes: "Axes", labels: Sequence[str]) -> None:
-    """Row 0 is at the top."""
+    """Label the rows of a panel, with row 0 at the top."""
     axes.set_yticks(range(len(labels)), [one_line(label) for label in labels], **PLAIN)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
@@ -76,7 +77,7 @@ def add_caption(figure: "Figure", sentences: Sequence[str]) -> None:
 
 
 def short(name: object) -> str:
-    """A long name loses its middle, as names that start alike often differ at the end."""
+    """Shorten a long name by cutting its middle, since similar names often differ at the end."""
     text = " ".join(one_line(str(name)).split())
     half = LONGEST_NAME // 2
     return text if len(text) <= LONGEST_NAME else f"{text[:half]}…{text[1 - half :]}"

@@ -1,4 +1,4 @@
-"""A picture of one episode: its arms, the window, the queries and any predictions."""
+"""This module draws one episode: its arms, its intervention, its queries and any predictions."""
 
 from collections.abc import Sequence
 from math import ceil
@@ -30,14 +30,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_PANELS = 64
-LONG_HISTORY = 400  # rows; more would squeeze the part that matters
-MANY_POINTS = 20  # from here on, queries and predictions are too close for a mark each
+LONG_HISTORY = 400  # rows of history shown by default; more would squeeze the intervention
+MANY_POINTS = 20  # with this many, queries and predictions are too dense for a marker each
 COLOURS = {"obs": BLUE, "int": RED}
 ARM_NAMES = {"obs": "observational", "int": "intervened"}
 # The arms have the palette's first two colours.
 MODEL_COLOURS, MARKERS, DASHES = PALETTE[2:], "xsD^v", ("--", "-.", (0, (6, 1)), (0, (2, 4)), "-")
 MAX_MODELS = len(MODEL_COLOURS) * len(MARKERS)
-MODELS_APART = 4  # points between the marks of two models at one step, so that all can be seen
+MODELS_APART = 4  # the offset in points between two models' markers, so that both are visible
 POINTS_PER_INCH = 72
 
 
@@ -104,13 +104,13 @@ def draw_episode(
 
 def _first_row(episode: Episode, arrays: dict[str, NDArray[Any]], history: int | None) -> int:
     onset = next(iter(episode.intervention.window), int(arrays["onset"]))
-    if history is None:  # with nothing after the history, all of it is the picture
+    if history is None:  # if nothing follows the history, show all of it
         history = max(LONG_HISTORY, episode.length - onset) if onset < episode.length else onset
     return int(max(min([onset - whole_number("history", history), *arrays["query_time_idx"]]), 0))
 
 
 def _draw_window(axes: "Axes", var: int, arrays: dict[str, NDArray[Any]]) -> None:
-    """Shade a treatment's own driven steps, and for other variables those of any treatment."""
+    """Shade the steps at which this variable is treated or, if it never is, at which any is."""
     driven = arrays["driven"][:, var] if arrays["treated"][var] else arrays["driven"].any(axis=1)
     if not driven.any():
         return
@@ -126,14 +126,14 @@ def _draw_window(axes: "Axes", var: int, arrays: dict[str, NDArray[Any]]) -> Non
         zorder=0,
         label="intervention",
     )
-    axes.ignore_existing_data_limits = True  # the shade's height is no value of the variable
+    axes.ignore_existing_data_limits = True  # the shading's height must not affect the y-axis
 
 
 def _draw_arms(
     axes: "Axes", var: int, episode: Episode, arrays: dict[str, NDArray[Any]], first: int
 ) -> None:
     times = arrays["times"]
-    for regime in ("int", "obs"):  # so that a shared history shows as observational
+    for regime in ("int", "obs"):  # in this order, so that a shared history shows as observational
         if regime == episode.facts.absent_arm:
             continue
         values = np.where(arrays[f"{regime}_mask"], arrays[f"x_{regime}"], np.nan)[first:, var]
@@ -153,12 +153,12 @@ def _draw_arms(
         at, answers = times[arrays["query_time_idx"][asked]], arrays["y_true"][asked]
         if len(at) < MANY_POINTS:
             axes.plot(at, answers, "o", color="k", fillstyle="none", markersize=7, label="query")
-        else:  # as a halo under the line, which rings would hide
+        else:  # a halo under the line, since so many rings would hide it
             axes.plot(at, answers, "o", color="#F0D442", markersize=5, zorder=1.5, label="query")
 
 
 def _looks(models: list[str | None]) -> list[dict[str, Look]]:
-    """For each model, how each regime is drawn. Named models have a colour each."""
+    """Return each model's style for each regime. Named models get a colour each."""
     if models == [None]:
         return [ONE_MODEL]
     if len(models) > MAX_MODELS:

@@ -1,4 +1,4 @@
-"""Reading one model's predictions for an episode, or several models', in any form `plot` takes."""
+"""This module reads an episode's predictions, in any of the forms that `plot` accepts."""
 
 import os
 from collections import Counter
@@ -18,14 +18,14 @@ from dotime.scoring.predictions import quantile_column
 from dotime.scoring.rescoring import saved_results
 from dotime.scoring.results import Results
 
-# A dict with one of these keys is a table, and any other maps models' names to their predictions.
+# A dict with one of these keys is a table. Any other dict maps model names to predictions.
 TABLE_KEYS = {"episode", "prediction"}
 
 
 def cells_by_model(
     episode: Episode, predictions: Any, names: list[str]
 ) -> dict[str | None, pl.DataFrame]:
-    """Each model's `_predicted_cells`. One model, given on its own, has the key None."""
+    """Return each model's `_predicted_cells`. A single unnamed model has the key None."""
     models = _models(predictions)
     if models is None:
         return {None: _predicted_cells(episode, predictions, names)}
@@ -39,7 +39,7 @@ def cells_by_model(
 
 
 def _models(given: Any) -> dict[str, Any] | None:
-    """Each model's predictions under a distinct name, or None if `given` is one model's."""
+    """Return each model's predictions under a distinct name, or None for a single model."""
     if isinstance(given, Mapping):
         are_names = all(isinstance(key, str) and key.lower() not in TABLE_KEYS for key in given)
         return dict(given) if given and are_names else None
@@ -65,9 +65,10 @@ def _name(predictions: Any) -> str:
 
 
 def _predicted_cells(episode: Episode, predictions: Any, names: list[str]) -> pl.DataFrame:
-    """Rows of `regime`, `var`, `step`, `quantile` and `prediction`, in order of step.
+    """Return rows of `regime`, `var`, `step`, `quantile` and `prediction`, sorted by step.
 
-    A point prediction is the quantile 0.5. The regime is 'failed' where a baseline stood in.
+    A point prediction has the quantile 0.5. The regime is 'failed' where the model failed and a
+    baseline's prediction was used instead.
     """
     steps, columns = to_numpy(episode.query_time_idx), to_numpy(episode.query_target).ravel()
     if results := saved_results(predictions):

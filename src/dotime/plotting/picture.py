@@ -1,4 +1,4 @@
-"""`plot`, which chooses the picture for what it is given."""
+"""This module has `plot`, which chooses the kind of picture from the type of its argument."""
 
 import os
 from collections.abc import Sequence
@@ -32,12 +32,13 @@ def plot(
 ) -> "Figure":
     """Draw an episode, a suite or a leaderboard. It needs matplotlib, from the `plot` extra.
 
-    - An episode has a panel a variable, with its arms, its queries and any predictions.
-    - A suite has the mean size of the effect for each structure, and over time. A size is absolute,
-      and in standard deviations of the variable's history. Diverged episodes and treated, hidden
-      and driver variables are left out. A suite with no effects shows its mean values instead.
-    - A leaderboard has each model's score, with its interval. Broken down by a number, such as
-      the horizon, it has a curve for each model.
+    - An episode gets a panel for each variable, with its arms, its queries and any predictions.
+    - A suite gets the mean effect size for each structure, and over time. The size is the absolute
+      effect, in standard deviations of the variable's history. Diverged episodes are left out, as
+      are treated, hidden and driver variables. A suite with no effects shows its mean values
+      instead.
+    - A leaderboard gets each model's score, with its interval. If it is broken down by a number,
+      such as the horizon, it gets a curve for each model.
 
     Args:
         episode: What to draw: an Episode; a suite, its name or its path; or a frame from `compare`.

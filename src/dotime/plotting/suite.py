@@ -1,4 +1,7 @@
-"""A picture of a suite: the effects by structure and over time, or else its mean values."""
+"""This module draws a suite's effects by structure and over time.
+
+A suite with no effects is drawn as its mean values. `suite_means` computes the numbers.
+"""
 
 from math import ceil
 from typing import TYPE_CHECKING, Any
@@ -65,9 +68,9 @@ def _draw_effects(
     episodes, is_pooled = effects.episodes, effects.is_pooled
     groups = suite_means.group_means(episodes)
     colours = _colours(groups["group"])
-    has_noise = not episodes["shared_noise"].all()  # unknown does not count
+    has_noise = not episodes["shared_noise"].all()  # `all` skips the episodes where this is unknown
 
-    spare = max(0.15 * len(groups) - 3.2, 0)  # inches beside a long list of groups
+    spare = max(0.15 * len(groups) - 3.2, 0)  # extra height in inches, for a long list of groups
     heights = [2.8, 0.4, spare] if spare else [2.8, 0.4]
     figure = new_figure(9, 4.6 + spare, _title(suite))
     grid = figure.add_gridspec(len(heights), 2, width_ratios=(2, 3), height_ratios=heights)
@@ -137,7 +140,7 @@ def _draw_window(axes: "Axes", window: pl.DataFrame) -> None:
 
 
 def _scale_sizes(by_group: "Axes", over_time: "Axes", means: pl.Series) -> None:
-    """From zero, and logarithmic past 1 if the largest group would flatten most of the others."""
+    """Start the size axes at zero, and make them logarithmic past 1 if one group dwarfs most."""
     sizes = means.to_numpy()
     if sizes.max() > 10 * max(np.median(sizes), 1):
         by_group.set_xscale("symlog", linthresh=1, subs=range(2, 10))
@@ -198,7 +201,7 @@ def _draw_line(axes: "Axes", line: pl.DataFrame, colour: str, label: str, dashes
 
 
 def _colours(groups: pl.Series) -> dict[str, str]:
-    """By name, so that a structure keeps its colour between suites that have the same ones."""
+    """Assign colours in order of name, so that suites with the same structures match."""
     if len(groups) > len(PALETTE):
         return dict.fromkeys(groups, BLUE)
     return dict(zip(groups.sort(), PALETTE, strict=False))

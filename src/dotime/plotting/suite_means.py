@@ -1,7 +1,7 @@
-"""The numbers in a suite's picture.
+"""This module computes the means and intervals that `plotting.suite` draws.
 
-One ordered pass reads only the steps and variables that are drawn, and adds them into sums of a
-fixed size. So memory does not grow with the suite's values.
+It reads the suite once, in order, and adds the steps and variables that are drawn into sums of a
+fixed size. Memory therefore does not grow with the number of values in the suite.
 """
 
 from collections.abc import Iterator
@@ -22,28 +22,29 @@ from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.views.scans import scan_index
 
 MAX_GROUPS = 80
-MAX_POINTS = 100  # of a line; a longer one averages neighbouring steps
+MAX_POINTS = 100  # on one line; a longer line averages neighbouring steps
 MAX_BUNDLES = 200  # a line's units are resampled in at most this many bundles of whole units
-MIN_RESPONSE = 20  # steps that are followed after even the shortest intervention
+MIN_RESPONSE = 20  # the steps to show from the onset, even for the shortest intervention
 SHOWN_HISTORY = 10  # steps before the onset, in a picture of values
-NOISE_STEPS = 5  # before the onset, over which the arms' difference is taken for noise
+# The difference between the arms over this many steps before the onset is taken as the noise.
+NOISE_STEPS = 5
 REGIMES = ("int", "obs")
 FIGURES = dict.fromkeys(("mean", "low", "high"), pl.Float64)
 
 
 @dataclass(frozen=True)
 class EffectSizes:
-    """Sizes of the difference between the arms, in scales."""
+    """The absolute differences between the arms, in units of each variable's scale."""
 
-    episodes: pl.DataFrame  # those with an effect: its mean `size`, and the `noise` before it
+    episodes: pl.DataFrame  # those with an effect: its mean `size`, and the `noise` before onset
     lines: pl.DataFrame  # for each `group` and `step` since the onset: `mean`, `low` and `high`
     window: pl.DataFrame  # for each `step`, the share of episodes that are `treated`
-    are_queried: bool  # the sizes are at the queries, and not of all variables from the onset on
-    is_pooled: bool  # there are too many groups for a line each
+    are_queried: bool  # whether sizes are taken at the queries, or at all cells from the onset on
+    is_pooled: bool  # whether there are too many groups to draw a line for each
 
 
 def grouped_episodes(suite: BenchmarkSuite) -> tuple[pl.DataFrame, str | None]:
-    """The episodes that did not diverge, each with its `group`, and the column that gave that."""
+    """Return the episodes that did not diverge, each with a `group`, and the column grouped by."""
     columns = ["episode", "structure", "variant", "unit", "length", "onset_step", "last_step"]
     columns += ["shared_noise", "exact", "absent_arm"]
     episodes = scan_index(suite.source.current()).filter(~col("diverged")).select(columns).collect()
@@ -59,7 +60,7 @@ def grouped_episodes(suite: BenchmarkSuite) -> tuple[pl.DataFrame, str | None]:
 
 
 def effects(suite: BenchmarkSuite, episodes: pl.DataFrame, max_lines: int) -> EffectSizes | None:
-    """None if no episode has an untreated variable in both arms."""
+    """Return the effect sizes, or None if no episode has an untreated variable in both arms."""
     paired = episodes.filter(col("absent_arm").is_null(), col("onset_step").is_not_null())
     outcomes, asked = _outcomes(suite, paired.select("episode", "onset_step"))
     if outcomes.is_empty():
@@ -98,7 +99,7 @@ def effects(suite: BenchmarkSuite, episodes: pl.DataFrame, max_lines: int) -> Ef
 
 
 def group_means(episodes: pl.DataFrame) -> pl.DataFrame:
-    """A row a group, largest effect first: `mean`, `low`, `high`, `noise` and `n`."""
+    """Return each group's `mean`, `low`, `high`, `noise` and `n`, with the largest effect first."""
     rows = []
     for (group,), own in episodes.group_by("group"):
         by_unit = own.group_by("unit").agg(col("size").sum(), pl.len()).sort("unit")
@@ -112,9 +113,10 @@ def group_means(episodes: pl.DataFrame) -> pl.DataFrame:
 def mean_values(
     suite: BenchmarkSuite, episodes: pl.DataFrame, n_variables: int
 ) -> tuple[pl.DataFrame, int]:
-    """The first variables' means by `name`, `regime`, group and step; and how many there are.
+    """Return the means of the first `n_variables` variables, and the total number of variables.
 
-    Steps count from the onset if every episode has one.
+    There is a mean for each `name`, `regime`, `group` and `step`. Steps count from the onset if
+    every episode has one.
     """
     is_aligned = not episodes["onset_step"].has_nulls()
     episodes = episodes.with_columns(origin=col("onset_step") if is_aligned else 0)
@@ -146,10 +148,11 @@ def mean_values(
 def _outcomes(
     suite: BenchmarkSuite, episodes: pl.DataFrame
 ) -> tuple[pl.DataFrame, pl.DataFrame | None]:
-    """The observed, untreated variables that are queried, or all of them if none is.
+    """Find the observed, untreated variables that are queried, or all of them if none is.
 
-    The first frame has `episode`, `var`, `scale` and `sparse`. If they are queried, the second has
-    each episode's mean `size` at the queries, and the step that it `last_asked` about.
+    The first frame has `episode`, `var`, `scale` and `sparse`. The second has each episode's mean
+    `size` at its queries, and its last queried step, `last_asked`. It is None if none of these
+    variables is queried.
     """
     cell = ["episode", "var"]
     observed = suite.scan("variables").filter(role="observed").select(cell)
@@ -170,11 +173,14 @@ def _outcomes(
 
 
 class _Window(NamedTuple):
-    """Some variables of a chunk, a column each, at steps that count from their `origin`."""
+    """A grid over a chunk, with a column for each episode's variable and a row for each step.
+
+    Steps count from each column's `origin`.
+    """
 
     chunk: Chunk
     columns: pl.DataFrame  # episode, var, origin, line, bundle
-    slots: Array  # each column's episode, in the chunk
+    slots: Array  # the position of each column's episode in the chunk
     offsets: Array  # each row's step, from the origin
 
     @property
@@ -182,7 +188,7 @@ class _Window(NamedTuple):
         return np.asarray(self.offsets[:, None] + self.columns["origin"].to_numpy())
 
     def values(self, regime: str) -> Array:
-        """As in the `observations` view, with NaN for NULL and outside the episode."""
+        """Return an arm's values as `observations` has them, with NaN for NULL and out of range."""
         rows, slots, steps = self.chunk.rows, self.slots, self.steps
         variables = self.columns["var"].to_numpy()
         blank = rows.obs_blank if regime == "obs" else rows.int_blank
@@ -212,7 +218,10 @@ class _Window(NamedTuple):
 def _windows(
     suite: BenchmarkSuite, columns: pl.DataFrame, first: int, end: int | None
 ) -> Iterator[_Window]:
-    """`columns` are in order of episode. Rows run from `first` to `end`, or as far as they go."""
+    """Yield a grid for each chunk, with steps from `first` to `end` or to the last step.
+
+    `columns` must be sorted by episode.
+    """
     episodes = columns["episode"].to_numpy()
     ids = np.unique(episodes).tolist()
     with progress("Reading the suite", len(ids), "episodes") as advance:
@@ -226,7 +235,10 @@ def _windows(
 
 
 def _add_effects(window: _Window, lines: "_Lines", treated: "_Lines") -> pl.DataFrame:
-    """Returns each episode's mean `size` from the onset on, and its `noise` before that."""
+    """Add a grid's effect sizes to `lines`, and its treated steps to `treated`.
+
+    Return each episode's mean `size` from the onset on, and its `noise` before the onset.
+    """
     slots, n_episodes = window.slots, len(window.chunk)
     with np.errstate(all="ignore"):
         gaps = abs(window.values("int") - window.values("obs"))
@@ -249,7 +261,7 @@ def _add_effects(window: _Window, lines: "_Lines", treated: "_Lines") -> pl.Data
 
 
 class _Lines:
-    """Weighted sums of values, for each line, point and bundle of units."""
+    """Accumulates weighted sums of values for each line, point and bundle of units."""
 
     def __init__(self, n_lines: int, first: int, end: int) -> None:
         self._first, self._end, self._width = first, end, ceil(end / MAX_POINTS)
@@ -270,15 +282,16 @@ class _Lines:
         np.add.at(self._weights.ravel(), places, np.where(is_known, weights, 0.0).ravel())
 
     def pooled_means(self) -> pl.DataFrame:
-        """Each `step` and its `mean`, over all the lines."""
+        """Return each `step` with its `mean` over all the lines."""
         with np.errstate(invalid="ignore"):
             means = self._totals.sum(axis=(0, 2)) / self._weights.sum(axis=(0, 2))
         return pl.DataFrame({"step": self._steps, "mean": means})
 
     def means(self, keys: pl.DataFrame) -> pl.DataFrame:
-        """Each line's row of `keys`, with each `step`, its `mean` and that's 95% interval.
+        """Return each line's row of `keys` with each `step`, its `mean` and a 95% interval.
 
-        A step has none if it lacks over half of its line's episodes, which would bend the line.
+        The mean is null at a step that over half of the line's episodes lack, because the change in
+        episodes would bend the line.
         """
         parts = [keys.clear().hstack(pl.DataFrame(schema={"step": pl.Int64, **FIGURES}))]
         for line, (totals, weights) in enumerate(zip(self._totals, self._weights, strict=True)):
@@ -297,18 +310,19 @@ class _Lines:
 
 
 def _figures(sums: list[Array]) -> list[tuple[float, float, float]]:
-    """The mean and its interval, for each pair of rows: the same units' totals, and weights."""
+    """Return a mean and its interval for each array of two rows: the units' totals and weights."""
     estimates = [Estimate(np.divide, own.astype(np.float64)) for own in sums]
     intervals = studentised_intervals(estimates, seed=0)
     return [(one.value, *ends) for one, ends in zip(estimates, intervals, strict=True)]
 
 
 def _typical(episodes: pl.DataFrame, steps: pl.Expr) -> int:
-    """The longest of the groups' median lengths."""
+    """Return the largest of the groups' medians of `steps`."""
     medians = episodes.group_by("group").agg(steps=steps.median())
     return max(ceil(max(medians["steps"])), 1)
 
 
 def _bundled(episodes: pl.DataFrame) -> pl.DataFrame:
+    """Assign each unit to one of its group's bundles, which the bootstrap resamples."""
     number = col("unit").rank("dense").over("group").cast(pl.Int64) - 1
     return episodes.with_columns(bundle=number % MAX_BUNDLES)
