@@ -1,61 +1,68 @@
-# The order of the navigation. A `*.md` pattern adds the pages that are not named before it.
+# The site's navigation. A test fails if a page is missing from it.
 nav:
   - Getting started:
       - index.md
       - tutorial.md
   - Guides:
       - Work with the data:
-          - { glob: "guides/open.md", ignore_no_matches: true }
-          - { glob: "guides/query.md", ignore_no_matches: true }
-          - { glob: "guides/tools.md", ignore_no_matches: true }
-          - { glob: "guides/validate.md", ignore_no_matches: true }
-          - { glob: "guides/interfere.md", ignore_no_matches: true }
-          - { glob: "guides/arrays.md", ignore_no_matches: true }
+          - guides/open.md
+          - guides/query.md
+          - guides/tools.md
+          - guides/validate.md
+          - guides/interfere.md
+          - guides/arrays.md
       - Score models:
-          - { glob: "guides/score.md", ignore_no_matches: true }
-          - { glob: "guides/effects.md", ignore_no_matches: true }
-          - { glob: "guides/compare.md", ignore_no_matches: true }
-          - { glob: "guides/results.md", ignore_no_matches: true }
-          - { glob: "guides/train.md", ignore_no_matches: true }
-          - { glob: "guides/several-machines.md", ignore_no_matches: true }
-          - { glob: "guides/clusters.md", ignore_no_matches: true }
-          - { glob: "guides/plots.md", ignore_no_matches: true }
+          - guides/score.md
+          - guides/effects.md
+          - guides/compare.md
+          - guides/results.md
+          - guides/train.md
+          - guides/clusters.md
+          - guides/plots.md
       - Make a benchmark:
-          - { glob: "guides/own-data.md", ignore_no_matches: true }
-          - { glob: "guides/simulators.md", ignore_no_matches: true }
-          - { glob: "guides/tumour.md", ignore_no_matches: true }
-          - { glob: "guides/build.md", ignore_no_matches: true }
-          - { glob: "guides/remote.md", ignore_no_matches: true }
-          - { glob: "guides/share.md", ignore_no_matches: true }
-          - { glob: "guides/challenge.md", ignore_no_matches: true }
-          - { glob: "guides/*.md", ignore_no_matches: true }
+          - guides/own-data.md
+          - guides/tumour.md
+          - guides/simulators.md
+          - guides/build.md
+          - guides/remote.md
+          - guides/share.md
+          - guides/challenge.md
   - Concepts:
-      - { glob: "concepts/episodes.md", ignore_no_matches: true }
-      - { glob: "concepts/benchmarks.md", ignore_no_matches: true }
-      - { glob: "concepts/scores.md", ignore_no_matches: true }
-      - { glob: "concepts/*.md", ignore_no_matches: true }
+      - concepts/episodes.md
+      - concepts/benchmarks.md
+      - concepts/scores.md
+      - concepts/glossary.md
   - Reference:
       - reference/api.md
       - reference/commands.md
       - reference/views.md
-      - { glob: "reference/sql.md", ignore_no_matches: true }
-      - { glob: "reference/cache.md", ignore_no_matches: true }
-      - { glob: "reference/command-line.md", ignore_no_matches: true }
-      - { glob: "reference/metrics.md", ignore_no_matches: true }
-      - { glob: "reference/intervals.md", ignore_no_matches: true }
-      - { glob: "reference/model-inputs.md", ignore_no_matches: true }
-      - { glob: "reference/baselines.md", ignore_no_matches: true }
-      - { glob: "reference/tables.md", ignore_no_matches: true }
-      - { glob: "reference/table-layout.md", ignore_no_matches: true }
-      - { glob: "reference/declarations.md", ignore_no_matches: true }
-      - { glob: "reference/building.md", ignore_no_matches: true }
-      - { glob: "reference/remote.md", ignore_no_matches: true }
-      - { glob: "reference/sharing.md", ignore_no_matches: true }
-      - { glob: "reference/formats.md", ignore_no_matches: true }
-      - { glob: "reference/limits.md", ignore_no_matches: true }
-      - { glob: "reference/performance.md", ignore_no_matches: true }
-      - { glob: "reference/*.md", ignore_no_matches: true }
-      - Changelog: changelog.md
+      - Working with the data:
+          - reference/sql.md
+          - reference/cache.md
+          - reference/command-line.md
+      - Scoring:
+          - reference/models.md
+          - reference/model-inputs.md
+          - reference/leakage.md
+          - reference/metrics.md
+          - reference/intervals.md
+          - reference/results.md
+          - reference/leaderboards.md
+          - reference/baselines.md
+          - reference/parallel.md
+          - reference/plots.md
+      - Making a benchmark:
+          - reference/table-layout.md
+          - reference/tables.md
+          - reference/declarations.md
+          - reference/building.md
+          - reference/remote.md
+          - reference/sharing.md
+      - General:
+          - reference/formats.md
+          - reference/limits.md
+          - reference/performance.md
+          - Changelog: changelog.md
   - Development:
-      - { glob: "development/contributing.md", ignore_no_matches: true }
-      - { glob: "development/*.md", ignore_no_matches: true }
+      - development/contributing.md
+      - development/architecture.md
