@@ -98,6 +98,23 @@ def test_a_query_of_more_than_fits_is_answered_within_the_limit(local, remote, q
     assert 0 < bytes_kept(cache) <= quarter
 
 
+def test_copies_that_are_in_use_leave_room_for_other_jobs(tmp_path, cache, monkeypatch):
+    rng, suites = np.random.default_rng(0), []
+    for name in "ab":
+        shards = [[row(n, x=tuple(rng.normal(size=(2, 1500, 3))))] for n in range(12)]
+        suites.append(dotime.open_suite(url_of(write_release(tmp_path / name, *shards, name=name))))
+    monkeypatch.setenv("DOTIME_CACHE_LIMIT", "900kB")  # less than either suite
+    monkeypatch.setattr(quota, "PATIENCE_SECONDS", 1)
+    count = "SELECT count(value) FROM observations"
+    assert dotime.query(count, suites=suites).item() == 24 * 9000
+    held = suites[0].scan("observations")
+    assert len(held.collect()) == 12 * 9000
+    assert len(suites[0][6:].scan("observations").collect()) == 6 * 9000
+    assert suites[1].query(f"{count} WHERE episode = 11").item() == 9000
+    assert len(list(suites[1])) == 12
+    assert bytes_kept(cache) <= 900_000
+
+
 def test_a_query_of_one_episode_fetches_one_shard(remote):
     assert len(remote.query("FROM observations WHERE episode = 85"))
     assert len(remote.scan("effects").filter(episode=500).collect())

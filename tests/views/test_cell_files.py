@@ -235,6 +235,14 @@ def test_a_full_disk_gives_the_same_rows(cache, monkeypatch, seed):
     assert not list(suite.source.stored.root.glob(".derived/cells/*"))
 
 
+def test_a_frame_gives_each_row_once_after_the_disk_has_room_again(suite, monkeypatch):
+    frame = suite.scan("observations")
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(0))
+        assert len(frame.collect()) == 480
+    assert len(suite.query("FROM observations")) == len(frame.collect()) == 480
+
+
 def test_a_cache_that_fills_up_is_left_clean(suite, cache, monkeypatch):
     write_cells = cells.write_cells
 

@@ -168,6 +168,13 @@ def _report_excess(claim: Path, estimates: dict[str, int]) -> None:
             claim.with_name(f"{claim.stem}-{excess}.excess").touch()
 
 
+def claimed_in(root: Path) -> dict[str, int]:
+    """The sizes of the files that any process has claimed in this cache, by name."""
+    claims = writable_derived(root, f"{REMOTE}/{CLAIMS}/ledger").parent
+    with reporting_full_disk(claims.parent), locked(claims / "ledger"):
+        return _claimed(claims)
+
+
 def _claimed(claims: Path) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for claim in claims.glob("*.claim"):

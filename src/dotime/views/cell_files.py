@@ -19,7 +19,7 @@ from dotime.files import size_of
 from dotime.progress import progress
 from dotime.store.admission import Admitted
 from dotime.store.derived import DERIVED, REMOTE, derive_folder, is_sound, mark_used, was_checked
-from dotime.store.quota import Claim, cache_limit
+from dotime.store.quota import Claim, cache_limit, claimed_in
 from dotime.store.shard_files import FETCHES, RemoteShardFiles
 from dotime.views.cell_tables import CellTable, Select, rows_in, selects, table_named
 from dotime.workers import look_ahead, usable_cores
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 MAX_THREADS = 6  # each takes about 100 MB
 # A copy may exceed its shard's size by this, since tiny files are mostly footer.
+SHARDS_SHARE = 0.25  # Copies leave at least this share of the cache limit unclaimed.
 FOOTER_BYTES = 1 << 15
 
 
@@ -85,7 +86,7 @@ class CellFiles:
         for shard in shards:
             folder = derived / self._name(shard)
             if was_checked(folder) and is_sound(folder):
-                self.folders[shard] = folder
+                self._record(shard, folder)
             else:
                 missing.append(shard)
         if missing:
@@ -97,19 +98,32 @@ class CellFiles:
         for claim in self.claims:
             claim.close()
 
+    def _record(self, shard: int, folder: Path | None) -> None:
+        """A shard that was both copied and streamed would give its rows twice."""
+        if folder:
+            self.folders[shard] = folder
+            self.streamed.discard(shard)
+        else:
+            self.folders.pop(shard, None)
+            self.streamed.add(shard)
+
     def _name(self, shard: int) -> str:
         return f"{REMOTE if self.is_remote else 'cells'}/{self.key}-{shard:04d}-cells"
 
     def _claim(self, files: RemoteShardFiles, shards: list[int]) -> list[int]:
         """Claim room under the cache limit, and return the shards that got some."""
         sizes = {n: sum(files.sizes([n]).values()) for n in shards if n not in self._claimed}
-        limit = cache_limit()
-        # A shard must be in the cache too while its copy is made.
-        arriving = sum(sorted(sizes.values())[-FETCHES:])
-        room = None if limit is None else limit - arriving - sum(self._claimed.values())
+        limit, room, taken = cache_limit(), math.inf, {}
+        if limit is not None and sizes:
+            # Shards need room too, while a copy is made or for the other jobs of a program that
+            # holds on to these copies.
+            for_shards = max(sum(sorted(sizes.values())[-FETCHES:]), limit * SHARDS_SHARE)
+            taken = claimed_in(self.root)
+            room = limit - for_shards - sum(taken.values())
         wanted = {}
         for shard, size in sizes.items():
-            if room is None or (room := room - size - FOOTER_BYTES) >= 0:
+            is_shared = Path(self._name(shard)).name in taken  # so it costs no more room
+            if is_shared or (room := room - size - FOOTER_BYTES) >= 0:
                 wanted[shard] = size + FOOTER_BYTES
             else:
                 self.streamed.add(shard)
@@ -128,12 +142,7 @@ class CellFiles:
             progress(f"Preparing {suite.manifest.name}", total, "episodes", wait=0.5) as advance,
         ):
             for shard, folder in zip(shards, folders, strict=True):
-                self.folders.pop(shard, None)
-                self.streamed.discard(shard)
-                if folder:
-                    self.folders[shard] = folder
-                else:
-                    self.streamed.add(shard)
+                self._record(shard, folder)
                 advance(suite.counts[shard])
                 self._check_interrupt()
 
