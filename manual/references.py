@@ -99,7 +99,7 @@ def views_page():
         *parts,
         "## results",
         "One row for each query of each model's run. This view exists when you pass `results=`. "
-        "Its columns are those of [`Results.queries`](api.md#dotime.Results.queries).",
+        "[The results table](results.md) describes its columns.",
     ]
 
 
