@@ -239,6 +239,7 @@ def test_an_effect_has_a_direction_only_where_the_noise_is_shared(n_shared, dir_
     x_int = x_obs.copy()
     x_int[:n_shared, 5:, :2] = 4  # the last variable shows that these share their noise
     x_int[n_shared:, 5:] = 6
+    x_int[:, 5, 1] += np.linspace(0, 0.5, 40)  # with only two values, the outcome would be sparse
     driven = np.broadcast_to((np.arange(8) >= 5)[:, None] & [True, False, False], x_obs.shape)
     stated = {"shared_noise": [None] * n_shared + [others] * (40 - n_shared)}
     suite = dotime.from_arrays(x_obs, x_int, driven=driven, targets=[1], episodes=stated)
