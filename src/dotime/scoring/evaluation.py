@@ -61,8 +61,8 @@ def evaluate(
         protocol: "published" scores diverged episodes and self-queries too, on the arrays as
             stored.
         observed_future: Show the model the whole observational arm.
-        both_arms: Ask each Problem again with no intervention, for the `obs_*` metrics and
-            `effect_rmse`.
+        both_arms: Ask each Problem again with no intervention, to score the model's effects.
+            This adds `effect_skill`, `effect_sign`, `effect_rmse` and the `obs_*` metrics.
         trained_on: The suite that the model was trained on, or a list of them. Episodes that
             `suite.without` would drop are then refused. A `baselines.Regressor` knows its own.
         in_sample: Allow episodes that the model was trained on. The results say so.
