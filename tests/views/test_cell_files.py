@@ -286,6 +286,18 @@ def test_the_copies_are_no_larger_than_the_suite(cache, dtype, shares_noise):
     assert size_of(suite.source.stored.root / ".derived/cells") <= size_of(suite.path)
 
 
+@pytest.mark.parametrize("times", [None, np.arange(30_000) / 10])
+def test_the_copy_of_a_long_series_is_no_larger_than_the_suite(cache, times):
+    x_obs, x_int = np.random.default_rng(0).normal(size=(2, 1, 30_000, 2)).astype(np.float32)
+    x_int[:, :10_000] = x_obs[:, :10_000]
+    driven = np.zeros(x_obs.shape, bool)
+    driven[:, 10_000:10_100, 0] = True
+    suite = dotime.from_arrays(x_obs, x_int, driven=driven, times=times)
+    assert_same_rows(suite.query("FROM effects"), suite.scan("effects").collect())
+    assert_values_match_arrays(suite)
+    assert size_of(suite.source.stored.root / ".derived/cells") <= size_of(suite.path)
+
+
 def test_an_effect_is_null_where_it_overflows_or_the_run_diverged(tmp_path, cache):
     huge = np.full((10, 3), 1e308)
     rows = [

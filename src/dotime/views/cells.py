@@ -24,6 +24,7 @@ Cells = Generator[tuple[CellTable, pa.RecordBatch], None, None]
 
 # Large row groups keep the footers quick to parse. The page index still lets a reader skip rows.
 ROW_GROUP_ROWS, PAGE_ROWS = 1 << 18, 1 << 16
+LONG_EPISODE_STEPS = 4096  # With more steps, a dictionary of them can outweigh the values.
 KEY_BYTES = 0.8  # about what a cell's episode, step, variable and lags take in the fast encoding
 
 
@@ -167,7 +168,8 @@ def _bitmap(flags: Array) -> pa.Buffer:
 
 def write_cells(shard: Path, index: Columns, dtype: str, folder: Path) -> None:
     """Write the shard's cells into the folder, as one Parquet file for each table."""
-    is_compact = _fast_size(index, dtype) > shard.stat().st_size
+    is_long = bool((index.length > LONG_EPISODE_STEPS).any())
+    is_compact = is_long or _fast_size(index, dtype) > shard.stat().st_size
     batches = cells_of_shard(shard, index, dtype)
     # The next batches are made while this one is written.
     arriving = look_ahead(lambda _: next(batches, None), count(), threads=1, ahead=3)
@@ -176,7 +178,7 @@ def write_cells(shard: Path, index: Columns, dtype: str, folder: Path) -> None:
         while cells := next(arriving):
             table, batch = cells
             if table not in writers:
-                writer = _Writer(folder, table, batch.schema, is_compact=is_compact)
+                writer = _Writer(folder, table, batch.schema, is_compact, is_long)
                 writers[table] = files.enter_context(closing(writer))
             writers[table].write(batch)
 
@@ -199,18 +201,21 @@ class _Writer:
     """
 
     def __init__(
-        self, folder: Path, table: CellTable, schema: pa.Schema, *, is_compact: bool
+        self, folder: Path, table: CellTable, schema: pa.Schema, is_compact: bool, is_long: bool
     ) -> None:
         self._table, self._draft, self._n_rows = table, folder / table.file_name(0), 0
         values = [name for name in ("obs", "int", "effect") if name in schema.names]
         flags = [name for name in ("exact", "in_window") if name in schema.names]
-        keys = [name for name in schema.names if name not in (*values, *flags)]
         encodings = dict.fromkeys(flags, "RLE")
         codecs = dict.fromkeys(schema.names, "zstd" if is_compact else "lz4")
         if is_compact:
             encodings |= dict.fromkeys(values, "BYTE_STREAM_SPLIT")
         else:
             codecs |= dict.fromkeys(values, "none")
+        if is_long:
+            encodings |= {name: "DELTA_BINARY_PACKED" for name in schema.names if "step" in name}
+            encodings |= {name: "BYTE_STREAM_SPLIT" for name in schema.names if name == "time"}
+        keys = [name for name in schema.names if name not in (*values, *encodings)]
         self._file = pq.ParquetWriter(
             self._draft,
             schema,
