@@ -10,6 +10,7 @@ import click
 
 import dotime
 from dotime.cli import main
+from dotime.format.result_columns import RESULTS
 from dotime.format.view_columns import KEYS, VIEW_COLUMNS, sql_type
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
@@ -92,15 +93,10 @@ def views_page():
         "with `USING (suite, episode)`:",
         column_table(KEYS),
     ]
-    for name, view in VIEW_COLUMNS.items():
+    for name, view in (VIEW_COLUMNS | {"results": RESULTS}).items():
         own = {key: column for key, column in view.columns.items() if column is not KEYS.get(key)}
         parts += [f"## {name}", view.description] + [column_table(own)] * bool(own)
-    return [
-        *parts,
-        "## results",
-        "One row for each query of each model's run. This view exists when you pass `results=`. "
-        "[The results table](results.md) describes its columns.",
-    ]
+    return parts
 
 
 def column_table(columns):
