@@ -1,4 +1,8 @@
-"""The command line. Each command imports its engines when it runs, so that --help is instant."""
+"""This package is the `dotime` command line.
+
+`main` lists the commands, which the other modules define by subject, and `output` prints their
+results. A command imports DuckDB and Polars only when it runs, so that --help is instant.
+"""
 
 import os
 import sys
@@ -17,7 +21,7 @@ INTERRUPTED_STATUS = 130  # as shells report Ctrl-C
 
 
 class Commands(click.Group):
-    """Guards each command's outputs, and turns its errors into a line and an exit status."""
+    """Checks each command's output paths, and reports errors as a message and an exit status."""
 
     def invoke(self, ctx: click.Context) -> Any:
         defer_ctrl_c_during_imports()
@@ -27,7 +31,7 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             note("\ninterrupted")
             ctx.exit(INTERRUPTED_STATUS)
-        except BrokenPipeError:  # as from `| head`
+        except BrokenPipeError:  # the reader closed the pipe, as `head` does
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return None
         except (DotimeError, OSError) as error:
@@ -49,8 +53,8 @@ class Commands(click.Group):
 def main() -> None:
     """Query, convert and score causal time-series benchmarks.
 
-    A SUITE is a name, name@version, a path or a URL.
-    Exit status is 1 for bad data, 2 for bad usage.
+    A SUITE is a name, name@version, a path or a URL. The exit status is 1 for bad data and 2 for
+    bad usage.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""A result's cells as CSV, JSON, Markdown or LaTeX.
+"""This module writes a command's result as CSV, JSON, Markdown or LaTeX.
 
 SQL can return values that Polars cannot hand to Python, such as an infinite date or a map whose
 keys are lists. Those become text, so that every result can be printed in every format.
@@ -13,7 +13,8 @@ from pydantic_core import to_json
 
 from dotime.tables.spreadsheet import FORMULA_START
 
-_YEARS_1_TO_9999 = (-719_161, 2_932_895)  # in days from 1970, less one at each end for time zones
+# Python's range of dates, in days from 1970, with a day to spare at each end for time zones.
+_YEARS_1_TO_9999 = (-719_161, 2_932_895)
 _PER_DAY = {"ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9, "D": 1}
 
 
@@ -40,7 +41,10 @@ def _csv_column(column: pl.Series) -> pl.Series:
 
 
 def _defused(text: pl.Series) -> pl.Series:
-    """A spreadsheet would run text that starts like a formula. Reading a CSV undoes this."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula.
+
+    dotime removes the apostrophe again when it reads a CSV file.
+    """
     is_number = text.str.contains(r"^[+-][0-9]+(\.[0-9]+)?$")
     return text.zip_with(is_number, text.str.replace(f"^({FORMULA_START})", "'$1"))
 
@@ -56,7 +60,7 @@ def _json(value: Any) -> str:
 
 
 def for_paper(frames: Iterator[pl.DataFrame], format: Any) -> Iterator[str]:
-    from dotime.leaderboard.paper_table import MAX_ROWS, format_table  # loads all of scoring
+    from dotime.leaderboard.paper_table import MAX_ROWS, format_table  # slow to import
 
     table = next(frames)
     for more in frames:
@@ -76,12 +80,12 @@ def _as_text(column: pl.Series, spell: Callable[[Any], str]) -> pl.Series:
 
 
 def _unnamed(column: pl.Series) -> pl.Series:
-    """Polars' methods take a column's name for a pattern if it is `*`, or like `^a.*$`."""
+    """Rename the column, since Polars treats a name such as `*` or `^a.*$` as a pattern."""
     return column.alias("cell")
 
 
 def python_values(column: pl.Series) -> list[Any]:
-    """Like `to_list`, with text for a date that Python has not, and for a map's keys."""
+    """Convert a column to a list, using text for dates and map keys that Python cannot hold."""
     column, kind = _unnamed(column), column.dtype
     if not _needs_care(kind):
         return column.to_list()
@@ -108,7 +112,10 @@ def _python_rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
 
 
 def _split_dates(column: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """The dates that Python can hold, and the others as text, each with nulls for the rest."""
+    """Split dates into two columns: those that Python can hold, and the others as text.
+
+    Each column is null where the other has a value.
+    """
     unit: Any = getattr(column.dtype, "time_unit", "D")
     ticks = column.to_physical()
     infinity = 2**31 - 1 if unit == "D" else 2**63 - 1  # as DuckDB stores it
@@ -125,7 +132,7 @@ def _split_dates(column: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 
 def _key(key: Any) -> Any:
-    """JSON would give a histogram's last bin, infinity, the key "None"."""
+    """Make a map's key safe for JSON, which would write infinity as the key "None"."""
     is_plain = isinstance(key, str | int) or (isinstance(key, float) and np.isfinite(key))
     return key if is_plain else str(key)
 

@@ -1,4 +1,4 @@
-"""What a shell offers when Tab is pressed on an argument or an option's value.
+"""This module supplies Tab completion for arguments and option values.
 
 Click completes commands, options and choices by itself. For plain text it offers nothing, not
 even the file names that the shell would have offered without it.
@@ -13,7 +13,7 @@ from dotime.format.view_columns import VIEW_COLUMNS
 
 
 class CompletedText(click.types.StringParamType):
-    """Text that is completed from some names or, if none of them fits, as a path."""
+    """A text parameter that completes to known names or, if none matches, to a path."""
 
     def __init__(self, names: Callable[[], Iterable[str]]) -> None:
         self._names = names
@@ -48,7 +48,7 @@ _NAMES: dict[str | None, Callable[[], Iterable[str]]] = {
 
 
 def add_completion(command: click.Command) -> None:
-    """Complete the text parameters of a command and of its subcommands, going by their names."""
+    """Add completion to the text parameters of a command and its subcommands, by their names."""
     for parameter in command.params:
         if parameter.type is click.STRING:
             parameter.type = CompletedText(_NAMES.get(parameter.name, list))

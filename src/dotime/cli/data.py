@@ -1,4 +1,4 @@
-"""Commands that read and write data: query, convert and export."""
+"""This module has the commands that read and write data: query, convert and export."""
 
 import json
 import sys
@@ -41,10 +41,11 @@ def query(
     format: str,
     output: Path | None,
 ) -> None:
-    """Run SQL over the views. Give - to read it from stdin.
+    """Run a SQL query on the views of one or more suites.
 
     The views are observations, episodes, queries, effects, interventions, variables, edges,
-    attributes and suites.
+    attributes and suites. `dotime schema` describes them. Pass - as SQL to read the query from
+    standard input.
 
     \b
     Examples:
@@ -52,7 +53,8 @@ def query(
       dotime query "FROM observations WHERE episode = ?" -p 7 -s demo -o seven.csv
       dotime query "SELECT model, avg(scaled_error) FROM results WHERE scored" --results runs
     """
-    if sql == "-":  # before Polars is imported, after which Ctrl-C would not end this read
+    # Read before importing Polars, after which Ctrl-C would not interrupt the read.
+    if sql == "-":
         sql = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
 
     from dotime.format.results_table import results_files
@@ -63,9 +65,9 @@ def query(
 
     values = [_parameter(text) for text in params]
     files = tuple(dict.fromkeys(f for path in results for f in results_files(path.expanduser())))
-    # Again, now that the SQL is read and the folders are listed.
+    # Check the output again, now that the SQL and the files in the folders are known.
     check_outputs({"output": output, "sql": sql, "params": tuple(values), "results": files})
-    runs = [dotime.Results.load(file) for file in files]  # which reads earlier formats too
+    runs = [dotime.Results.load(file) for file in files]  # this also reads earlier formats
     scope = query_scope(suites or None, runs or None, cache_root())
     sources, tables = scope.sources, scope.tables_for(sql, None)
     for source in sources:
@@ -73,7 +75,8 @@ def query(
     if format == "table" and not output:
         emit(run_query(sources, sql, values, tables, limit=TABLE_ROWS + 1), format, output)
     else:
-        # A name that the query computes is known only once it has run.
+        # If the query computes the name of a file that it reads, that name is only known at run
+        # time.
         check = (
             partial(refuse_overwrite, [("--output", output)])
             if output and output.exists()
@@ -83,7 +86,7 @@ def query(
 
 
 def _parameter(text: str) -> Any:
-    """As text, 1.6 would be rounded to fit an integer column."""
+    """Parse a value as JSON if possible. As text, 1.6 would be rounded to fit an integer column."""
     try:
         return json.loads(text)
     except ValueError:
@@ -138,11 +141,11 @@ def _parameter(text: str) -> Any:
     help="An attribute that models may see. Repeatable.",
 )
 def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) -> None:
-    """Make a suite of Interfere JSON, or of your own tables.
+    """Make a suite from Interfere JSON files or your own tables.
 
-    SOURCES are files, folders, globs and zip archives of JSON; or CSV or Parquet files of
-    (episode, time, var, value, regime), or with a column for each variable; or a folder that
-    `dotime export` wrote.
+    SOURCES can be JSON files, or folders, globs or zip archives of them. They can also be CSV or
+    Parquet tables, either with the columns (episode, time, var, value, regime) or with a column for
+    each variable. A folder that `dotime export` wrote works too.
 
     \b
     Examples:
@@ -187,9 +190,11 @@ def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) 
 @click.option("--url", help="With --to hub: the address that the uploaded folder will have.")
 @click.option("--overwrite", is_flag=True, help="Replace files of the same names.")
 def export(suites: tuple[str, ...], out: str, views: tuple[str, ...], **options: Any) -> None:
-    """Write the views as Parquet or DuckDB, Interfere files as JSON, or a folder for a hub.
+    """Export a suite to Parquet, DuckDB, Interfere JSON or a hub.
 
-    Only a DuckDB file can hold several suites.
+    Parquet and DuckDB get a table for each view. Interfere JSON is for suites that were converted
+    from it. With --to hub, the output is a folder that is ready to upload. Only a DuckDB file can
+    hold several suites.
 
     \b
     Examples:

@@ -1,4 +1,4 @@
-"""Commands about saved results: compare and submission."""
+"""This module has the commands that work on saved results: compare and submission."""
 
 import json
 from pathlib import Path
@@ -33,7 +33,9 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 )
 @output_options
 def compare(results: tuple[Path, ...], format: str, output: Path | None, **options: Any) -> None:
-    """Rank saved results, given as files or folders, on one suite or several.
+    """Rank models by their saved results, on one suite or several.
+
+    RESULTS are files that --save wrote, or folders of such files.
 
     \b
     Examples:
@@ -50,7 +52,7 @@ def compare(results: tuple[Path, ...], format: str, output: Path | None, **optio
 
 
 def emit_board(board: "pl.DataFrame", format: str, output: Path | None) -> None:
-    """A terminal has no room for marks that no model has. Files keep every column."""
+    """Print or write a leaderboard. On a terminal, leave out the marks that no model has."""
     from dotime.leaderboard.ranking import MARK_COLUMNS
 
     if format == "table" and output is None:
@@ -66,7 +68,7 @@ def emit_board(board: "pl.DataFrame", format: str, output: Path | None) -> None:
 def submission(results: Path, output: Path | None) -> None:
     """Turn saved results into an entry for the DoTime authors' leaderboard.
 
-    They must be of a whole suite, under the published protocol.
+    The results must cover a whole suite, and be scored with --protocol published.
 
     \b
     Example:

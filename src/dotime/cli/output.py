@@ -1,4 +1,4 @@
-"""Where a command's output goes, in which form, and what it must not overwrite."""
+"""This module prints or writes a command's output, and keeps it from overwriting an input."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -47,6 +47,7 @@ def output_options(command: Command) -> Command:
 
 
 def note(text: str) -> None:
+    """Print a message to standard error, so that it stays out of the command's result."""
     click.echo(printable_lines(text), err=True)
 
 
@@ -55,12 +56,12 @@ def printable_lines(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With no control character, which a terminal would obey."""
+    """Escape control characters, which a terminal would otherwise act on."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def emit(frames: "pl.DataFrame | Iterator[pl.DataFrame]", format: str, output: Path | None) -> None:
-    """Print or write a frame, or the pieces of one."""
+    """Print or write a frame, which may arrive in several pieces."""
     frames = frames if isinstance(frames, Iterator) else iter([frames])
     if output is None:
         for text in _text(frames, format):
@@ -85,7 +86,7 @@ def _write_parquet(frames: "Iterator[pl.DataFrame]", file: IO[bytes]) -> None:
 
 
 def _text(frames: "Iterator[pl.DataFrame]", format: str) -> Iterator[str]:
-    from dotime.cli import cells  # Polars, which `--help` does without
+    from dotime.cli import cells  # imports Polars, which `--help` does not need
 
     if format == "table":
         return _table(next(frames))
@@ -122,6 +123,8 @@ OUTPUTS = ("output", "save", "checkpoint")
 
 
 def guarded(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a command so that its output paths are checked before it runs."""
+
     @wraps(command)
     def run(**arguments: Any) -> Any:
         for name in OUTPUTS:
@@ -137,10 +140,14 @@ def guarded(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_outputs(arguments: Mapping[str, Any]) -> None:
-    """Any path that is not one of `OUTPUTS` is an input, as is a file named in SQL."""
+    """Raise if one of a command's outputs would overwrite one of its inputs.
+
+    The inputs are the suites, any path argument that is not in `OUTPUTS`, and any file named in
+    SQL.
+    """
 
     def values(*names: str) -> list[Any]:
-        """Those that were given. An option that is repeatable has a tuple of them."""
+        """Return the values given for these options. A repeatable option has a tuple of them."""
         found: list[Any] = []
         for name in names:
             value = arguments.get(name)

@@ -1,4 +1,4 @@
-"""The command that draws pictures."""
+"""This module has the `plot` command, which saves a picture to a file."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -93,12 +93,13 @@ def plot(
         figure.savefig(draft, format=output.suffix[1:].lower(), dpi=200)
     click.echo(output)
 
-    from matplotlib import pyplot  # `plot` has said so if it is missing
+    from matplotlib import pyplot  # `dotime.plot` has checked that it is installed
 
     pyplot.close(figure)
 
 
 def _id_or_name(suite: "BenchmarkSuite", text: str) -> int | str:
+    """Decide whether the EPISODE argument is an id or a name, and raise if it could be both."""
     if not text.isdecimal():
         return text
     named = suite.where("name = ?", [text]).ids

@@ -1,4 +1,4 @@
-"""The `schema` command, which describes the views and their columns."""
+"""This module has the `schema` command, which describes the views and their columns."""
 
 import shutil
 import textwrap
@@ -42,7 +42,7 @@ def schema(view: str | None, format: str, output: Path | None) -> None:
 
 
 def _listing(view_name: str, view: View) -> str:
-    """The usual table would cut the descriptions short, so they are wrapped instead."""
+    """Describe a view with wrapped text, since the usual table would cut descriptions short."""
     width = shutil.get_terminal_size((100, 24)).columns
     names = [printable(name) for name in view.columns]
     name_width = max(map(len, names))

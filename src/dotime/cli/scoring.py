@@ -1,4 +1,4 @@
-"""Commands about models: evaluate, predict and score."""
+"""This module has the commands that run and score models: evaluate, predict and score."""
 
 import pkgutil
 import re
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 FILE_OR_FOLDER = click.Path(path_type=Path)
-MAX_PART = 60  # characters of a name, so that a file's name fits any file system
+MAX_PART = 60  # characters for each part of a file name, so that it fits any file system
 
 
 def running_options(command: Command) -> Command:
@@ -144,7 +144,9 @@ def evaluate(
     output: Path | None,
     **options: Any,
 ) -> None:
-    """Run models on suites, and score them. Several runs give a leaderboard.
+    """Run models on suites, and score their predictions.
+
+    With several models, suites or seeds, every combination is run and the result is a leaderboard.
 
     \b
     Examples:
@@ -157,7 +159,7 @@ def evaluate(
     has_a_name_each = len(models) == len(names) == len(set(names))
     if names and not has_a_name_each:
         raise UsageError("give each --model its own --name, in the same order, or give none")
-    # All that can be checked comes before the first run, which may take hours.
+    # Check everything possible before the first run, which may take hours.
     opened = {}
     for reference in suites:
         suite = _open(reference, where).with_format("torch" if torch else "numpy")
@@ -166,7 +168,7 @@ def evaluate(
         if no_graph:
             suite = suite.with_inputs(graph=False)
         opened[suite.source.stored.fingerprint, suite.source.limits] = suite
-    with redirect_stdout(sys.stderr):  # what a model prints is no result
+    with redirect_stdout(sys.stderr):  # keep a model's prints out of the result
         found = {model: _find_model(model) for model in models}
     entries = dict.fromkeys(zip(models, names or [None] * len(models), strict=True))
     runs = list(product(entries, opened.values(), dict.fromkeys(seeds)))
@@ -185,9 +187,10 @@ def evaluate(
         if len(runs) == 1:
             _report(results, by, file, format, output)
             return
-        if owners.setdefault(results.model, model) != model:  # as for a:Net and b:Net
+        # Two models with one name, such as a:Net and b:Net.
+        if owners.setdefault(results.model, model) != model:
             results = renamed(results, model)
-        note(repr(results))  # now, since a later run may fail
+        note(repr(results))  # report now, since a later run may fail
         _save(results, file)
         finished.append(results)
     emit_board(dotime.compare(finished, by=by, seed=seeds[0]), format, output)
@@ -207,7 +210,7 @@ def predict(
 ) -> None:
     """Run a model, and write its predictions for `dotime score`.
 
-    The suite needs no answers, so it can be the test set of a challenge.
+    The suite does not need to hold the answers, so it can be the test set of a challenge.
 
     \b
     Example:
@@ -293,7 +296,7 @@ def _stem(
 
 
 def _file_stem(model: str, suite: str, seed: int, *settings: object) -> str:
-    """Safe on any system. Runs that differ in anything, even in letter case, get different ones."""
+    """Return a portable file name that differs for any two runs, even if only in letter case."""
     parts = (re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-")[:MAX_PART] for text in (model, suite))
     return "_".join([*filter(None, parts), f"seed{seed}", digest(model, suite, seed, settings)[:8]])
 
@@ -336,7 +339,7 @@ def _report(
     try:
         _save(results, file)
     finally:
-        _show(results, by, format, output)  # whatever happened: the run may have taken hours
+        _show(results, by, format, output)  # even if saving failed, as the run may have taken hours
 
 
 def _show(results: "Results", by: tuple[str, ...], format: str, output: Path | None) -> None:

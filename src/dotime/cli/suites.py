@@ -1,4 +1,4 @@
-"""Commands about whole suites, and about the cache that holds them."""
+"""This module has the commands that manage suites: list, info, download, validate and cache."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def announce(source: "Source") -> None:
-    """Say which data a command covers, and what to beware of in it."""
+    """Print the suite's name, its number of episodes and its caveats to standard error."""
     stored = source.stored
     unofficial = " (not the published shards)" if stored.release and not stored.official else ""
     note(f"{stored}: {len(source.episodes):,} episodes{unofficial}")
@@ -109,7 +109,7 @@ def info(suite: str, format: str, output: Path | None) -> None:
 def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
     """Fetch published suites into the cache, and print their folders.
 
-    Give each as a name, as name@version, or as the Zenodo DOI of any suite in the release format.
+    Each suite is a name, name@version, or the Zenodo DOI of any suite in the release format.
 
     \b
     Examples:
@@ -138,7 +138,8 @@ def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
         cached = find_cached(name, version, root) if came_by_doi and not force else None
         return cached or get_release(name, version)
 
-    found = [look_up(suite) for suite in suites]  # first, so that a slip shows before any download
+    # Look up every suite first, so that a typo shows before any download starts.
+    found = [look_up(suite) for suite in suites]
     for one in found:
         folder = one if isinstance(one, Path) else fetch(one, root, force=force, source=source)
         announce(source_of(folder, root))
@@ -220,7 +221,7 @@ def verify() -> None:
 
 @cache.command()
 def clean() -> None:
-    """Delete derived files and unfinished downloads. Suites stay."""
+    """Delete derived files and unfinished downloads, but keep the suites."""
     from dotime.store.cache import cache_root
     from dotime.suite import inventory
 
@@ -244,7 +245,8 @@ def remove(suite: str, yes: bool) -> None:
     if len(matches) > 1:
         raise UsageError(f"several versions are cached; name one of {first_few(matches)}")
     entry = matches[0]
-    is_published = entry.is_published or entry.state == "downloaded"  # as by its DOI
+    # "downloaded" means fetched by its DOI.
+    is_published = entry.is_published or entry.state == "downloaded"
     if entry.state == "unofficial" or not is_published:
         note(f"{entry} is not published data: it cannot be downloaded again.")
     if not yes:

@@ -1,7 +1,7 @@
-"""Finding the units that several suites have in common.
+"""This module finds the units that several suites have in common.
 
-Suites may hold the same units or runs, as the variants of dot-Observed-v1 do. Such units form one
-cluster, which is resampled whole.
+Suites may hold the same units or runs, as the variants of dot-Observed-v1 do. Their scores are then
+not independent, so such units form one cluster, which the bootstrap resamples as a whole.
 """
 
 import numpy as np
@@ -13,21 +13,23 @@ from dotime.leaderboard.entries import SuiteEntries
 
 
 def common_clusters(suites: list[SuiteEntries]) -> list[Array]:
-    """For each suite, the cluster of each of its units, in order of their names.
+    """Return an array for each suite with the cluster of each unit, in order of unit name.
 
-    Units are in one cluster if they have a run or a name in common, since the plans of one patient
-    share no run. A name may pair strangers, but resampling them together does no harm.
+    Units are in one cluster if they share a run or a name. Names count because a patient's
+    different plans share no run. Unrelated units may happen to share a name, but resampling them
+    together does no harm.
     """
     if len(suites) == 1:
         return [np.arange(len(suites[0].runs[0]._unit_names))]
     units = pl.concat(_units_of(suite, number) for number, suite in enumerate(suites))
-    # Numbered by name, so that the order in which suites were given changes nothing.
+    # Number the units by name, so that the order of the suites does not matter.
     units = units.with_columns(number=pl.struct("name", "stored").rank("dense") - 1)
     runs = pl.concat(_runs_of(suite, number) for number, suite in enumerate(suites))
     runs = runs.join(units, on=["suite", "name"])
     runs = runs.filter(col("suite").n_unique().over("run") > 1)
     by_run = runs.select("number", other=col("number").min().over("run"))
-    # Runs may pair units otherwise than their names do. Following both would chain them all.
+    # Runs and names may match units differently, and following both would chain all the units
+    # together. So a unit that is matched by a run is not also matched by name.
     paired = runs.filter(col("stored").n_unique().over("run") > 1)["number"].implode()
     by_name = units.select("number", other=col("number").min().over("name"))
     links = pl.concat([by_run, by_name.filter(~col("number").is_in(paired))])
@@ -43,13 +45,16 @@ def _units_of(suite: SuiteEntries, number: int) -> pl.DataFrame:
 
 
 def _runs_of(suite: SuiteEntries, number: int) -> pl.DataFrame:
-    """The digest of each episode's run, with its unit. Results of earlier releases have none."""
+    """Return each episode's run digest and unit. Results of earlier releases have no digests."""
     episodes = suite.newest._episodes
     return episodes.select(name="unit", run="run_digest", suite=number).drop_nulls("run")
 
 
 def _connected(size: int, first: Array, second: Array) -> Array:
-    """For each number under `size`, the lowest that the links from first to second lead to."""
+    """Label each node below `size` with the lowest node in its connected component.
+
+    There is an edge from each `first[i]` to `second[i]`.
+    """
     lowest = np.arange(size)
     while not np.array_equal(lowest[first], lowest[second]):
         one, other = lowest[first], lowest[second]

@@ -1,4 +1,4 @@
-"""Sorting results by suite and by model, and refusing those that cannot share a table."""
+"""This module groups results by suite and model, and refuses those that cannot be compared."""
 
 import os
 from collections import Counter
@@ -14,7 +14,7 @@ from dotime.leaderboard.same_data import difference_in_data
 from dotime.scoring.results import Results
 
 Given: TypeAlias = "Results | StrPath | Iterable[Given] | Mapping[str, Given]"
-# What `evaluate` calls a model that has no name. Any number of models may have these.
+# The names that `evaluate` gives to unnamed models. Different models may share them.
 UNNAMED = ("<lambda>", "partial")
 
 
@@ -27,7 +27,7 @@ class SuiteEntries:
 
     @property
     def newest(self) -> Results:
-        """The result with the latest definition of the scale. Earlier releases recorded less."""
+        """The result with the latest definition of the scale. Older results record less."""
         return max(self.runs, key=lambda results: results.run.scale or 0)
 
 
@@ -54,7 +54,7 @@ def renamed(results: Results, name: str) -> Results:
 
 
 def inputs_shown(observed_future: Any, history: Any, without_graph: Any) -> dict[str, str]:
-    """How a model's inputs differed from the usual ones: a phrase, and a sentence, for each way."""
+    """Describe each way in which a model's inputs were unusual, as {phrase: sentence}."""
     shown = {}
     if observed_future is True:
         shown["observational future"] = "Saw the observational future."
@@ -67,7 +67,10 @@ def inputs_shown(observed_future: Any, history: Any, without_graph: Any) -> dict
 
 
 def by_suite(runs: list[Results], taken: Iterable[str]) -> list[SuiteEntries]:
-    """Check that every model is on every suite. No suite gets a `taken` name as its label."""
+    """Group results by suite, and check that every model has results on every suite.
+
+    Each suite gets a label, which is never one of the names in `taken`.
+    """
     if len(runs) < 2:
         raise UsageError("compare needs two results or more")
     groups = _named_by_inputs(_joined_across_names(_grouped(runs)))
@@ -89,7 +92,7 @@ def incomparable(first: Results, other: Results, cause: str) -> UsageError:
 
 
 def _grouped(runs: list[Results]) -> list[list[Results]]:
-    """The results on each suite, or on each selection of one."""
+    """Group the results by suite, or by selection of a suite."""
     groups: list[list[Results]] = []
     for run in runs:
         for group in groups:
@@ -102,13 +105,16 @@ def _grouped(runs: list[Results]) -> list[list[Results]]:
 
 
 def _examples(group: list[Results], run: Results) -> Iterable[Results]:
-    """The results that `run` must agree with. One in the same files speaks for all the others."""
+    """Return the results in a group that `run` must be checked against.
+
+    One result with the same fingerprint is enough. Otherwise, take one for each fingerprint.
+    """
     by_files = {other.fingerprint: other for other in reversed(group)}
     return [by_files[run.fingerprint]] if run.fingerprint in by_files else by_files.values()
 
 
 def _joined_across_names(groups: list[list[Results]]) -> list[list[Results]]:
-    """The same data under two names is one suite, unless the same models were entered on both."""
+    """Merge groups that have the same data under two names, unless they have the same models."""
 
     def belong_together(one: list[Results], two: list[Results]) -> bool:
         return (
@@ -129,7 +135,10 @@ def _joined_across_names(groups: list[list[Results]]) -> list[list[Results]]:
 
 
 def _is_same_suite(first: Results, other: Results) -> bool:
-    """False for results that go in separate columns. Raises for those that can do neither."""
+    """Return whether two results are on the same suite and selection.
+
+    Raise if they are neither comparable nor distinct enough to count as two suites.
+    """
     one, two = first.run, other.run
     if one.fingerprint != two.fingerprint and one.suite != two.suite:
         return False
@@ -157,13 +166,13 @@ def _has_same_settings(first: Results, other: Results) -> bool:
 
 
 def _is_same_request(first: Results, other: Results) -> bool:
-    """Whether the same queries were asked for, in whatever order of selecting and asking."""
+    """Return whether both have the same queries, however these were selected."""
     one, two = ((own.fingerprint, own.run.queries, own.run.selection) for own in (first, other))
     return one == two or first._asked_cells == other._asked_cells
 
 
 def _named_by_inputs(groups: list[list[Results]]) -> list[list[Results]]:
-    """A model that was shown different inputs on one suite gets a row for each."""
+    """Rename a model that ran with different inputs on one suite, so that each gets a row."""
 
     def inputs(results: Results) -> str:
         run = results.run
@@ -184,12 +193,13 @@ def _named_by_inputs(groups: list[list[Results]]) -> list[list[Results]]:
 
 
 def _identity(run: Results) -> tuple[str, int | None]:
-    """The name and the seed. Results that share both may be of different models."""
+    """Return the name and seed. Two results that share both are treated as different models."""
     is_unnamed = run.model.partition(" (")[0] in UNNAMED
     return run.model, None if is_unnamed else run.run.seed
 
 
 def _numbered(runs: list[Results]) -> list[Results]:
+    """Add a number to the names of results that could not otherwise be told apart."""
     counts = Counter(map(_identity, runs))
     shared = {model for (model, _), count in counts.items() if count > 1}
     return [
@@ -199,7 +209,7 @@ def _numbered(runs: list[Results]) -> list[Results]:
 
 
 def _labels(examples: list[Results], taken: set[str]) -> list[str]:
-    """For each suite, the shortest description that fits no other."""
+    """Return, for each suite, the shortest label that fits no other suite."""
     choices = []
     for results in examples:
         suite, episodes = results.run.suite, results._episodes

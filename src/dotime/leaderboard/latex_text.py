@@ -1,13 +1,13 @@
-"""Any text as LaTeX that prints it, and how wide it will be.
+"""This module escapes text for LaTeX, and estimates how wide it will be when printed.
 
-It must compile with no package, in pdfLaTeX's default font. That font has no ą or ð, has Greek
-only in formulas, and prints other signs in the places of <, > and |.
+The output must compile with no extra package, in pdfLaTeX's default font. That font lacks letters
+such as ą and ð, has Greek only in formulas, and prints <, > and | as other signs.
 """
 
 import re
 import unicodedata
 
-# What pdfLaTeX has no definition for is shown by its number, where it would stop the document.
+# A character that pdfLaTeX does not know would stop it, so this macro prints its code point.
 UNKNOWN_CHARACTER = (
     r"\def\dotimechar#1#2{\ifdefined\Umathchar#1\else"
     r"\ifcsname u8:\detokenize{#1}\endcsname#1\else{\tiny[U+#2]}\fi\fi}%"
@@ -75,10 +75,11 @@ WIDTHS = {
 
 
 def escaped(text: str) -> str:
-    """One line of text, with no control character, as LaTeX."""
+    """Escape one line of text, which must have no control characters."""
     text = "".join(map(_character, unicodedata.normalize("NFC", text)))
-    text = re.sub(r"([-',])(?=\1)", r"\1{}", text)  # a pair would print as one sign
-    return re.sub(r"^\s*[\[*(]", r"{}\g<0>", text)  # the line before would take an argument
+    text = re.sub(r"([-',])(?=\1)", r"\1{}", text)  # LaTeX would print a pair as one sign
+    # A leading bracket or star would be read as an argument of the previous line's command.
+    return re.sub(r"^\s*[\[*(]", r"{}\g<0>", text)
 
 
 def _character(character: str) -> str:
@@ -89,7 +90,8 @@ def _character(character: str) -> str:
     if not is_letter or not {*ACCENTS_ABOVE, *ACCENTS_BELOW, OGONEK}.issuperset(accents):
         return rf"\dotimechar{{{character}}}{{{ord(character):04X}}}"
     letter = ESCAPES.get(base, base)
-    if letter.startswith("$"):  # Greek has only these two accents, and formulas their own commands
+    # Greek has only these two accents, which need other commands in a formula.
+    if letter.startswith("$"):
         commands = {"\u0301": r"\acute", "\u0308": r"\ddot"}
         if not set(accents) <= set(commands):
             return rf"\dotimechar{{{character}}}{{{ord(character):04X}}}"
@@ -108,13 +110,13 @@ def _character(character: str) -> str:
 
 
 def width_of(text: str) -> float:
-    """In ems, before it is escaped."""
+    """Estimate the printed width of unescaped text, in ems."""
     letters = unicodedata.normalize("NFD", text)
     return sum(WIDTHS.get(one, 1) for one in letters if not unicodedata.combining(one))
 
 
 def wrapped(text: str, width: float, *, at_every_break: bool = False) -> list[str]:
-    """Lines of at most `width` ems, broken after a space or a sign, or else anywhere."""
+    """Wrap text to `width` ems, breaking after a space or punctuation where possible."""
     pieces: list[str] = []
     for word in re.split(r"(?<=[ _/,@-])(?! )", text):
         pieces += [word] if width_of(word.strip()) <= width else _filled(list(word), width)

@@ -1,7 +1,7 @@
-"""Tables of text as Markdown and LaTeX, in which users' text stays text.
+"""This module lays out tables as Markdown and LaTeX, and escapes the text in them.
 
-A LaTeX table must fit an article's text with no package but booktabs, so it cannot be scaled.
-Its width is estimated here, and it is set more tightly, or in parts, until it fits.
+A LaTeX table must fit an article's text width with no package but booktabs, so it cannot be scaled.
+Instead, its width is estimated, and it is set more tightly or split until it fits.
 """
 
 from collections.abc import Sequence
@@ -12,20 +12,20 @@ from dotime.core.text import one_line, plain_markdown
 from dotime.leaderboard.latex_text import UNKNOWN_CHARACTER, escaped, width_of, wrapped
 
 FOOTNOTE_LETTERS = "abcdefghijklmnop"  # Unicode has no raised q
-# The standard article's text, at 10, 11 or 12 points, is at least this many ems of each size.
+# The text width of the standard article class in ems of each size, for 10 to 12 point type.
 TEXT_WIDTHS = {r"\small": 35.5, r"\footnotesize": 38.5}
 COLUMN_GAP = 0.8
 LONGEST_LINE = 11
 NARROWEST_NOTES = 24
 BOLD_WIDTH = 1.16
-SMALLER_WIDTH = 0.94  # of \scriptsize beside \footnotesize
+SMALLER_WIDTH = 0.94  # the size of \scriptsize relative to \footnotesize
 
 
 @dataclass(frozen=True)
 class Cell:
     text: str
     interval: str = ""
-    marks: tuple[str, ...] = ()  # the signs of footnotes
+    marks: tuple[str, ...] = ()  # footnote symbols
     is_best: bool = False
 
 
@@ -35,8 +35,8 @@ class TextColumn:
     title: str  # the name as a reader would say it
     cells: list[Cell]
     is_numeric: bool
-    names_rows: bool  # so each part of a table that is cut repeats it
-    starts_topic: bool  # so it is a good place to cut a table that is too wide
+    names_rows: bool  # if so, each part of a split table repeats this column
+    starts_topic: bool  # if so, a table that is too wide is best split before this column
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _superscript(mark: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class _SetColumn:
-    """A column as lines of LaTeX."""
+    """A column that has been typeset as lines of LaTeX."""
 
     column: TextColumn
     header: list[str]
@@ -82,7 +82,10 @@ class _SetColumn:
 
 
 def latex(columns: list[TextColumn], notes: list[Note], group_starts: Sequence[int]) -> str:
-    """One box, which holds the table and its notes. A gap comes before each of `group_starts`."""
+    """Return LaTeX for one box that holds the table and its notes.
+
+    A vertical gap comes before each row in `group_starts`.
+    """
     size, parts = _layout(columns)
     width = min(max(map(_total_width, parts)), TEXT_WIDTHS[size])
     lines = []
@@ -106,7 +109,7 @@ def latex(columns: list[TextColumn], notes: list[Note], group_starts: Sequence[i
 
 
 def _layout(columns: list[TextColumn]) -> tuple[str, list[list[_SetColumn]]]:
-    """The largest type in which the table fits, and its parts, which go one below another."""
+    """Choose the largest font size that fits, and split the table into parts if none does."""
     for size, stacked in ((r"\small", False), (r"\footnotesize", False), (r"\footnotesize", True)):
         set_columns = [_set_column(column, stacked) for column in columns]
         if _total_width(set_columns) <= TEXT_WIDTHS[size]:
@@ -119,7 +122,7 @@ def _layout(columns: list[TextColumn]) -> tuple[str, list[list[_SetColumn]]]:
 def _parts(
     columns: list[_SetColumn], width: float, cut: _SetColumn | None
 ) -> list[list[_SetColumn]]:
-    """A new part starts before `cut`, and wherever one is full."""
+    """Split the columns into parts, starting a new one before `cut` and whenever one is full."""
     repeated = [one for one in columns if one.column.names_rows]
     if _total_width(repeated) > width - LONGEST_LINE:
         repeated = []
@@ -139,7 +142,7 @@ def _total_width(columns: list[_SetColumn]) -> float:
 
 
 def _set_column(column: TextColumn, stacked: bool) -> _SetColumn:
-    """With `stacked`, each interval goes below its value."""
+    """Typeset a column. With `stacked`, each interval goes below its value."""
     set_cells = [_set_cell(cell, column.is_numeric, stacked) for cell in column.cells]
     width = max((cell_width for _, cell_width in set_cells), default=0)
     title = one_line(column.title)
@@ -150,7 +153,7 @@ def _set_column(column: TextColumn, stacked: bool) -> _SetColumn:
 
 
 def _set_cell(cell: Cell, is_numeric: bool, stacked: bool) -> tuple[list[str], float]:
-    """Its lines, and their width."""
+    """Typeset a cell, and return its lines and their width."""
     texts = [cell.text] if is_numeric else wrapped(one_line(cell.text), LONGEST_LINE)
     lines = [escaped(text) for text in texts]
     widths = [width_of(text) for text in texts]
@@ -170,9 +173,9 @@ def _set_cell(cell: Cell, is_numeric: bool, stacked: bool) -> tuple[list[str], f
 
 
 def _tabular(columns: list[_SetColumn], group_starts: set[int], width: float | None) -> list[str]:
-    """Stretched to a `width`, so that the parts of a table line up."""
+    """Return a `tabular`, stretched to `width` if given so that a table's parts line up."""
     alignment = "".join("r" if one.column.is_numeric else "l" for one in columns)
-    upside_down = _rows([one.header[::-1] for one in columns])  # titles stand on the rule
+    upside_down = _rows([one.header[::-1] for one in columns])  # aligns titles at the bottom
     if width is None:
         begin, end = rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", r"\end{tabular}"
     else:
@@ -189,12 +192,12 @@ def _tabular(columns: list[_SetColumn], group_starts: set[int], width: float | N
 
 
 def _rows(cells: Sequence[list[str]]) -> list[str]:
-    """Cells of several lines take several rows."""
+    """Join cells into rows of LaTeX, with one row for each line of the tallest cell."""
     return [" & ".join(row) + r" \\" for row in zip_longest(*cells, fillvalue="")]
 
 
 def _latex_note(note: Note) -> str:
-    # A name with no space in it could not be broken, and would run into the margin.
+    # Allow breaks inside long words, which would otherwise run into the margin.
     words = [
         r"\allowbreak{}".join(map(escaped, wrapped(word, NARROWEST_NOTES / 2)))
         for word in one_line(note.text).split()

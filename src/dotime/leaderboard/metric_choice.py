@@ -1,4 +1,4 @@
-"""Choosing the metrics of a leaderboard, and refusing those that the results do not share."""
+"""This module chooses a leaderboard's metrics, and checks that all the results have them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,16 +18,19 @@ from dotime.scoring.results_file import SCORE_AGAIN
 class BoardMetric:
     """A score of the leaderboard, and the metric that it is made from on each suite."""
 
-    name: str  # of its column
+    name: str  # the name of its column
     by_suite: list[Metric | None]  # None where a suite has no effects to score
-    is_skill: bool  # it is an error over several suites, so it is set against Mean's
-    is_optional: bool = False  # nobody asked for it, so it is left out where it cannot be had
+    is_skill: bool  # whether it is an error over several suites, shown relative to Mean's
+    is_optional: bool = False  # whether it was added unasked, and is dropped if unavailable
 
 
 def board_metrics(
     suites: list[SuiteEntries], given: MetricLike | Sequence[MetricLike] | None
 ) -> list[BoardMetric]:
-    """The first ranks the models. `effect_skill` comes last if every result can show it."""
+    """Return the metrics to show, starting with the one that ranks the models.
+
+    `effect_skill` is added at the end if every result has it.
+    """
     first, *others = [None] if given is None else asked_metrics(given)
     chosen = [_board_metric(suites, first, ranks=True)]
     chosen += [_board_metric(suites, asked, ranks=False) for asked in others]
@@ -80,7 +83,7 @@ def _default_metric(suite: SuiteEntries, is_skill: bool) -> str:
 
 
 def _shared_metric(suite: SuiteEntries, name: str, ranks: bool) -> Metric:
-    """The metric of that name, after checking that it means the same in all the results."""
+    """Return the named metric, after checking that it means the same in all the results."""
     runs = suite.runs
     lacking = [run for run in runs if name not in run._metrics]
     if lacking and known_metric(name):

@@ -1,4 +1,4 @@
-"""Lining up the sums of several results, so that models are compared cell by cell and by unit."""
+"""This module aligns several results, so that models are compared on the same units and cells."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,16 +22,17 @@ from dotime.scoring.sums import UnitSums
 
 @dataclass(frozen=True)
 class PairedSuite:
-    """The sums of every result on one suite. All have the same pairs of a cell and a unit."""
+    """The sums of every result on one suite, all over the same pairs of a cell and a unit."""
 
     entries: SuiteEntries
-    cells: pl.DataFrame  # the values of the keys, a row a cell
-    clusters: Array  # of each unit
+    cells: pl.DataFrame  # a row for each cell, with its values of the `by` keys
+    clusters: Array  # the cluster of each unit
     entrants: list[Entrant]
-    mean: Entrant | None  # the baseline Mean, entered or not; None if all the results are too old
+    # The Mean baseline, even if it was not entered. It is None if all the results are too old.
+    mean: Entrant | None
 
     def standings(self, metric: Metric, cell: int) -> SuiteStandings | None:
-        """None if no query of the cell is scored."""
+        """Return the models' standings in one cell, or None if it has no scored query."""
         sums = self.entrants[0].sums
         clusters = self.clusters[sums.units[sums.part(cell)]]
         if not len(clusters):
@@ -43,7 +44,7 @@ class PairedSuite:
         return bool(self.entrants[0].sums.sums[metric.name][1].any())
 
     def unpaired(self, metric: Metric, *, with_mean: bool) -> UsageError | None:
-        """The error to raise if the metric counts different queries for different models."""
+        """Return an error if the metric counts different queries for different models."""
         if not metric.is_custom and not metric.is_of_effects:
             return None
         first, *others = [*self.entrants, self.mean] if with_mean and self.mean else self.entrants
@@ -89,11 +90,11 @@ def paired(
 
 
 def common_cells(suites: list[PairedSuite]) -> tuple[pl.DataFrame, list[dict[int, int]]]:
-    """The cells of all the suites in order, and for each suite its own number of those it has."""
+    """Return the sorted cells of all suites, and for each suite a map to its own cell numbers."""
     names = suites[0].cells.columns
     if not names:
         return pl.DataFrame(), [{0: 0}] * len(suites)
-    # Polars would read a name such as "*" as a pattern, so the keys go by number.
+    # Polars would read a name such as "*" as a pattern, so the columns are numbered instead.
     numbers = [str(number) for number in range(len(names))]
     numbered = [pl.DataFrame(dict(zip(numbers, own.cells, strict=True))) for own in suites]
     try:
@@ -129,7 +130,7 @@ def _unpaired_cells(first: Results, other: Results, cells: pl.DataFrame) -> Usag
 
 
 def _with_predictions_of_mean(results: Results) -> Results:
-    """The results that the baseline Mean would get, from the column `mean`."""
+    """Return the results that the Mean baseline would get, using the stored column `mean`."""
     answers = dict.fromkeys(["prediction", *map(quantile_column, results.run.levels)], col("mean"))
     answers["failed"] = pl.lit(False)
     if "obs_prediction" in results._queries:

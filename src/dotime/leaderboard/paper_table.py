@@ -1,7 +1,7 @@
-"""A frame as a paper shows it: few digits, intervals beside their values, and footnotes.
+"""This module formats a frame for a paper, with rounded numbers, intervals and footnotes.
 
-Users select and filter a leaderboard before they print it, so all that is known of it here comes
-from the names of the columns that remain. Plots read it through the same functions.
+Users may select and filter a leaderboard before they print it, so its structure is inferred from
+the names of the columns that remain. Plots read a leaderboard through the same functions.
 """
 
 import math
@@ -26,9 +26,9 @@ from dotime.scoring.metrics import RELATIVE_LIMITS, known_metric
 MAX_ROWS = 10_000
 MAX_DECIMALS = 6
 MISSING = "\N{EN DASH}"
-# The column that names a model, and the prefix of those that describe it.
+# Each column that names a model, and the prefix of the columns that describe that model.
 SIDES = {"model": "", "versus": "versus_"}
-# A leaderboard's columns that say nothing while each row has this value.
+# These columns are left out of the table if every row has the given value.
 USUAL = {"n_failed": 0, "versus_n_failed": 0, "n_seeds": 1, "seed_std": None}
 TITLES = {
     "n": "Queries",
@@ -52,20 +52,21 @@ WORDS = {"mae": "MAE", "rmse": "RMSE", "nmse": "NMSE", "r2": "R²", "obs": "obse
 
 @dataclass(frozen=True)
 class Mark:
-    """What a reader must know of a row before comparing it with another."""
+    """A caveat that a reader must know before comparing a row with another."""
 
     phrase: str  # beside the model's name
     sentence: str  # in a footnote
-    sign: str = ""  # by default the next letter
+    sign: str = ""  # the footnote symbol; by default the next letter
     is_input: bool = False
 
 
 def format_table(table: pl.DataFrame, format: Literal["markdown", "latex"] = "markdown") -> str:
     r"""Write a leaderboard, or any other frame, as a table for a paper.
 
-    Numbers are rounded, each interval goes beside its value, and text is escaped. The columns
-    that qualify a model, such as `self_reported`, become footnotes, and counts that are the same
-    in every row leave the table. LaTeX fits an article's text width, with the best scores in bold.
+    Numbers are rounded, each interval goes beside its value, and text is escaped. Columns that hold
+    a caveat about a model, such as `self_reported`, become footnotes. Counts that are the same in
+    every row are moved to a note or left out. A LaTeX table fits an article's text width, and has
+    the best scores in bold.
 
     Args:
         table: What `compare` or `Results.by` returned, or some of its columns.
@@ -109,7 +110,7 @@ def format_table(table: pl.DataFrame, format: Literal["markdown", "latex"] = "ma
 
 
 def marks_of(row: dict[str, Any], prefix: str = "") -> Iterator[Mark]:
-    """The marks of a row's model, or with the prefix "versus_" those of the other one."""
+    """Yield the marks of a row's model, or of the other model if `prefix` is "versus_"."""
     flags = {name: row.get(prefix + name) for name in MARK_COLUMNS}
     if flags["self_reported"] is True:
         yield Mark("self-reported", "Self-reported: the predictions were made elsewhere.", "†")
@@ -135,7 +136,7 @@ def marks_of(row: dict[str, Any], prefix: str = "") -> Iterator[Mark]:
 
 
 def keys_of(table: pl.DataFrame) -> list[str]:
-    """The columns that a leaderboard was broken down by, which come first."""
+    """Return the columns that a leaderboard was broken down by, which come first in it."""
     if "model" not in table:
         return []
     first = min(table.columns.index(name) for name in ("rank", "model") if name in table)
@@ -145,12 +146,12 @@ def keys_of(table: pl.DataFrame) -> list[str]:
 
 
 def values_of(table: pl.DataFrame, name: str) -> pl.Series:
-    """Without its name, which Polars would read as a pattern if it were such as "^a.*$"."""
+    """Return a column without its name, which Polars could mistake for a pattern."""
     return table.get_column(name).alias("")
 
 
 def rows_by(table: pl.DataFrame, names: list[str]) -> list[list[int]]:
-    """The rows that have each combination of these columns' values."""
+    """Group the row numbers by their values in the named columns."""
     keys = [values_of(table, name).alias(f"key {number}") for number, name in enumerate(names)]
     if not keys:
         return [list(range(len(table)))]
@@ -161,7 +162,7 @@ def rows_by(table: pl.DataFrame, names: list[str]) -> list[list[int]]:
 
 
 def score_name(table: pl.DataFrame) -> str:
-    """What a leaderboard ranks by, or "" if it does not say."""
+    """Return the metric that a leaderboard ranks by, or "" if its columns do not show it."""
     if "versus" in table:
         return str(table["metric"][0]) if "metric" in table and len(table) else ""
     if "ci_low" in table.columns[1:]:
@@ -172,13 +173,13 @@ def score_name(table: pl.DataFrame) -> str:
 
 
 def other_scores(table: pl.DataFrame) -> list[str]:
-    """The metrics that a leaderboard shows beside the one that it ranks by."""
+    """Return the metrics that a leaderboard shows besides the one that it ranks by."""
     ranking = score_name(table)
     return [name for name in _intervals(table) if name != ranking and "difference" not in name]
 
 
 def sign_of(score: str) -> int:
-    """1 if lower is better, as for a user's own loss; -1 if higher is; and 0 if neither."""
+    """Return 1 if lower is better (as for a custom loss), -1 if higher is, and 0 if neither."""
     metric = known_metric(score)
     if metric:
         return metric.sign
@@ -190,7 +191,7 @@ def _is_our_score(name: str) -> bool:
 
 
 def interval_notes(table: pl.DataFrame) -> list[str]:
-    """What the intervals of a table are not, and why some are missing."""
+    """Return notes on the limits of a table's intervals, and on why some are missing."""
     notes = []
     for name, (low, _) in _intervals(table).items():
         values, lows = values_of(table, name), values_of(table, low)
@@ -209,7 +210,7 @@ def interval_notes(table: pl.DataFrame) -> list[str]:
 
 
 def suite_notes(table: pl.DataFrame) -> list[str]:
-    """Which suites a score of effects is the mean of, where that is the same in every row."""
+    """Return a note for each effect score that averages the same suites in every row."""
     return [
         f"{score} is the mean over {table[name][0]}."
         for score, name in _constant_suite_columns(table).items()
@@ -258,7 +259,7 @@ def _columns(table: pl.DataFrame) -> dict[str, TextColumn]:
 
 
 def _suites_of(table: pl.DataFrame) -> list[str]:
-    """The columns of a leaderboard that hold each suite's metric."""
+    """Return the columns of a leaderboard that hold each suite's metric."""
     if "versus" in table or not _is_over_suites(table):
         return []
     ends = [name for pair in _intervals(table).values() for name in pair]
@@ -273,7 +274,7 @@ def _is_over_suites(table: pl.DataFrame) -> bool:
 
 
 def _title(name: str) -> str:
-    """A name of the user's, such as a suite's, stays as it is."""
+    """Return a readable title for a column. A user's own name, such as a suite's, is unchanged."""
     if name in TITLES:
         return TITLES[name]
     if name.startswith("obs_") and name[4:] in TITLES:
@@ -336,18 +337,18 @@ def _move_marks_to_notes(table: pl.DataFrame, columns: dict[str, TextColumn]) ->
 
 
 def is_said(mark: Mark, model: str) -> bool:
-    """Whether the model's name holds the mark, as where one model was shown different inputs."""
+    """Return whether the model's name already states the mark, as in "VARX (no graph)"."""
     return mark.is_input and mark.phrase in model.removesuffix(")").rpartition("(")[2].split(", ")
 
 
 def _letter(number: int) -> str:
-    """As a, b, and after the last letter aa, bb."""
+    """Return a footnote's letter: a, b and so on, and then aa, bb when the letters run out."""
     rounds, place = divmod(number, len(FOOTNOTE_LETTERS))
     return FOOTNOTE_LETTERS[place] * (rounds + 1)
 
 
 def _mark_the_best(table: pl.DataFrame, columns: dict[str, TextColumn]) -> None:
-    """Of the ranked models, in each score and on each suite, in each part of a breakdown."""
+    """Mark the best ranked model for each score and suite, in each part of a breakdown."""
     name = score_name(table)
     if "versus" in table or name not in columns:
         return
@@ -370,7 +371,10 @@ def _mark_the_best(table: pl.DataFrame, columns: dict[str, TextColumn]) -> None:
 
 
 def _intervals(table: pl.DataFrame) -> dict[str, tuple[str, str]]:
-    """The columns that hold each value's interval. A bare `ci_low` is that of the column before."""
+    """Map each value's column to the two columns of its interval.
+
+    `ci_low` and `ci_high` with no prefix belong to the column before `ci_low`.
+    """
     floats = {column.name for column in table if column.dtype.is_float()}
     found = {}
     for name, following in zip(table.columns, [*table.columns[1:], None], strict=False):
@@ -393,14 +397,15 @@ def _numbers(values: pl.Series, *ends: pl.Series) -> list[Cell]:
 
     cells = [Cell(text(value)) for value in values]
     for row, (low, high) in enumerate(zip(*ends, strict=True)):
-        is_from_itself = low == high == 0  # as for the best model's difference, or a blind model
+        # Skip an interval of exactly 0, as for the best model's difference from itself.
+        is_from_itself = low == high == 0
         if low is not None and not math.isnan(low) and not is_from_itself:
             cells[row] = replace(cells[row], interval=f"[{text(low, True)}, {text(high, True)}]")
     return cells
 
 
 def _decimals(values: pl.Series, *ends: pl.Series) -> int:
-    """For three digits of the usual value, and two or three of the usual interval's width."""
+    """Choose enough decimals for 3 digits of a typical value and 2 or 3 of an interval's width."""
 
     def needed(numbers: pl.Series, digits: int) -> int:
         sizes = numbers.filter(numbers.is_finite() & (numbers != 0)).abs().sort()

@@ -1,4 +1,4 @@
-"""Ranking models on one suite or several: `compare`, and the rows of its table."""
+"""This module has `compare`, which ranks models on one suite or several."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -31,7 +31,7 @@ from dotime.scoring.bootstrap import NO_INTERVAL, Interval
 from dotime.scoring.breakdown import Key
 from dotime.scoring.custom_metrics import MetricLike, asked_metrics
 
-# What a reader must know of a model before comparing it. Tables and plots show these as marks.
+# The caveats that a reader must know before comparing a model. Tables and plots show them as marks.
 MARK_COLUMNS = {
     "self_reported": pl.Boolean,
     "in_sample": pl.Boolean,
@@ -42,9 +42,9 @@ MARK_COLUMNS = {
     "same_as": pl.String,
     "clipped": pl.Boolean,
 }
-# Over several suites these are means, and a column `<score>_suites` says of which suites.
+# Over several suites these are means, and the column `<score>_suites` names the suites averaged.
 EFFECT_SCORES = ("effect_skill", "effect_sign")
-# The types of all the columns but the metric's and the suites', since a column may be all null.
+# The types of the fixed columns. They are stated because a column may be all null.
 COLUMNS = {
     **dict.fromkeys(["rank", "n_units", "n_seeds", "n_failed", "versus_n_failed"], pl.Int64),
     **dict.fromkeys(["model", "versus", "metric"], pl.String),
@@ -55,7 +55,7 @@ COLUMNS = {
     **MARK_COLUMNS,
     **{f"versus_{name}": dtype for name, dtype in MARK_COLUMNS.items()},
 }
-# Where models gave the same predictions, these are taken for the original.
+# If one of these baselines and another model predict the same, `same_as` names the baseline.
 BASELINES = ("Mean", "AR1", "Zero")
 
 
@@ -68,36 +68,44 @@ def compare(
 ) -> pl.DataFrame:
     """Rank models on one suite or several, best first.
 
-    Runs that have one name and different seeds are averaged. Results that share a seed too, or
-    have no name, are not: on one suite they get numbered rows, and on several they are an error.
+    Results with the same model name and different seeds are averaged. Results that share both a
+    name and a seed, or have no name, are treated as different models. On one suite they get
+    numbered rows, and on several suites they are an error.
 
     Args:
-        *results: Results, their saved files or folders of those; lists of any of these; or a dict
-            from a model's name to any of these.
-        metric: What to rank by: a metric's name, or a Polars expression of `Results.queries` that
-            gives each query's loss, or null to leave it out. Of a list, the first ranks and the
-            others are columns. By default it is each suite's default metric. On several suites it
-            must be an error, `effect_skill` or `effect_sign`.
-        by: Columns of `Results.queries`, SQL text or Polars expressions. Each combination of their
-            values is ranked apart, over the suites that have it, and they come first in the table.
-        pairwise: Give a row for each pair of models instead.
-        seed: Seeds the bootstrap.
+        *results: Results objects, saved results files, or folders of such files. You can also pass
+            lists of these, or a dict from a model's name to any of these.
+        metric: What to rank by. It is a metric's name, or a Polars expression on `Results.queries`
+            that gives each query's loss (null leaves the query out). If it is a list, the first
+            item ranks and the others become columns. The default is each suite's default metric. On
+            several suites it must be an error, `effect_skill` or `effect_sign`.
+        by: Columns of `Results.queries`, SQL text or Polars expressions to break the ranking down
+            by. Each combination of their values is ranked separately, over the suites that have it.
+            These columns come first in the table.
+        pairwise: Return a row for each pair of models, instead of for each model.
+        seed: The seed of the bootstrap.
 
     Returns:
-        A row a model, with `rank`, `model`, and a score with its 95% interval (`ci_low`,
+        A frame with a row for each model: its `rank`, the `model`, and a score with its 95%
+            interval (`ci_low`, `ci_high`). On one suite the score is the metric. On several it is
+            `skill`, which is 1 minus the geometric mean over the suites of the model's metric
+            divided by the Mean baseline's. Each ratio is clipped to [0.01, 100]. The table then
+            also has `mean_rank` and a column for each suite, and `metric` says what those columns
+            hold.
         `ci_high`). On one suite the score is the metric. On several it is `skill`: 1 minus the
         geometric mean of the model's metric over Mean's, each ratio clipped to [0.01, 100]; then
         `mean_rank` and a column for each suite follow, and `metric` says what those columns hold.
 
-        The other metrics follow the score, each with its interval. `effect_skill` is among them
-        whenever all the results have it. On several suites it is the mean over those that have a
-        value, which `effect_skill_suites` names, and any other error becomes `<metric>_skill`.
+        The other metrics follow the score, each with its interval. `effect_skill` is included
+        whenever all the results have it. On several suites it is the mean over the suites that have
+        a value, which `effect_skill_suites` names. Any other error then becomes `<metric>_skill`.
 
-        `difference` is from the best model; the intervals of all differences hold together, 95% of
-        the time. Intervals cover the choice of units and of seeds. They are null under five
-        `n_units`, which on several suites counts the smallest. Except under the published protocol,
-        they are also null for a raw error such as `rmse`, and for a sparse outcome with fewer than
-        15 events.
+        `difference` is the model's score minus the best model's. The intervals of the differences
+        are simultaneous: all of them hold at once, 95% of the time. Intervals account for the
+        sampling of units and of seeds. They are null if `n_units` is under five, and on several
+        suites `n_units` is that of the smallest. Except under the published protocol, they are also
+        null for an unscaled error such as `rmse`, and for a sparse outcome with fewer than 15
+        events.
 
         `win_rate` is the share of units won, averaged over the other ranked models and the
         suites; a tie is half a win, and a failure a loss. It is null for a sparse outcome.
@@ -106,13 +114,15 @@ def compare(
         failures in all runs.
 
         `self_reported`, `in_sample`, `factual`, `observed_future`, `history_limit` and
-        `without_graph` say how any of a model's results were made. `same_as` names a model whose
-        predictions it gave, and `clipped` says that a ratio in its score was clipped.
+        `without_graph` are set if they apply to any of a model's results. `same_as` names another
+        model that gave the same predictions, and `clipped` says that a ratio in the score was
+        clipped.
 
     Raises:
         NotFoundError: A model lacks the metric.
-        UsageError: A model lacks a suite; a loss or a key is not valid; or results on one suite
-            differ in data, queries, protocol, scale or baseline, or their selections overlap.
+        UsageError: A model has no results on one of the suites, or a loss or a key is not valid. It
+            is also raised if results on one suite differ in data, queries, protocol, scale or
+            baseline, or if their selections overlap.
 
     Example:
         >>> board = dotime.compare(dotime.evaluate(name, "demo") for name in ("Zero", "Mean"))
@@ -152,7 +162,7 @@ def compare(
     for name in cells.columns:
         if name in rows[0]:
             raise UsageError(f"the table has its own {name}; use pl.col({name!r}).alias(...)")
-    # A column at a time, since Polars would read a name such as "^a.*$" as a pattern.
+    # Build one column at a time, since Polars would read a name such as "^a.*$" as a pattern.
     columns = [gathered(key, cell_of_row) for key in cells]
     for name in rows[0]:
         values = [None if _is_nan(row[name]) else row[name] for row in rows]
@@ -167,7 +177,7 @@ def _key_name(key: Any) -> str:
 
 
 def _score_columns(given: MetricLike | Sequence[MetricLike] | None) -> list[str]:
-    """The names that the metrics' columns may have."""
+    """Return the names that the metrics' columns may take, so that no suite's label takes one."""
     asked = [] if given is None else asked_metrics(given)
     for name in (own.name for own in asked if not isinstance(own, str)):
         if name in COLUMNS:
@@ -177,7 +187,7 @@ def _score_columns(given: MetricLike | Sequence[MetricLike] | None) -> list[str]
 
 
 def _can_be_shown(metric: BoardMetric, suites: list[PairedSuite]) -> bool:
-    """Raise if a metric that was asked for cannot be compared. An optional one is left out."""
+    """Return whether to show a metric. Raise if one that was asked for cannot be compared."""
     pairs = [(suite, own) for suite, own in zip(suites, metric.by_suite, strict=True) if own]
     for suite, own in pairs:
         error = suite.unpaired(own, with_mean=metric.is_skill)
@@ -193,7 +203,7 @@ def _is_nan(value: Any) -> bool:
 
 
 def _facts(suites: list[SuiteEntries]) -> dict[str, dict[str, Any]]:
-    """How each model's results were made, in the order in which the models were given."""
+    """Return how each model's results were made, in the order in which the models were given."""
     runs = [results.run for suite in suites for results in suite.runs]
     facts = {}
     for model in dict.fromkeys(run.model for run in runs):
@@ -253,7 +263,7 @@ class _Ranking:
         self.scores = {model: scores[model] for model in order}
 
     def rows(self, others: list["_Ranking"]) -> Iterator[dict[str, Any]]:
-        """`others` are the rankings by the metrics that are only shown."""
+        """Yield a row for each model. `others` are the rankings by the metrics that do not rank."""
         best = next(iter(self.scores))
         for model in self.scores:
             is_ranked = model in self.ranked
@@ -288,7 +298,7 @@ class _Ranking:
         return {self.name: value, f"{prefix}ci_low": low, f"{prefix}ci_high": high}
 
     def _evidence(self, others: list["_Ranking"]) -> dict[str, Any]:
-        """The number of units, and the suites behind each score that is a mean over some."""
+        """Return the number of units, and the suites that each effect score is averaged over."""
         # Each suite has the same weight, so a large one adds little certainty to a small one.
         evidence: dict[str, Any] = {"n_units": min(len(suite.clusters) for suite in self.suites)}
         for ranking in (own for own in (self, *others) if own.is_mean):
@@ -306,7 +316,7 @@ class _Ranking:
                 )
 
     def _score(self, model: str, values: Sequence[float] | None = None) -> Score:
-        """From the model's own value on each suite, unless other `values` are given."""
+        """Compute a model's score from its value on each suite, or from `values` if given."""
         values = [suite.values[model] for suite in self.suites] if values is None else values
         if self.is_skill and self.suites:
             return skill_score(self.suites, model, values)
@@ -323,7 +333,7 @@ class _Ranking:
 
     @cached_property
     def _resampling(self) -> Resampling | PaperResampling | None:
-        """None where no interval would be honest."""
+        """The resampling that gives the intervals, or None if they would not be reliable."""
         if not self.suites or not has_enough_units(self.suites):
             return None
         if not self.is_over_suites and self.entries[0].runs[0].run.is_published_protocol:
@@ -333,7 +343,7 @@ class _Ranking:
         return Resampling(self.suites, self.scores, self.seed)
 
     def _has_interval(self, *models: str) -> bool:
-        """Whether one model's score has an interval, or the difference of two."""
+        """Return whether one model's score, or the difference of two, has an interval."""
         if isinstance(self._resampling, Resampling):
             return not np.isnan(self._resampling.widening(*models))
         return self._resampling is not None
@@ -357,7 +367,7 @@ class _Ranking:
             low, high = self._difference_intervals[model, other]
         else:
             high, low = (-end for end in self._difference_intervals[other, model])
-        if difference == 0 and low <= high:  # rounding is no evidence
+        if difference == 0 and low <= high:  # the interval of a tie must include 0
             low, high = min(low, 0), max(high, 0)
         return {"difference": difference, "difference_ci_low": low, "difference_ci_high": high}
 
@@ -365,7 +375,7 @@ class _Ranking:
         return sum(suite.win_rate(model, other) for suite in self.suites) / len(self.suites)
 
     def _mean_rank(self, model: str) -> float:
-        """Models that tie on a suite share the mean of their places."""
+        """Return a model's mean rank over the suites. Tied models share the mean of their ranks."""
         places = []
         for suite in self.suites:
             losses = suite.metric.sign * np.array([suite.values[other] for other in self.ranked])
@@ -388,7 +398,10 @@ class _Ranking:
         }
 
     def _same_as(self, model: str) -> str | None:
-        """As "Mean", or "Mean on a, b" if on some suites only. Mean need not have been entered."""
+        """Name the model that gave the same predictions, such as "Mean" or "Mean on a, b".
+
+        The Mean baseline is checked even if it was not entered.
+        """
         if model.casefold() == "mean":
             return None
         models = list(dict.fromkeys([*BASELINES, *self.facts]))
@@ -405,7 +418,7 @@ class _Ranking:
         return "; ".join(described) or None
 
     def _suites_alike(self, model: str, other: str) -> list[str]:
-        """The suites on which two models gave the same predictions."""
+        """Return the suites on which two models gave the same predictions."""
         labels = []
         for label, suite in self.by_label.items():
             baseline = [suite.mean] if other == "Mean" and suite.mean else []
@@ -414,7 +427,10 @@ class _Ranking:
         return labels
 
     def _seeds(self, model: str) -> dict[str, Any]:
-        """The spread is over the seeds that are on every suite where the model has several."""
+        """Return `n_seeds` and `seed_std`.
+
+        `seed_std` uses only the seeds common to all the suites on which the model has several.
+        """
         by_seed = [
             {attempt.seed: attempt.estimate.value for attempt in suite.attempts[model]}
             for suite in self.suites
@@ -444,7 +460,7 @@ class _Ranking:
 
 
 def _described(metrics: dict[str, str]) -> str:
-    """As "scaled_mae; relative_rmse on interfere"."""
+    """Describe the suites' metrics, as in "scaled_mae; relative_rmse on interfere"."""
     names = list(metrics.values())
     usual = max(names, key=names.count)
     others = [f"{name} on {label}" for label, name in metrics.items() if name != usual]

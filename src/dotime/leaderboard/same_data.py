@@ -1,4 +1,4 @@
-"""Deciding from the values in two results whether they were scored on the same data.
+"""This module decides from the values in two results whether they come from the same data.
 
 The bytes of a suite depend on the version of pyarrow that wrote it, so two results with different
 fingerprints may still have the same runs, queries, answers and scales.
@@ -15,7 +15,10 @@ CELL = ["episode", "step", "var"]
 
 
 def difference_in_data(first: Results, other: Results) -> str | None:
-    """What differs in the episodes that both have, as "the answers of episode 7", or None."""
+    """Describe a difference in the episodes that both results have, or return None.
+
+    An example is "the answers of episode 7".
+    """
     if first.fingerprint == other.fingerprint:
         return None
     runs = ["run_digest", "n_vars", "length", "onset_step"]
@@ -35,7 +38,7 @@ def difference_in_data(first: Results, other: Results) -> str | None:
 
 
 def has_same_scales(first: Results, other: Results) -> bool:
-    """Whether the same error gets the same scaled error in both, whichever releases made them."""
+    """Return whether both results scale errors alike, even if different releases made them."""
     if first.run.scale == other.run.scale:
         return True
     if 1 in (first.run.scale, other.run.scale):  # the first definition had no logarithmic tail
@@ -45,12 +48,15 @@ def has_same_scales(first: Results, other: Results) -> bool:
 
 
 def _cells(results: Results) -> pl.DataFrame:
-    """A row for each cell that was asked for, even if several queries ask for it."""
+    """Return one row for each queried (episode, step, var), even if several queries ask for it."""
     return results._queries.filter(col("query").is_not_null()).unique(CELL)
 
 
 def _first_difference(tables: list[pl.DataFrame], keys: list[str], names: list[str]) -> int | None:
-    """The lowest episode in which two tables differ. Older results have some columns null."""
+    """Return the lowest episode in which two tables differ, or None.
+
+    A column that is all null in either table, as in older results, is skipped.
+    """
     names = [name for name in names if all(table[name].count() for table in tables)]
     one, two = (table.select(*keys, *names) for table in tables)
     rows = one.join(two, on=keys)

@@ -1,8 +1,8 @@
-"""Models' scores in one table, and how certain they and their differences are.
+"""This module computes a leaderboard's scores, and the intervals of scores and differences.
 
-A score varies with the units that were drawn and, for a model with several seeds, with those too.
-Both go into its interval. The intervals of the differences are widened together, so that a table of
-equal models calls one of them worse at most 5% of the time, however many there are.
+A score varies with the sample of units and, for a model with several seeds, with the seeds. Its
+interval accounts for both. The intervals of the differences are simultaneous: if all models are
+equally good, the table calls any of them worse at most 5% of the time, however many there are.
 """
 
 import zlib
@@ -33,20 +33,24 @@ from dotime.scoring.bootstrap import (
 from dotime.scoring.metrics import RELATIVE_LIMITS, STARTS_EPISODE, Metric
 from dotime.scoring.sums import UnitSums
 
-# A model that failed on more of the episodes has no rank: its score is largely the baseline's.
+# A model that fails on a larger share of episodes gets no rank, since its score is largely the
+# baseline's.
 MAX_FAILED_SHARE = 0.1
 # Scores tie within this share of their size, which allows for a few roundings to float32.
 ROUNDING = 1e-6
-# A loss under this share of Mean's gets the tolerance of one that is this large.
+# Losses near zero tie with the tolerance of a loss that is this share of Mean's.
 NEAR_ZERO = 0.1
-# The mean of fewer resamples would be too noisy a measure of a tail.
+# A tail's size is the mean of at least this many resamples, since fewer would be too noisy.
 MIN_TAIL_DRAWS = 10
 
 Pair = tuple[str, str]
 
 
 def ties(first: Any, second: Any, size: Any = 0) -> Any:
-    """Whether numbers differ only by rounding. `size` is that of what they were computed from."""
+    """Return whether numbers differ only by rounding.
+
+    `size` is the magnitude of the values that they were computed from.
+    """
     with np.errstate(invalid="ignore"):
         largest = np.maximum(np.maximum(abs(first), abs(second)), size)
         is_close = abs(first - second) <= ROUNDING * largest
@@ -59,11 +63,11 @@ class Entrant:
 
     model: str
     seed: int
-    sums: UnitSums  # with the `totals_for` the table's metrics
+    sums: UnitSums  # includes the totals that `totals_for` asks for
 
 
 def totals_for(metrics: list[Metric]) -> dict[str, pl.Expr]:
-    """What standings need to have summed for each unit, beside the metrics' own terms."""
+    """Return the per-unit totals that standings need, besides the metrics' own sums."""
     totals = {"n_failed": col("error").is_not_null() & STARTS_EPISODE}
     totals["n_sparse"] = col("sparse") & col("scored")
     for metric in metrics:
@@ -77,7 +81,7 @@ def totals_for(metrics: list[Metric]) -> dict[str, pl.Expr]:
 
 @dataclass(frozen=True, eq=False)
 class Attempt:
-    """One model with one seed, on one suite."""
+    """The scores of one model with one seed, on one suite."""
 
     seed: int
     estimate: Estimate
@@ -87,7 +91,10 @@ class Attempt:
 
 
 class SuiteStandings:
-    """Every model's attempts on one suite, or on one cell of it. `clusters` are its units'."""
+    """Every model's attempts on one suite, or on one cell of a breakdown.
+
+    `clusters` has the cluster of each unit.
+    """
 
     def __init__(
         self,
@@ -123,18 +130,18 @@ class SuiteStandings:
 
     @property
     def shares(self) -> Floats:
-        """Each unit's part of what the metric counts, which is the same for every model."""
+        """Each unit's share of the metric's weight, which is the same for every model."""
         attempts = next(iter(self.attempts.values()))
         return attempts[0].estimate.shares
 
     @property
     def has_value(self) -> bool:
-        """False if the metric counts no query here, as where no intervention has an effect."""
+        """Whether the metric counts any query here. An effect score counts none without effects."""
         return bool((self.shares > 0).any())
 
     @cached_property
     def usual_loss(self) -> float:
-        """Mean's. Beside it, what two perfect models differ by is rounding."""
+        """The Mean baseline's median loss, which sets the tolerance for ties near zero."""
         if self.metric.is_of_effects:  # these scores are shares of 1
             return 1
         if self.mean is None:
@@ -143,7 +150,8 @@ class SuiteStandings:
         return float(np.median(losses)) if len(losses) else 0
 
     def win_rate(self, model: str, other: str) -> float:
-        if self._is_sparse:  # most units have no event, so predicting none would beat the true risk
+        # Most units have no event, so a model that predicts none would beat the true risk.
+        if self._is_sparse:
             return np.nan
         rates = []
         for own, theirs in product(self.attempts[model], self.attempts[other]):
@@ -154,14 +162,17 @@ class SuiteStandings:
         return sum(rates) / len(rates)
 
     def widening(self, model: str) -> float:
-        """The factor for the intervals of the model's seed that has the most events."""
+        """Return the factor that widens the model's intervals, from its seed with most events."""
         return float(np.fmin.reduce([own.estimate.widening for own in self.attempts[model]]))
 
     def tie(self, first: Any, second: Any) -> Any:
         return ties(first, second, self.usual_loss * NEAR_ZERO)
 
     def predicts_like(self, model: str, others: Sequence[Attempt]) -> bool:
-        """Whether both gave the same predictions, each in the same share of their seeds."""
+        """Return whether a model gave the same predictions as the attempts in `others`.
+
+        Each set of predictions must make up the same share of the seeds on both sides.
+        """
 
         def share(attempt: Attempt, among: Sequence[Attempt]) -> float:
             return sum(self._are_alike(attempt, other) for other in among) / len(among)
@@ -184,7 +195,7 @@ class SuiteStandings:
         )
 
     def _are_alike(self, one: Attempt, other: Attempt) -> bool:
-        """Whether they gave the same predictions, but for rounding."""
+        """Return whether two attempts gave the same predictions, apart from rounding."""
         if not self.tie(one.estimate.value, other.estimate.value):
             return False
         is_same_loss = self.tie(one.losses, other.losses) | np.isnan(one.losses)
@@ -199,9 +210,9 @@ class Score:
 
     value: float
     loss: float  # lower is better
-    interval: Callable[[float, float], Interval]  # as `Estimate.interval`
-    slopes: list[float]  # how it changes with the model's value on each suite
-    slopes_of_mean: list[float]  # and with Mean's
+    interval: Callable[[float, float], Interval]  # works like `Estimate.interval`
+    slopes: list[float]  # its derivative with respect to the model's value on each suite
+    slopes_of_mean: list[float]  # and with respect to the Mean baseline's value
     is_clipped: bool
 
 
@@ -223,7 +234,7 @@ def metric_score(suite: SuiteStandings, model: str) -> Score:
 
 
 def mean_score(suites: list[SuiteStandings], model: str, values: Sequence[float]) -> Score:
-    """The mean of a model's scores of effects on some suites. It is NaN if there are none."""
+    """Average a model's effect scores over some suites. The score is NaN if there are none."""
     value = float(np.mean(values)) if values else np.nan
 
     def interval(down: float, up: float) -> Interval:
@@ -245,7 +256,7 @@ def mean_score(suites: list[SuiteStandings], model: str, values: Sequence[float]
 
 
 def skill_score(suites: list[SuiteStandings], model: str, values: Sequence[float]) -> Score:
-    """1 minus the geometric mean, over the suites, of the model's `values` over Mean's."""
+    """Return 1 minus the geometric mean over the suites of `values` divided by Mean's."""
     own = np.array(values)
     of_mean = np.array([suite.mean.estimate.value if suite.mean else np.nan for suite in suites])
     with np.errstate(all="ignore"):
@@ -253,14 +264,14 @@ def skill_score(suites: list[SuiteStandings], model: str, values: Sequence[float
         exact = np.where(is_like_mean, 1, own / of_mean)
         ratios = exact.clip(*RELATIVE_LIMITS)
         ratio = float(np.exp(np.log(ratios).mean()))
-        is_fixed = (ratios != exact) | (of_mean == 0)  # no unit moves a clipped ratio
+        is_fixed = (ratios != exact) | (of_mean == 0)  # a clipped ratio has no slope
         weight = ratio / len(suites)
         slopes = np.where(is_fixed, 0, -weight / own)
         slopes_of_mean = np.where(is_fixed, 0, weight / of_mean)
     is_clipped = ((exact < ratios) | (exact > ratios)).any()
 
     def interval(down: float, up: float) -> Interval:
-        """On the scale of the ratio's logarithm, so that no end is over 1."""
+        """Work with the logarithm of the ratio, so that neither end exceeds 1."""
         with np.errstate(over="ignore"):
             low, high = (1 - ratio * np.exp(-np.array([down, up]) / ratio)).tolist()
         return low, high
@@ -276,15 +287,15 @@ def skill_score(suites: list[SuiteStandings], model: str, values: Sequence[float
 
 
 class Resampling:
-    """The spread of the models' scores, and of their differences, over units and seeds."""
+    """Estimates how the models' scores and their differences vary over units and seeds."""
 
     def __init__(self, suites: list[SuiteStandings], scores: dict[str, Score], seed: int) -> None:
         self.scores = scores
         clusters = np.unique(np.concatenate([suite.clusters for suite in suites]))
         influences = np.zeros((len(scores), len(clusters)))
         shares = np.zeros(len(clusters))
-        # A unit is resampled among those of the smallest suite that has it. Otherwise a large
-        # suite would lend a small one the certainty of its many units.
+        # A unit is resampled among the units of the smallest suite that has it. Otherwise a large
+        # suite's many units would make a small suite's score look more certain than it is.
         stratum_of_cluster = np.full(len(clusters), -1)
         by_size = sorted(enumerate(suites), key=lambda pair: _size_order(pair[1]))
         for stratum, (number, suite) in enumerate(by_size):
@@ -304,9 +315,10 @@ class Resampling:
         self._widenings = {model: [suite.widening(model) for suite in suites] for model in scores}
 
     def widening(self, *models: str) -> float:
-        """The factor for the interval of a score, or of the difference of two. NaN gives it none.
+        """Return the factor that widens the interval of a score, or of the difference of two.
 
-        A difference has the events of both models, and each suite needs events of its own.
+        NaN means that there is no interval. A difference can draw on the events of either model,
+        but each suite must have enough events of its own.
         """
         return float(np.fmin.reduce([self._widenings[model] for model in models]).max())
 
@@ -317,11 +329,12 @@ class Resampling:
         return {model: score.interval(*distances[model]) for model, score in self.scores.items()}
 
     def difference_intervals(self, ranked: Sequence[str]) -> dict[Pair, Interval]:
-        """For each pair, in the order of the scores. An unranked model widens no other's.
+        """Return simultaneous intervals for each pair of models, in the order of the scores.
 
-        Two models that differ on only a few units have a t with very heavy tails, which would set
-        a common critical value for the whole table. So each pair's |t| is first divided by the
-        size of its own tail, and the pairs share a critical value of that ratio.
+        Two models that differ on only a few units have a t statistic with very heavy tails, which
+        would dominate a common critical value. So each pair's |t| is first divided by the size of
+        its own tail, and the pairs share a critical value for that ratio. A pair with an unranked
+        model has its own critical value, so that it does not widen the other intervals.
         """
         models = list(self.scores)
         errors: dict[Pair, float] = {}
@@ -353,7 +366,7 @@ class Resampling:
 
 
 class PaperResampling:
-    """The published protocol's percentile intervals, on one suite."""
+    """Computes the published protocol's percentile intervals, on one suite."""
 
     def __init__(self, suite: SuiteStandings, scores: dict[str, Score], seed: int) -> None:
         estimates = [own.estimate for model in scores for own in suite.attempts[model]]
@@ -377,12 +390,12 @@ class PaperResampling:
 
 
 def has_enough_units(suites: list[SuiteStandings]) -> bool:
-    """Whether each suite has enough that count, since each has the same weight."""
+    """Return whether every suite has enough units for an interval. Suites weigh equally."""
     return all(len(np.unique(own.clusters[own.shares > 0])) >= MIN_UNITS for own in suites)
 
 
 class _Stratum:
-    """Units that are resampled among themselves."""
+    """A set of units that is resampled separately from the others."""
 
     def __init__(self, influences: Floats, shares: Floats, seed: int) -> None:
         self.influences, self.seed = influences, seed
@@ -395,7 +408,7 @@ class _Stratum:
         return self._spread(self.influences, self.groups)
 
     def of_differences(self, row: int) -> Spread:
-        """Between one model and each later one."""
+        """Return the spread of the differences between one model and each later one."""
         with np.errstate(invalid="ignore"):
             influences = self.influences[row] - self.influences[row + 1 :]
             return self._spread(influences, self.groups[row] - self.groups[row + 1 :])
@@ -421,11 +434,11 @@ def _influence(suite: SuiteStandings, number: int, model: str, score: Score) -> 
 
 
 def _spread_over_seeds(suites: list[SuiteStandings], scores: dict[str, Score], seed: int) -> Spread:
-    """Two or three seeds are too few to resample, so their scores are taken to be normal."""
+    """Return the spread due to seeds. There are too few to resample, so it is assumed normal."""
     variance = np.zeros(len(scores))
     deviations, variances = np.zeros((2, len(scores), DRAWS))
     for row, (model, score) in enumerate(scores.items()):
-        # One seed on several suites is one training, whose luck adds up over them.
+        # One seed on several suites is one training run, so its deviations add up across them.
         pulls: dict[int, float] = {}
         counts = []
         for suite, slope in zip(suites, score.slopes, strict=True):
@@ -446,7 +459,10 @@ def _spread_over_seeds(suites: list[SuiteStandings], scores: dict[str, Score], s
 
 
 def _differences_over_seeds(seeds: Spread, row: int) -> Spread:
-    """Between one model and each later one. Two models' seeds are unrelated, even if equal."""
+    """Return the spread due to seeds of the differences between one model and each later one.
+
+    The seeds of two models are treated as independent, even if their numbers are equal.
+    """
     later = slice(row + 1, None)
     with np.errstate(invalid="ignore"):
         return Spread(
@@ -457,11 +473,11 @@ def _differences_over_seeds(seeds: Spread, row: int) -> Spread:
 
 
 def _tail_size(sizes: Array, n_pairs: int) -> float:
-    """About the critical value at a level of 5% over `n_pairs`, as far as the draws can show it."""
+    """Estimate the critical value at a level of 5% / `n_pairs`, as far as the draws allow."""
     n_largest = max(DRAWS // 10 // max(n_pairs, 1), MIN_TAIL_DRAWS)
     return float(np.sort(sizes)[-n_largest:].mean())
 
 
 def _critical_value(sizes: Array) -> float:
-    """The 95th percentile."""
+    """Return the 95th percentile."""
     return float(np.sort(sizes)[-(DRAWS // 20)])
