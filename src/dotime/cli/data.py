@@ -21,16 +21,21 @@ from dotime.cli.suites import announce
     "suites",
     multiple=True,
     metavar="SUITE",
-    help="Repeatable. Default: the suites of --results, or else the newest of each cached suite.",
+    help="A suite to query. Repeatable. Default: the suites of --results, or else the "
+    "newest version of each cached suite.",
 )
 @click.option(
-    "-p", "--param", "params", multiple=True, help="The value of the next ?: JSON, or else text."
+    "-p",
+    "--param",
+    "params",
+    multiple=True,
+    help="The value for the next ? in the SQL, read as JSON or else as text. Repeatable.",
 )
 @click.option(
     "--results",
     multiple=True,
     type=click.Path(path_type=Path),
-    help="Saved results, or a folder of them, for the view `results`. Repeatable.",
+    help="A file or folder of saved results, to query as the view `results`. Repeatable.",
 )
 @output_options
 def query(
@@ -95,30 +100,50 @@ def _parameter(text: str) -> Any:
 
 @click.command()
 @click.argument("sources", nargs=-1, required=True)
-@click.option("--name", help="Default: the source's own name.")
-@click.option("--version", default="1.0.0", show_default=True)
-@click.option("--out", metavar="FOLDER", help="The suite's folder or URL. Default: in the cache.")
-@click.option("--overwrite", is_flag=True, help="Replace a suite that is there.")
+@click.option("--name", help="The suite's name. Default: the source's name.")
+@click.option("--version", default="1.0.0", show_default=True, help="The suite's version.")
+@click.option(
+    "--out",
+    metavar="FOLDER",
+    help="The folder or URL to write the suite to. Default: a folder in the cache.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace a suite that is already there.")
 @click.option("--workers", type=click.IntRange(1), default=1, help="The number of processes.")
-@click.option("--skip-bad", is_flag=True, help="Leave out bad JSON files, and record them.")
-@click.option("--interventions", metavar="FILE", help="For tables: episode, var, time, value.")
-@click.option("--queries", metavar="FILE", help="For tables: episode, var, time.")
-@click.option("--episodes", metavar="FILE", help="For tables: episode and its attributes.")
+@click.option(
+    "--skip-bad", is_flag=True, help="Skip invalid JSON files, and list them in the manifest."
+)
+@click.option(
+    "--interventions",
+    metavar="FILE",
+    help="A table of interventions, with the columns episode, var, time and value.",
+)
+@click.option(
+    "--queries",
+    metavar="FILE",
+    help="A table of the values to predict, with the columns episode, var and time.",
+)
+@click.option(
+    "--episodes",
+    metavar="FILE",
+    help="A table with the column episode and each episode's attributes.",
+)
 @click.option(
     "--column",
     "columns",
     multiple=True,
     metavar="OURS=YOURS",
-    help="Your name for a column. Repeatable.",
+    help="The name that your tables use for one of dotime's columns. Repeatable.",
 )
 @click.option(
     "--target",
     "targets",
     multiple=True,
     metavar="VAR",
-    help="A variable to score. Repeatable.",
+    help="A variable to predict, if you give no --queries. Repeatable.",
 )
-@click.option("--hidden", multiple=True, metavar="VAR", help="No model may see it. Repeatable.")
+@click.option(
+    "--hidden", multiple=True, metavar="VAR", help="A variable that no model may see. Repeatable."
+)
 @click.option(
     "--edge",
     "edges",
@@ -132,7 +157,7 @@ def _parameter(text: str) -> Any:
     "drivers",
     multiple=True,
     metavar="VAR",
-    help="Models may know its future. Repeatable.",
+    help="A variable whose future values models may know. Repeatable.",
 )
 @click.option(
     "--static",
@@ -158,7 +183,9 @@ def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) 
         standard.strip(): yours for standard, _, yours in (pair.partition("=") for pair in columns)
     }
     if len(names) < len(columns) or not all(names.values()):
-        raise click.BadParameter("give each once, as in episode=patient_id", param_hint="--column")
+        raise click.BadParameter(
+            "give each column once, in the form episode=patient_id", param_hint="--column"
+        )
     for name in ("targets", "edges"):  # an empty list would declare that there are none
         options[name] = options[name] or None
     suite = dotime.convert(sources, columns=names, **options)
@@ -179,16 +206,24 @@ def convert(sources: tuple[str, ...], columns: tuple[str, ...], **options: Any) 
 
 @click.command()
 @click.argument("suites", metavar="SUITE...", nargs=-1, required=True)
-@click.option("--out", required=True, metavar="PATH", help="A folder, or a file for --to duckdb.")
+@click.option(
+    "--out",
+    required=True,
+    metavar="PATH",
+    help="The folder to write to or, with --to duckdb, the file.",
+)
 @click.option(
     "--to",
     type=click.Choice(["parquet", "duckdb", "interfere", "hub"]),
     default="parquet",
     show_default=True,
+    help="The format to write.",
 )
-@click.option("--view", "views", multiple=True, help="Repeatable. Default: all of them.")
+@click.option(
+    "--view", "views", multiple=True, help="A view to write. Repeatable. Default: all views."
+)
 @click.option("--url", help="With --to hub: the address that the uploaded folder will have.")
-@click.option("--overwrite", is_flag=True, help="Replace files of the same names.")
+@click.option("--overwrite", is_flag=True, help="Replace files that have the same names.")
 def export(suites: tuple[str, ...], out: str, views: tuple[str, ...], **options: Any) -> None:
     """Export a suite to Parquet, DuckDB, Interfere JSON or a hub.
 

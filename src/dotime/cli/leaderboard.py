@@ -22,14 +22,22 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--metric",
     multiple=True,
-    help="Repeatable: the first ranks, and the others are columns. Default: each suite's own.",
+    help="The metric to rank by. Repeat it to show other metrics as columns. Default: each "
+    "suite's default metric.",
 )
 @click.option(
-    "--by", multiple=True, metavar="COLUMN", help="Or SQL. Rank each value apart. Repeatable."
+    "--by",
+    multiple=True,
+    metavar="COLUMN",
+    help="Rank separately for each value of this column or SQL expression. Repeatable.",
 )
-@click.option("--pairwise", is_flag=True, help="A row for each pair of models.")
+@click.option("--pairwise", is_flag=True, help="Show a row for each pair of models.")
 @click.option(
-    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For the bootstrap."
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    show_default=True,
+    help="The seed of the bootstrap.",
 )
 @output_options
 def compare(results: tuple[Path, ...], format: str, output: Path | None, **options: Any) -> None:
@@ -64,7 +72,9 @@ def emit_board(board: "pl.DataFrame", format: str, output: Path | None) -> None:
 
 @click.command()
 @click.argument("results", type=FILE)
-@click.option("-o", "--output", type=FILE, help="Write a .json file. Default: print it.")
+@click.option(
+    "-o", "--output", type=FILE, help="The .json file to write. Default: print the entry."
+)
 def submission(results: Path, output: Path | None) -> None:
     """Turn saved results into an entry for the DoTime authors' leaderboard.
 

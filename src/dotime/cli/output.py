@@ -41,9 +41,11 @@ def output_options(command: Command) -> Command:
         "--output",
         type=file,
         callback=check,
-        help=f"Write a file: {', '.join(FILE_FORMATS)}.",
+        help=f"Write to this file, in the format of its extension: {', '.join(FILE_FORMATS)}.",
     )(command)
-    return click.option("--format", type=formats, default="table", help="What to print.")(command)
+    return click.option("--format", type=formats, default="table", help="The format to print in.")(
+        command
+    )
 
 
 def note(text: str) -> None:

@@ -24,22 +24,36 @@ FILE = click.Path(dir_okay=False, path_type=Path)
     "-o",
     "--output",
     type=FILE,
-    help="A .png, .svg or .pdf. Default: suite.png, episode-ID.png or leaderboard.png.",
+    help="The .png, .svg or .pdf file to write. Default: suite.png, episode-ID.png or "
+    "leaderboard.png.",
 )
-@click.option("--id", "episode_id", type=click.IntRange(0), help="The episode, by its id from 0.")
-@click.option("--name", help="The episode, by its name or your own id.")
+@click.option(
+    "--id",
+    "episode_id",
+    type=click.IntRange(0),
+    help="Draw the episode with this id. Ids count from 0.",
+)
+@click.option("--name", help="Draw the episode with this name, or with this id in your own tables.")
 @click.option(
     "--predictions",
     type=FILE,
     multiple=True,
-    help="Saved results, or a file that `dotime score` takes. Repeat it for several models.",
+    help="Predictions to draw on the episode: saved results, or a file that `dotime score` "
+    "takes. Repeat it for several models.",
 )
 @click.option(
-    "--var", "variables", multiple=True, help="A name or an index. Repeatable. Default: not hidden."
+    "--var",
+    "variables",
+    multiple=True,
+    help="A variable to draw, by name or index. Repeatable. Default: all that are not hidden.",
 )
-@click.option("--history", type=click.IntRange(0), help="Rows to show before the onset.")
-@click.option("--compare", is_flag=True, help="The arguments are saved results: rank them.")
-@click.option("--metric", help="What --compare ranks by.")
+@click.option(
+    "--history", type=click.IntRange(0), help="The number of rows to show before the onset."
+)
+@click.option(
+    "--compare", is_flag=True, help="Draw a leaderboard. The arguments are then saved results."
+)
+@click.option("--metric", help="The metric that --compare ranks by.")
 def plot(
     arguments: tuple[str, ...],
     output: Path | None,

@@ -43,18 +43,21 @@ def running_options(command: Command) -> Command:
             "--on-error",
             type=click.Choice(["raise", "record"]),
             default="raise",
-            help="record: go on. That episode scores as the baseline does.",
+            help="What to do if the model fails on an episode: stop (raise), or go on and "
+            "give that episode the baseline's error (record).",
         ),
         click.option(
             "--batch-size",
             type=click.IntRange(1),
             default=64,
-            help="Problems for each predict_batch.",
+            help="The most problems to pass to one call of predict_batch.",
         ),
         click.option(
             "--workers", type=click.IntRange(1), default=1, help="The number of processes."
         ),
-        click.option("--torch", is_flag=True, help="Give the model Tensors."),
+        click.option(
+            "--torch", is_flag=True, help="Give the model PyTorch tensors instead of NumPy arrays."
+        ),
     ):
         command = option(command)
     return command
@@ -64,15 +67,26 @@ def scoring_options(command: Command) -> Command:
     for option in (
         output_options,
         click.option(
-            "--save", type=FILE_OR_FOLDER, help="A .parquet file or a folder, for `dotime compare`."
+            "--save",
+            type=FILE_OR_FOLDER,
+            help="Save the results to this .parquet file or folder, for `dotime compare`.",
         ),
         click.option(
-            "--by", multiple=True, metavar="COLUMN", help="Break the scores down. Repeatable."
+            "--by",
+            multiple=True,
+            metavar="COLUMN",
+            help="Break the scores down by this column or SQL expression. Repeatable.",
         ),
         click.option(
-            "--observed-future", is_flag=True, help="The model sees the whole observational arm."
+            "--observed-future",
+            is_flag=True,
+            help="Show the model the whole observational arm, not only the history.",
         ),
-        click.option("--both-arms", is_flag=True, help="Score the arm with no intervention too."),
+        click.option(
+            "--both-arms",
+            is_flag=True,
+            help="Also score predictions for the arm with no intervention.",
+        ),
         click.option(
             "--factual",
             is_flag=True,
@@ -82,9 +96,14 @@ def scoring_options(command: Command) -> Command:
             "--protocol",
             type=click.Choice(["default", "published"]),
             default="default",
-            help="published: every episode and query, arrays as stored.",
+            help="With 'published', score every episode and query on the arrays as stored, "
+            "as the DoTime paper does.",
         ),
-        click.option("--where", metavar="SQL", help="A condition on the episodes view."),
+        click.option(
+            "--where",
+            metavar="SQL",
+            help="Score only the episodes that meet this condition on the episodes view.",
+        ),
     ):
         command = option(command)
     return command
@@ -98,10 +117,13 @@ def scoring_options(command: Command) -> Command:
     "models",
     multiple=True,
     required=True,
-    help="A baseline's name, or package.module:Name. Repeatable.",
+    help="The model to run: a baseline's name, or package.module:Name. Repeatable.",
 )
 @click.option(
-    "--name", "names", multiple=True, help="A model's name in the results. One for each --model."
+    "--name",
+    "names",
+    multiple=True,
+    help="The model's name in the results. Give one for each --model.",
 )
 @click.option(
     "--seed",
@@ -110,22 +132,32 @@ def scoring_options(command: Command) -> Command:
     type=click.IntRange(0),
     default=[0],
     show_default=True,
-    help="For the bootstrap, and a method's generators. Repeatable.",
+    help="The seed of the bootstrap, and of the random generators of an Interfere-style "
+    "method. Repeat it for several runs.",
 )
 @running_options
-@click.option("--history", type=click.IntRange(0), help="Show only this many rows of history.")
-@click.option("--no-graph", is_flag=True, help="Show neither the graph nor the structure.")
+@click.option(
+    "--history",
+    type=click.IntRange(0),
+    help="Show the model only this many of the latest rows of history.",
+)
+@click.option(
+    "--no-graph",
+    is_flag=True,
+    help="Hide the causal graph and the structure's name from the model.",
+)
 @click.option(
     "--trained-on",
     multiple=True,
     metavar="SUITE",
-    help="Refuse episodes whose runs or units are in this suite. Repeatable.",
+    help="A suite that the model was trained on. Episodes whose runs or units are in it "
+    "are refused. Repeatable.",
 )
 @click.option("--in-sample", is_flag=True, help="Allow episodes that the model was trained on.")
 @click.option(
     "--checkpoint",
     type=FILE_OR_FOLDER,
-    help="Keep progress in this file, and resume from it. A folder for several runs.",
+    help="Keep progress in this file, and resume from it. For several runs, give a folder.",
 )
 @scoring_options
 def evaluate(
@@ -198,11 +230,27 @@ def evaluate(
 
 @click.command()
 @click.argument("suite")
-@click.option("-m", "--model", required=True, help="A baseline's name, or package.module:Name.")
-@click.option("-o", "--output", type=FILE, required=True, help="A .parquet or .csv file to write.")
-@click.option("--where", metavar="SQL", help="A condition on the episodes view.")
-@click.option("--both-arms", is_flag=True, help="Predict the arm with no intervention too.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="For a method's generators.")
+@click.option(
+    "-m",
+    "--model",
+    required=True,
+    help="The model to run: a baseline's name, or package.module:Name.",
+)
+@click.option(
+    "-o", "--output", type=FILE, required=True, help="The .parquet or .csv file to write."
+)
+@click.option(
+    "--where",
+    metavar="SQL",
+    help="Predict only the episodes that meet this condition on the episodes view.",
+)
+@click.option("--both-arms", is_flag=True, help="Also predict the arm with no intervention.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    help="The seed of the random generators of an Interfere-style method.",
+)
 @click.option("--checkpoint", type=FILE, help="Keep progress in this file, and resume from it.")
 @running_options
 def predict(
@@ -233,7 +281,7 @@ def predict(
     type=click.IntRange(0),
     default=0,
     show_default=True,
-    help="For the bootstrap, and to tell a model's runs apart.",
+    help="The seed of the bootstrap. It also tells several runs of one model apart.",
 )
 @scoring_options
 def score(

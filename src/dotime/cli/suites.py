@@ -101,10 +101,12 @@ def info(suite: str, format: str, output: Path | None) -> None:
 @click.option(
     "--source",
     type=click.Choice(["zenodo", "hf"]),
-    help="Default: Zenodo, then the Hugging Face mirror.",
+    help="Where to download from. Default: Zenodo, then the Hugging Face mirror.",
 )
 @click.option(
-    "--force", is_flag=True, help="Download again. The old copy stays until the new one is good."
+    "--force",
+    is_flag=True,
+    help="Download again. The old copy is kept until the new one is verified.",
 )
 def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
     """Fetch published suites into the cache, and print their folders.
@@ -149,7 +151,7 @@ def download(suites: tuple[str, ...], source: str | None, force: bool) -> None:
 @click.command()
 @click.argument("suite")
 @click.option("--views", is_flag=True, help="Also check every row of the suite's views.")
-@click.option("--view", metavar="VIEW", help="Check this view and no other.")
+@click.option("--view", metavar="VIEW", help="Check only this view.")
 @output_options
 def validate(suite: str, views: bool, view: str | None, format: str, output: Path | None) -> None:
     """Check a suite's checksums and stored values, or an export's rows.
@@ -230,7 +232,7 @@ def clean() -> None:
 
 @cache.command()
 @click.argument("suite")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 def remove(suite: str, yes: bool) -> None:
     """Delete a suite, given as name or name@version, after asking."""
     from dotime.places.urls import without_credentials
