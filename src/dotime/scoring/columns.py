@@ -70,8 +70,7 @@ def rows_for(
 
 def episode_positions(queries: pl.DataFrame) -> pl.Series:
     """For each query, the row of its episode. Every episode has a row, and all are in order."""
-    is_new = col("episode").diff().fill_null(0) != 0
-    return queries.select(is_new.cum_sum()).to_series()
+    return queries.select(col("episode").rle_id()).to_series()
 
 
 def joined(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.LazyFrame:

@@ -77,63 +77,60 @@ def numbered(keys: Array) -> Array:
 
 def _repeats(keys: Array) -> Array:
     """For each key, how often it occurred before."""
-    groups, repeats = numbered(keys), np.zeros(len(keys), np.uint64)
+    ordered, repeats = np.sort(keys), np.zeros(len(keys), np.uint64)
+    if (ordered[1:] != ordered[:-1]).all():  # the usual case, which is quick to see
+        return repeats
+    groups = numbered(keys)
     repeated = np.flatnonzero(np.bincount(groups)[groups] > 1)
     in_order = repeated[groups[repeated].argsort(kind="stable")]
     repeats[in_order] = np.arange(len(in_order)) - groups[in_order].searchsorted(groups[in_order])
     return repeats
 
 
-def _centred(
-    contrasts: Array, values: Array, untreated: Array, is_known: Array, has_untreated: Array
-) -> tuple[Array, Array]:
-    """Subtract each contrast's mean from its values, and from that of its untreated arm.
-
-    There is an entry for each query, and `contrasts` numbers them from 0. The untreated arm is one
-    member of a contrast, with the mean of its queries' values. A member that is not known gets 0.
-    """
-    # Measured from one of its members, the values of a contrast that are all equal are exactly 0.
-    origins = np.zeros(contrasts.max(initial=0) + 1)
-    origins[contrasts[has_untreated]] = untreated[has_untreated]
-    origins[contrasts[is_known]] = values[is_known]
-
-    def total(terms: Array) -> Array:
-        return np.bincount(contrasts, terms, len(origins))
-
-    values = np.where(is_known, values - origins[contrasts], 0)
-    n_untreated = total(has_untreated)
-    untreated = total(np.where(has_untreated, untreated - origins[contrasts], 0))
-    untreated = untreated / n_untreated.clip(min=1)
-    means = (total(values) + untreated) / (total(is_known) + (n_untreated > 0)).clip(min=1)
-    untreated = np.where(n_untreated > 0, untreated - means, 0)
-    return np.where(is_known, values - means[contrasts], 0), untreated[contrasts]
-
-
 def effect_terms(queries: pl.DataFrame) -> tuple[Array, Array]:
     """Each query's part of sum((p - c)^2) and of sum(c^2), the two sums of `effect_skill`.
 
-    Both are NaN for a query in no contrast. A contrast's queries share the terms of its untreated
-    arm equally, and the column `has_untreated_arm` says which of them have one.
+    Both are NaN for a query in no contrast. The untreated arm is one more member of a contrast,
+    with the mean of the values that its queries give it. Those queries, which the column
+    `has_untreated_arm` marks, share its terms equally.
     """
     is_member = queries["contrast"].is_not_null()
     rows = queries if is_member.all() else queries.filter(is_member)
-    contrasts, has_arm = rows["contrast"].to_numpy(), rows["has_untreated_arm"].to_numpy()
-    is_answered, is_arm_answered = ~rows["failed"].fill_null(False).to_numpy(), has_arm
-    y_obs = obs_prediction = np.zeros(len(rows))
-    if has_arm.any():
-        is_arm_answered = has_arm & ~rows["obs_failed"].to_numpy()
-        y_obs, obs_prediction = on_scale(rows, "y_obs"), on_scale(rows, "obs_prediction")
-    every = np.ones(len(rows), bool)
-    true = _centred(contrasts, on_scale(rows, "y_true"), y_obs, every, has_arm)
-    predicted = _centred(
-        contrasts, on_scale(rows, "prediction"), obs_prediction, is_answered, is_arm_answered
-    )
-    weights = 1, has_arm / np.bincount(contrasts, has_arm).clip(min=1)[contrasts]
-    terms = np.zeros((2, len(rows)))
-    for weight, c, p in zip(weights, true, predicted, strict=True):
-        c[abs(c) < NO_EFFECT] = 0
-        terms[0] += weight * (p - c) ** 2
-        terms[1] += weight * c**2
+    contrasts = rows["contrast"].to_numpy()
+    true, predicted = on_scale(rows, "y_true"), _answers(rows, "prediction", "failed")
+    with_arm = np.flatnonzero(rows["has_untreated_arm"].to_numpy())
+    if len(with_arm):
+        owners, arms = np.unique(contrasts[with_arm], return_inverse=True)
+        true_arms = _means(arms, on_scale(rows, "y_obs")[with_arm])
+        predicted_arms = _means(arms, _answers(rows, "obs_prediction", "obs_failed")[with_arm])
+        contrasts = np.append(contrasts, owners)
+        true, predicted = np.append(true, true_arms), np.append(predicted, predicted_arms)
+
+    c = true - _means(contrasts, true)[contrasts]
+    c[abs(c) < NO_EFFECT] = 0
+    p = predicted - _means(contrasts, predicted)[contrasts]
+    p[np.isnan(predicted)] = 0  # a failure predicts no effect
     errors, sizes = np.full((2, len(queries)), np.nan)
-    errors[is_member.to_numpy()], sizes[is_member.to_numpy()] = terms
+    for found, terms in ((errors, (p - c) ** 2), (sizes, c**2)):
+        of_queries, of_arms = np.split(terms, [len(rows)])
+        if len(with_arm):
+            of_queries[with_arm] += (of_arms / np.bincount(arms))[arms]
+        found[is_member.to_numpy()] = of_queries
     return errors, sizes
+
+
+def _answers(rows: pl.DataFrame, column: str, failed: str) -> Array:
+    """The model's answers on their scales, with NaN where it failed."""
+    return np.where(rows[failed].fill_null(False).to_numpy(), np.nan, on_scale(rows, column))
+
+
+def _means(groups: Array, values: Array) -> Array:
+    """The mean of each group's values that are not NaN, or NaN if it has none."""
+    origins = np.full(groups.max(initial=0) + 1, np.nan)
+    is_known = ~np.isnan(values)
+    if not is_known.all():
+        groups, values = groups[is_known], values[is_known]
+    # Measured from one of them, values that are all equal have exactly that value as their mean.
+    origins[groups] = values
+    totals = np.bincount(groups, values - origins[groups], len(origins))
+    return np.asarray(origins + totals / np.bincount(groups, minlength=len(origins)).clip(min=1))

@@ -34,25 +34,23 @@ def _event_counts(rows: pl.DataFrame, arm: Arm) -> dict[int, int]:
     An event is an answer other than the variable's most common one. A surprise is an error of at
     least half the usual event: a model that foresees most events is judged by the few it misses.
     """
-    counted = rows.lazy().filter(arm.truth.is_not_null())
+    counted = rows.select(arm.truth.alias("truth"), cell=CELL, sparse="sparse").drop_nulls("truth")
+    cells, truths = counted["cell"].to_numpy(), counted["truth"].to_numpy()
+    n_queries = np.bincount(cells)
     # A sample with no event at all has one answer throughout, and so was not found to be sparse.
-    cells = (
-        counted.group_by(cell=CELL)
-        .agg(
-            n_queries=pl.len(),
-            is_constant=arm.truth.min() == arm.truth.max(),
-            has_sparse=col("sparse").any(),
-        )
-        .collect()
-    )
-    without_events = dict.fromkeys(cells.filter("is_constant")["cell"], 0)
-    if not cells["has_sparse"].any():
+    any_truth = np.zeros(len(n_queries))
+    any_truth[cells] = truths
+    is_constant = n_queries > 0
+    is_constant[cells[truths != any_truth[cells]]] = False
+    without_events = dict.fromkeys(np.flatnonzero(is_constant).tolist(), 0)
+    if not counted["sparse"].any():
         return without_events
 
     size = (col("truth") - col("truth").mode().min()).abs()
     is_event, is_surprise = col("size") > 0, 2 * col("error") >= col("usual_size")
     of_sparse = (
-        counted.filter("sparse")
+        rows.lazy()
+        .filter("sparse", arm.truth.is_not_null())
         .select("var", unit=UNIT, cell=CELL, truth=arm.truth, error=arm.error.abs())
         .with_columns(size=size.over("cell", "var"))
         .with_columns(usual_size=col("size").filter(is_event).median().over("cell", "var"))
@@ -63,7 +61,7 @@ def _event_counts(rows: pl.DataFrame, arm: Arm) -> dict[int, int]:
             n_surprises=col("unit").filter(is_surprise).n_unique(),
         )
         .select("cell", "n", count=pl.min_horizontal("n_events", "n_surprises"))
-        .join(cells.lazy(), on="cell")
+        .with_columns(n_queries=pl.lit(pl.Series(n_queries)).gather(col("cell")))
         .sort("count")
         .filter(col("n").cum_sum().over("cell") > MAX_SHARE * col("n_queries"))
         .group_by("cell")

@@ -8,6 +8,7 @@ leaderboard both get their scores from here.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import polars as pl
@@ -58,26 +59,25 @@ class UnitSums:
         self.cells, self.units = np.divmod(pairs, n_units)
         add = partial(_added, n_pairs=len(pairs))
 
-        own = [metric for metric in self.metrics.values() if not metric.is_custom]
-        terms = [*totals.values(), *(term for metric in own for term in metric.terms)]
-        table = rows_for(terms, rows.queries, rows.episodes)
+        terms = {name: own.terms for name, own in self.metrics.items() if not own.is_custom}
+        of_stages = {name: own for name, own in terms.items() if self.metrics[name].stage}
+        of_queries = {name: own for name, own in terms.items() if name not in of_stages}
+        table = rows_for(chain(totals.values(), *terms.values()), rows.queries, rows.episodes)
         table = table.hstack([pl.Series(CELL, rows.cells), pl.Series(UNIT, rows.units)])
-        kept, scored = _chosen(table, is_kept), _chosen(table, rows.is_scored)
-        pair_of_scored = pair_of_row[rows.is_scored[is_kept]]
+        kept = _chosen(table, is_kept)
+        is_scored = rows.is_scored[is_kept]
+        scored, pair_of_scored = _chosen(kept, is_scored), pair_of_row[is_scored]
 
         self.n_queries = np.bincount(pair_of_scored, minlength=len(pairs))
-        self.n_episodes, *others = add(kept, [STARTS_EPISODE, *totals.values()], pair_of_row)
+        counted = add(kept, {"totals": [STARTS_EPISODE, *totals.values()]}, pair_of_row)
+        self.n_episodes, *others = counted["totals"]
         self.totals = dict(zip(totals, others, strict=True))
-        self.sums: dict[str, Floats] = {}
+        self.sums = add(kept, of_stages, pair_of_row) | add(scored, of_queries, pair_of_scored)
         for name, metric in self.metrics.items():
             if metric.is_custom:
                 shown = rows.table().filter(pl.lit(pl.Series(rows.is_scored)))
-                losses = custom_losses(shown, metric, len(scored)).to_frame()
-                self.sums[name] = add(losses, Metric(name, col("loss")).terms, pair_of_scored)
-            elif metric.stage:
-                self.sums[name] = add(kept, metric.terms, pair_of_row)
-            else:
-                self.sums[name] = add(scored, metric.terms, pair_of_scored)
+                losses = custom_losses(shown, metric, len(scored)).cast(pl.Float64).to_frame()
+                self.sums |= add(losses, {name: Metric(name, col("loss")).terms}, pair_of_scored)
         arms = {metric.arm for metric in self.metrics.values() if metric.has_interval}
         self._widenings = {arm: widening_by_cell(scored, arm) for arm in arms}
 
@@ -130,8 +130,21 @@ def _chosen(table: pl.DataFrame, flags: Array) -> pl.DataFrame:
     return table if flags.all() else table.filter(flags)
 
 
-def _added(table: pl.DataFrame, terms: list[pl.Expr], pair_of_row: Array, n_pairs: int) -> Floats:
-    """A row of sums for each term. NumPy adds them in a fixed order, so scores repeat exactly."""
-    numbers = {str(place): term.cast(pl.Float64).fill_null(0) for place, term in enumerate(terms)}
-    columns = table.select(**numbers)
-    return np.array([np.bincount(pair_of_row, own.to_numpy(), n_pairs) for own in columns], float)
+def _added(
+    table: pl.DataFrame, terms: Mapping[str, list[pl.Expr]], pair_of_row: Array, n_pairs: int
+) -> dict[str, Floats]:
+    """For each name, a row of sums for each of its terms.
+
+    Metrics share many terms, such as the squared error, and each is worked out once. NumPy adds
+    them in a fixed order, so scores repeat exactly.
+    """
+    distinct = {term.meta: term for term in chain(*terms.values())}
+    columns = table.select(
+        term.fill_null(strategy="zero").alias(str(place))
+        for place, term in enumerate(distinct.values())
+    )
+    sums = {
+        key: np.bincount(pair_of_row, column.to_numpy(), n_pairs)
+        for key, column in zip(distinct, columns, strict=True)
+    }
+    return {name: np.array([sums[term.meta] for term in own], float) for name, own in terms.items()}
