@@ -115,6 +115,12 @@ def test_a_first_query_is_right_and_prepares_only_its_shards(suite, cache, sql, 
     assert sorted(first.rows(), key=str) == sorted(expected.rows(), key=str)
 
 
+def test_a_pivot_takes_its_columns_from_every_shard(suite):
+    assert len(suite.query("FROM effects WHERE episode = 0"))
+    sql = "PIVOT (SELECT episode FROM episodes) ON episode IN (FROM effects SELECT episode)"
+    assert suite.query(sql).width == 8
+
+
 def test_each_parameter_prepares_its_own_shard(suite, cache):
     for episode, shards in ((3, {1}), (2, {1}), (7, {1, 3})):
         assert suite.query("SELECT count(*) FROM observations WHERE episode = ?", [episode]).item()

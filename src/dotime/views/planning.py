@@ -79,7 +79,8 @@ def _plan_shows_all_scans(connection: duckdb.DuckDBPyConnection, sql: str) -> bo
     # A PIVOT finds its columns in a scan that its plan leaves out. That scan has the same filters
     # if the PIVOT is the whole statement and reads the cells in one place.
     words = re.findall(r"\b(?:pivot\w*|observations|effects)\b", sql.lower())
-    return len(words) == 2 and sql.lstrip().lower().startswith("pivot")
+    lists_by_subquery = re.search(r"\bon\b.*\b(?:select|from)\b", sql.lower(), re.DOTALL)
+    return len(words) == 2 and sql.lstrip().lower().startswith("pivot") and not lists_by_subquery
 
 
 def _plan(connection: duckdb.DuckDBPyConnection, sql: str, params: Any) -> list[Node]:
