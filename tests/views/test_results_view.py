@@ -1,5 +1,6 @@
 import duckdb
 import numpy as np
+import polars as pl
 import pytest
 from click.testing import CliRunner
 
@@ -28,6 +29,18 @@ def test_the_mean_scaled_error_is_the_leaderboards_score(runs, cache):
     found = dotime.query(sql, results=runs)
     assert found["model"].to_list() == ["Mean", "AR1"]
     np.testing.assert_allclose(found[:, 2], [run.pooled["scaled_mae"] for run in runs])
+
+
+def test_results_are_joined_only_to_the_queries_that_were_scored(runs, demo):
+    sql = "SELECT count(*) FROM results JOIN queries USING (suite, episode, query)"
+    assert dotime.query(sql, results=runs).item() == 120
+    assert demo[:5].query(sql, results=runs).item() == 10
+    asked = demo[:3].with_queries(pl.DataFrame({"episode": [1, 2], "step": [55, 56], "var": 1}))
+    run = dotime.evaluate("Mean", asked)
+    assert asked.query(sql, results=run).item() == 2
+    assert dotime.query("SELECT count(*) AS queries FROM results", results=run).item() == 2
+    with pytest.raises(dotime.UsageError, match="scored on other queries"):
+        dotime.query(sql, results=run)
 
 
 def test_query_scan_and_connect_give_the_same_rows(runs, demo):

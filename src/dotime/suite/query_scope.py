@@ -12,7 +12,7 @@ from dotime.errors import NotFoundError, UsageError, first_few
 from dotime.places import StorageOptions
 from dotime.suite.locate import Suites, find_cached, source_of, sources_of
 from dotime.views.engine import new_connection
-from dotime.views.query import UserTables
+from dotime.views.query import UserTables, run_query
 from dotime.views.results import GivenResults, Run, results_view, runs_of
 from dotime.views.source import VIEWS, Source
 from dotime.views.syntax import tables_named
@@ -37,7 +37,26 @@ class QueryScope:
             self.require_suites(named or re.findall(r"\w+", str(sql).lower()))
         if any(str(name).lower() == "results" for name in tables or ()):
             raise UsageError("tables= cannot use the name 'results', because a view has it")
+        if self.sources and re.search(r"\bqueries\b", str(sql), re.IGNORECASE):
+            self._refuse_other_queries(str(sql))
         return {**(tables or {}), "results": self.results}
+
+    def _refuse_other_queries(self, sql: str) -> None:
+        """After `with_queries`, the same query number means another variable or step."""
+        with new_connection() as connection:
+            if not {"results", "queries"} <= tables_named(connection, sql):
+                return
+        unmatched = """
+            SELECT model, suite FROM results SEMI JOIN episodes USING (suite, episode)
+            ANTI JOIN queries USING (suite, episode, query, var, step) LIMIT 1
+        """
+        rows = run_query(self.sources, unmatched, None, {"results": self.results})
+        if len(rows):
+            model, suite = rows.row(0)
+            raise UsageError(
+                f"{model} was scored on other queries than those of {suite}, so its results cannot "
+                "be joined to the view queries. Pass the suite that was scored with suites="
+            )
 
     def require_suites(self, views: Iterable[str]) -> None:
         needed = sorted(set(views) & set(VIEWS))
