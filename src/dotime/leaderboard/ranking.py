@@ -107,11 +107,11 @@ def compare(
         null for an unscaled error such as `rmse`, and for a sparse outcome with fewer than 15
         events.
 
-        `win_rate` is the share of units won, averaged over the other ranked models and the
-        suites; a tie is half a win, and a failure a loss. It is null for a sparse outcome.
-        `seed_std` is the standard deviation of the score over `n_seeds` runs. A model that failed
-        on over a tenth of a suite's episodes has no rank, and comes last; `n_failed` counts its
-        failures in all runs.
+        `win_rate` is the share of units on which the model beats another, averaged over the other
+        ranked models and the suites. A tie counts as half a win, and a failure as a loss. It is
+        null for a sparse outcome. `seed_std` is the standard deviation of the score over `n_seeds`
+        runs. A model that failed on over a tenth of a suite's episodes has no rank, and comes last.
+        `n_failed` counts its failures in all runs.
 
         `self_reported`, `in_sample`, `factual`, `observed_future`, `history_limit` and
         `without_graph` are set if they apply to any of a model's results. `same_as` names another

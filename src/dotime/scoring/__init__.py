@@ -1,11 +1,15 @@
-"""Scoring is one line: a `task` and its `predictions` -> `metrics` and their `sums` -> `results`.
+"""This package scores a model's predictions. Start at `evaluation.evaluate`.
 
-Predictions come from one of three places:
+A `task` says which queries are scored, and holds their true values. Given the `predictions`, it
+builds `results`, which computes the `metrics` from their `sums` over each unit.
 
-- a model (`evaluation`), whose answers `answering` collects. The `schedule` orders its calls, the
-  `runner` makes them through one of the `adapters`, and a `checkpoint` keeps the answers;
-- a table (`self_reported`), whose keys `prediction_table` reads. `unscored_run` makes such a table;
-- saved results (`rescoring`).
+The predictions come from one of three places:
 
-Results get their intervals from `bootstrap`, and leave as a `results_file` or a `submission`.
+- A model (`evaluation`). `answering` collects its answers: `schedule` orders the calls, `runner`
+  makes them through one of the `adapters`, and `checkpoint` saves the progress.
+- A table (`self_reported`), which `prediction_table` reads. `unscored_run` makes such a table.
+- Saved results (`rescoring`).
+
+`bootstrap` computes the intervals. `results_file` saves and loads results, and `submission` turns
+them into an entry for the DoTime authors' leaderboard.
 """

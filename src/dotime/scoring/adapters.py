@@ -1,4 +1,4 @@
-"""The kinds of model. Each adapter asks one kind for its answers."""
+"""This module has an adapter for each kind of model, so that all are called in the same way."""
 
 import inspect
 import sys
@@ -20,17 +20,19 @@ from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 
 
 class Adapter:
-    """An arm is "int", with the intervention, or "obs", without it."""
+    """The base class of adapters. An `arm` is "int" with the intervention, or "obs" without it."""
 
-    takes_batches: ClassVar[bool] = False  # so it has `answers`, and not `answer`
+    takes_batches: ClassVar[bool] = False  # if so, it implements `answers` instead of `answer`
     takes_tensors: ClassVar[bool] = True
     needs_both_arms: ClassVar[bool] = False
 
     def __init__(self, model: Any, suite: BenchmarkSuite, seed: int) -> None:
         self.model, self.suite, self.seed = model, suite, seed
-        # Scores of whole episodes that only this kind of model has, until the runner takes them.
+        # Errors over whole trajectories, which only Interfere methods have. The runner collects
+        # them.
         self.stage_errors: dict[Any, dict[str, float | None]] = {}
-        # People stop training with Ctrl-C, and evaluate while that is being handled.
+        # Users may stop training with Ctrl-C and evaluate inside the `except` block. That earlier
+        # interrupt must not count as a new one.
         self._handled_by_caller = sys.exception()
 
     @staticmethod
@@ -44,11 +46,11 @@ class Adapter:
         raise NotImplementedError
 
     def occasion(self, arm: str) -> str:
-        """When a failure happened, for its message."""
+        """Return a phrase for an error message that says in which arm or stage the model failed."""
         return " without the intervention" if arm == "obs" else ""
 
     def raise_if_interrupted(self, error: BaseException) -> None:
-        """Ctrl-C is no failure of a model, even where a library has wrapped it in its own error."""
+        """Raise KeyboardInterrupt if Ctrl-C caused the error, even if a library wrapped it."""
         seen = {id(None), id(self._handled_by_caller)}
         cause: Any = error
         while id(cause) not in seen:
@@ -59,7 +61,7 @@ class Adapter:
 
 
 class BatchAdapter(Adapter):
-    """An object with `predict_batch(problems)`."""
+    """Calls an object that has `predict_batch(problems)`."""
 
     takes_batches = True
 
@@ -80,7 +82,7 @@ class BatchAdapter(Adapter):
             )
         if hasattr(returned, "__len__"):
             answers = list(returned)
-        else:  # a generator may fill one buffer again for each answer
+        else:  # copy, since a generator may reuse one buffer for every answer
             answers = [_copied(answer) for answer in returned]
         if len(answers) != count:
             raise ValueError(f"it returned {len(answers)} answers for {count} problems")
@@ -96,7 +98,7 @@ def _copied(answer: Any) -> Any:
 
 
 class ProblemAdapter(Adapter):
-    """A function of a Problem, or an object with `predict(problem)`."""
+    """Calls a function of a Problem, or an object that has `predict(problem)`."""
 
     @staticmethod
     def accepts(model: Any, in_stages: bool) -> bool:
@@ -112,7 +114,7 @@ class ProblemAdapter(Adapter):
 
 
 class MethodAdapter(Adapter):
-    """An object with `fit` and `simulate`, as in Interfere."""
+    """Calls an object that has `fit` and `simulate`, as Interfere's methods do."""
 
     takes_tensors = False
 
@@ -127,7 +129,7 @@ class MethodAdapter(Adapter):
             return simulate_problem(self.model, problem, seed)
         scenario, stage = episode.scenario, stages.STAGE_OF_ARM[arm]
         errors = self.stage_errors.setdefault(problem.id, {})
-        # These stand if the method fails.
+        # Record the baseline's errors first, so that they remain if the method fails.
         errors |= stages.stage_errors(scenario, stage, stages.hold(scenario, stage))
         states = stages.run_stage(self.model, _as_shown(scenario, problem), stage, seed)
         errors |= stages.stage_errors(scenario, stage, states)
@@ -137,7 +139,7 @@ class MethodAdapter(Adapter):
 
 
 def _as_shown(scenario: Scenario, problem: Problem) -> Scenario:
-    """With no more training rows than the Problem has history, in its signals too."""
+    """Trim a scenario's training data to the length of the history that the Problem shows."""
     if not problem.first_step:
         return scenario
     if not problem.onset:
@@ -147,7 +149,7 @@ def _as_shown(scenario: Scenario, problem: Problem) -> Scenario:
 
 
 class StagesAdapter(MethodAdapter):
-    """A method on a suite of Interfere systems, where both of its stages are always scored."""
+    """Calls a method on Interfere systems, scoring both the forecast and the response."""
 
     needs_both_arms = True
 
@@ -174,7 +176,7 @@ def adapter_for(model: Any, in_stages: bool) -> type[Adapter]:
 
 
 def as_model(model: Any) -> Any:
-    """A baseline for its name, and an instance for a class."""
+    """Turn a baseline's name or a class into a model. Return anything else unchanged."""
     if isinstance(model, str):
         model = baselines.get(model)
     if not isinstance(model, type):

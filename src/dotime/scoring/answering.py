@@ -1,4 +1,7 @@
-"""Collects a model's answers, with workers and a checkpoint. `evaluate` and `predict` share it."""
+"""This module collects a model's answers for `evaluate` and `predict`.
+
+It manages the workers, the checkpoint and the progress bar.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -56,8 +59,9 @@ def collect_answers(
 ) -> None:
     """Fill `predictions` with the model's answers.
 
-    A checkpoint must share `identity`, which says what is asked of which model. On resuming, some
-    answers are asked for again, among them those that are largest on each measure of `doubts`.
+    `identity` describes the model and what it is asked, and a checkpoint must match it. On
+    resuming, some episodes are asked again to check that the model has not changed. They include
+    those with the largest values in each array that `doubts` returns.
     """
     ids, checkpoint = predictions.episodes, None
     call_size = options.batch_size if runner.adapter.takes_batches else 1

@@ -1,12 +1,12 @@
-"""95% intervals from resampling units, as functions of NumPy arrays.
+"""This module computes 95% bootstrap intervals by resampling units, on NumPy arrays.
 
-Errors are skewed, so the percentiles of a resampled score cover too seldom: a small sample
-usually lacks the large errors. A studentised bootstrap resamples t, the score's deviation over
-its own standard error, and so learns how far off that standard error can be.
+Errors are skewed and a small sample usually lacks the large ones, so percentile intervals cover too
+rarely. The studentised bootstrap instead resamples t, the score's deviation divided by its own
+standard error, which corrects for how far off that standard error can be.
 
-A score here is a smooth function of sums over the units. The first sum is of its losses, and the
-second counts them. Each unit's influence on the score is worked out once, so resampling any number
-of scores is one matrix product.
+A score here is a smooth function of sums over the units. The first sum is of the losses, and the
+second is their count. Each unit's influence on the score is computed once, so resampling any number
+of scores takes one matrix product.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,24 +23,26 @@ Interval: TypeAlias = tuple[float, float]
 DRAWS = 1000
 MIN_UNITS = 5
 NO_INTERVAL = (np.nan, np.nan)
-# More units are dealt at random into this many groups, which are resampled whole. That keeps the
-# skew of their sum, and so the quantiles of t. The standard error is still that of the units.
+# With more units than this, they are dealt at random into this many groups, which are resampled
+# whole. That preserves the skew of their sum, and so the quantiles of t. The standard error is
+# still computed from the units.
 MAX_GROUPS = 250
-# A resample that misses the one unit that differs has no spread, and its t would be infinite. With
-# at least this share of the sample's standard error, one miss in n gets about the binomial bound.
+# If only one unit differs, a resample without it has no spread and an infinite t. So a resample's
+# standard error is at least this share of the sample's, which gives about the binomial bound.
 SMALLEST_ERROR_SHARE = 0.2
-SLOPE_ERROR = 1e-9  # of a derivative by central differences, as a share of it
+SLOPE_ERROR = 1e-9  # the relative error of a derivative by central differences
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """A score, and what each unit does to it."""
+    """A score, and each unit's influence on it."""
 
-    function: Callable[..., Any]  # of the sums, which may be arrays; monotonic in the first
+    function: Callable[..., Any]  # takes the sums (or arrays of them); monotonic in the first
     sums: Floats  # a row for each of its arguments, and a column for each unit
     at_most: float = np.inf  # 1 for a share, such as an accuracy
-    widening: float = 1  # of its studentised interval, for want of events; NaN gives it none
-    is_weighted: bool = False  # the second sum is no count, and a few units may hold most of it
+    widening: float = 1  # widens the interval if events are few; NaN means no interval
+    # The second sum is a weight and not a count, so a few units may hold most of it.
+    is_weighted: bool = False
 
     @cached_property
     def value(self) -> float:
@@ -48,22 +50,22 @@ class Estimate:
 
     @cached_property
     def n_units(self) -> int:
-        """Those that count toward this score."""
+        """The number of units that count towards this score."""
         return int(np.count_nonzero(self.sums[1]))
 
     @cached_property
     def shares(self) -> Floats:
-        """Each unit's part of the count."""
+        """Each unit's share of the count."""
         with np.errstate(all="ignore"):
             return np.asarray(self.sums[1] / self._totals[1])
 
     @cached_property
     def influence(self) -> Floats:
-        """How far each unit pulls the score. The root of the sum of squares is its error."""
+        """Each unit's influence on the score. Their root sum of squares is its standard error."""
         with np.errstate(all="ignore"):
             pulls = self._slopes @ self.sums
             influence = pulls - self.shares * pulls.sum()
-            # Where every unit has the same score, what is left is the rounding of the slopes.
+            # If every unit has the same score, only the rounding error of the slopes is left.
             is_noise = abs(influence) <= SLOPE_ERROR * (abs(self._slopes) @ abs(self.sums))
         is_even = is_noise.all() and np.isfinite(influence).all()
         if is_even:
@@ -71,7 +73,7 @@ class Estimate:
         return self._jackknifed(influence) if self.is_weighted else np.asarray(influence)
 
     def interval(self, down: float, up: float) -> Interval:
-        """From what `Spread.distances` gave."""
+        """Return the interval, given the two distances from `Spread.distances`."""
         if self.n_units < MIN_UNITS or not np.isfinite(self.value + down + up):
             return NO_INTERVAL
         is_share = self.at_most == 1 and len(self.sums) == 2
@@ -81,18 +83,20 @@ class Estimate:
         return self._moved(down), self._moved(up)
 
     def _jackknifed(self, influence: Floats) -> Floats:
-        """How far the score moves when each unit is left out.
+        """Return how far the score moves when each unit is left out.
 
-        A unit with much of the weight draws the score to itself, which hides how far off it is.
+        A unit with much of the weight pulls the score towards itself, so its plain influence is too
+        small.
         """
         with np.errstate(all="ignore"):
             moves = influence / (1 - self.shares)
             return np.asarray(moves - moves.mean())
 
     def _moved(self, distance: float) -> float:
-        """The score if its losses were higher or lower, by what moves it `distance` at first.
+        """Return the score after changing the total loss enough to move it `distance`, linearly.
 
-        An interval made so bends with the function: that of an RMSE is the root of the MSE's.
+        The interval then follows the function's curve. For example, the interval of an RMSE is the
+        square root of the interval of the MSE.
         """
         if distance == 0:
             return self.value
@@ -110,23 +114,23 @@ class Estimate:
 
     @cached_property
     def _slopes(self) -> Floats:
-        """The function's derivatives, by central differences. 0 for a sum of zeros."""
+        """The function's derivatives, by central differences. A sum of zeros gets a slope of 0."""
         steps = 1e-6 * abs(self.sums).sum(axis=1)
         totals, nudges = self._totals[:, None], np.diag(steps)
         rises = self.at(totals + nudges) - self.at(totals - nudges)
         return np.where(steps == 0, 0, rises / (2 * steps))
 
     def at(self, totals: Floats) -> Floats:
-        """The function of other sums, a row for each of its arguments."""
+        """Evaluate the function at other totals, which have a row for each of its arguments."""
         with np.errstate(all="ignore"):
             return np.asarray(self.function(*totals), dtype=np.float64)
 
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """How some scores, a row each, vary. The spreads from independent causes add."""
+    """The sampling variation of some scores, one in each row. Independent spreads can be added."""
 
-    variance: Floats  # in the sample
+    variance: Floats  # as estimated from the sample
     deviations: Floats  # from the sample's score, with a column for each resample
     variances: Floats  # as each resample would estimate it
 
@@ -142,13 +146,13 @@ class Spread:
         return np.sqrt(self.variance)
 
     def t(self) -> Floats:
-        """Each deviation over its resample's standard error; 0 where that says nothing."""
+        """Return each deviation divided by its resample's standard error, or 0 if undefined."""
         with np.errstate(all="ignore"):
             t = self.deviations / np.sqrt(self.variances)
         return np.where(np.isfinite(t), t, 0)
 
     def distances(self) -> Floats:
-        """For each score, the way from it to the low and the high end of its interval."""
+        """Return the signed distances from each score to the two ends of its interval."""
         ordered = np.sort(self.t(), axis=1)
         tail = DRAWS // 40
         with np.errstate(invalid="ignore"):
@@ -156,7 +160,7 @@ class Spread:
 
 
 def studentised_intervals(estimates: Sequence[Estimate], seed: int) -> list[Interval]:
-    """An interval for each of some scores of the same units. NaN where none can be given."""
+    """Return an interval for each score of the same units, with NaN where there is none."""
     if all(estimate.n_units < MIN_UNITS for estimate in estimates):
         return [NO_INTERVAL] * len(estimates)
     influences = [estimate.influence for estimate in estimates]
@@ -169,7 +173,7 @@ def studentised_intervals(estimates: Sequence[Estimate], seed: int) -> list[Inte
 
 
 def grouped(rows: Sequence[Floats], seed: int) -> Floats:
-    """Rows with a column for each unit, summed into those of at most `MAX_GROUPS` groups."""
+    """Sum the columns, one for each unit, into at most `MAX_GROUPS` random groups."""
     n_units = len(rows[0])
     if n_units <= MAX_GROUPS:
         return np.array(rows)
@@ -178,12 +182,12 @@ def grouped(rows: Sequence[Floats], seed: int) -> Floats:
 
 
 def spread_over_groups(variance: Floats, influences: Floats, shares: Floats, seed: int) -> Spread:
-    """Resample what `grouped` gave. One row of shares may serve all the scores."""
+    """Resample the groups that `grouped` made. All the scores may use one row of `shares`."""
     counts = _counts(influences.shape[1], seed)
     with np.errstate(all="ignore"):
         size = shares @ counts
         deviations = influences @ counts / size
-        # In a resample, a group's influence is less by its share of the deviation.
+        # In a resample, each group's influence is reduced by its share of the deviation.
         squares = influences**2 @ counts
         squares -= 2 * deviations * ((influences * shares) @ counts)
         squares += deviations**2 * (shares**2 @ counts)
@@ -192,12 +196,12 @@ def spread_over_groups(variance: Floats, influences: Floats, shares: Floats, see
 
 
 def percentile_intervals(estimates: Sequence[Estimate], seed: int) -> list[Interval]:
-    """The DoTime paper's intervals, for some scores of the same units."""
+    """Return the percentile intervals that the DoTime paper uses, for scores of the same units."""
     return [middle_of(scores) for scores in resampled_scores(estimates, seed)]
 
 
 def resampled_scores(estimates: Sequence[Estimate], seed: int) -> list[Floats]:
-    """Each score in each of the paper's resamples. All NaN where there are too few units."""
+    """Return each score in each resample of the units, or all NaN if there are too few units."""
     undefined = np.full(DRAWS, np.nan)
     if all(estimate.n_units < MIN_UNITS for estimate in estimates):
         return [undefined] * len(estimates)
@@ -216,7 +220,7 @@ def resampled_scores(estimates: Sequence[Estimate], seed: int) -> list[Floats]:
 
 
 def middle_of(scores: Floats) -> Interval:
-    """The middle 95% of the resamples in which a score is defined."""
+    """Return the central 95% range of the resampled scores, ignoring those that are not finite."""
     defined = scores[np.isfinite(scores)]
     if not len(defined):
         return NO_INTERVAL
@@ -226,7 +230,7 @@ def middle_of(scores: Floats) -> Interval:
 
 def _resampled_sums(sums: Floats, seed: int) -> Floats:
     rng, n_units = np.random.default_rng(seed), sums.shape[1]
-    # Sums that outgrow the processor's cache are read once for several draws.
+    # Take several draws at once, so that sums too large for the CPU cache are read less often.
     at_once = max(8, 50_000 // n_units)
     parts = []
     for start in range(0, DRAWS, at_once):
@@ -237,7 +241,7 @@ def _resampled_sums(sums: Floats, seed: int) -> Floats:
 
 
 def _drawn(rng: np.random.Generator, n_units: int, n_draws: int) -> Floats:
-    """How often each unit is in each resample, a row a resample."""
+    """Draw resamples, and return a row for each that counts how often each unit was drawn."""
     chosen = rng.integers(n_units, size=(n_draws, n_units))
     chosen += n_units * np.arange(n_draws)[:, None]
     counts = np.bincount(chosen.ravel(), minlength=chosen.size)
@@ -246,7 +250,7 @@ def _drawn(rng: np.random.Generator, n_units: int, n_draws: int) -> Floats:
 
 @lru_cache(maxsize=8)
 def _counts(n_groups: int, seed: int) -> Floats:
-    """Kept, since the cells of a breakdown mostly have the same number of groups."""
+    """Return the draws of the groups, cached since most cells have equally many groups."""
     return _drawn(np.random.default_rng(seed), n_groups, DRAWS).T
 
 

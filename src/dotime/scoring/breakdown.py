@@ -1,4 +1,7 @@
-"""Dividing the table of results into cells, by columns, SQL text or Polars expressions."""
+"""This module breaks results down by columns, SQL text or Polars expressions.
+
+Each of these is called a key, and each combination of the keys' values is called a cell.
+"""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -18,7 +21,7 @@ ROW = "position of the row"
 
 
 def cells_of(table: pl.LazyFrame, keys: Sequence[Key]) -> tuple[pl.DataFrame, Array]:
-    """A row for each combination of the keys' values, in order, and the cell of each query."""
+    """Return a sorted frame with a row for each cell, and the cell number of each query."""
     columns = [column for key in keys for column in _key_columns(table, key)]
     names = [column.name for column in columns]
     if len(set(names)) < len(names):
@@ -27,8 +30,8 @@ def cells_of(table: pl.LazyFrame, keys: Sequence[Key]) -> tuple[pl.DataFrame, Ar
 
 
 def distinct_rows(columns: list[pl.Series]) -> tuple[pl.DataFrame, Array]:
-    """The distinct rows of some columns, in order, and the place of each row among them."""
-    # Polars would read a name such as "*" as a pattern, so these go by number.
+    """Return the sorted distinct rows of some columns, and each row's position among them."""
+    # Polars would read a name such as "*" as a pattern, so the columns are numbered instead.
     numbered = pl.DataFrame({str(number): column for number, column in enumerate(columns)})
     groups = numbered.with_row_index("row").group_by(numbered.columns).agg("row")
     groups = groups.sort(numbered.columns, nulls_last=True)
@@ -40,7 +43,7 @@ def distinct_rows(columns: list[pl.Series]) -> tuple[pl.DataFrame, Array]:
 
 
 def collected(rows: pl.LazyFrame) -> pl.DataFrame:
-    """Collect a frame that a user's expression is part of, and report their mistakes."""
+    """Collect a frame that includes a user's expression, and report errors as usage errors."""
     try:
         return rows.collect()
     except pl.exceptions.PolarsError as error:
@@ -48,7 +51,7 @@ def collected(rows: pl.LazyFrame) -> pl.DataFrame:
 
 
 def _key_columns(table: pl.LazyFrame, key: Key) -> list[pl.Series]:
-    """The key's value for each row. An expression or a text may give several columns."""
+    """Evaluate a key for each row. An expression or SQL text may give several columns."""
     if isinstance(key, pl.Expr):
         return collected(table.select(pl.int_range(pl.len()).alias(ROW), key)).get_columns()[1:]
     if not isinstance(key, str):
@@ -62,7 +65,7 @@ def _key_columns(table: pl.LazyFrame, key: Key) -> list[pl.Series]:
 
 
 def _from_sql(table: pl.LazyFrame, text: str) -> list[pl.Series]:
-    """Evaluate what would follow SELECT. DuckDB gets only the columns that the text mentions."""
+    """Evaluate `text` as the list of a SELECT. DuckDB gets only the columns that it mentions."""
     names = table.collect_schema().names()
     mentioned = [
         pl.nth(number)

@@ -1,7 +1,8 @@
-"""A run's finished episodes: a JSON header that says what the run was, then a line an episode.
+"""This module saves a run's finished episodes in a checkpoint, so that the run can resume.
 
-Each line starts with a checksum of the header and of its own JSON. A line that fails it, torn by a
-kill or damaged since, is passed over, and its episode is asked again.
+The file has a JSON header that describes the run, and then a line for each episode. Each line
+starts with a checksum of the header and of the line's JSON. A line that was cut short or damaged
+fails its checksum and is skipped, so its episode is asked again.
 """
 
 import json
@@ -23,15 +24,15 @@ from dotime.store.index import Columns
 
 FORMAT = "dotime checkpoint 4"
 MAX_HEADER_BYTES = 1 << 20
-# What is asked again on resuming: a sample of the episodes, and those with the largest errors.
+# On resuming, a sample of the episodes is asked again, and so are those with the largest errors.
 MIN_SAMPLE = 16
 SAMPLE_SHARE = 0.02
 N_WORST = 8  # on each measure, such as the raw and the scaled error
-ROUNDING = 1e-5  # the share by which a float32 network's answers may differ
+ROUNDING = 1e-5  # the relative tolerance, since a float32 network's answers vary slightly
 
 
 class Checkpoint:
-    """Failed episodes are not kept, since the cause may be mended."""
+    """A checkpoint file. Failed episodes are not saved, so that they are retried on resuming."""
 
     def __init__(self, path: Path, run: dict[str, Any]) -> None:
         self._path, self._run = path, {"format": FORMAT, **run}
@@ -59,7 +60,7 @@ class Checkpoint:
     def appending(self) -> Iterator[None]:
         with self._path.open("a+b", buffering=0) as self._file:
             self._file.seek(-1, 2)
-            if self._file.read(1) != b"\n":  # a kill tore the last line
+            if self._file.read(1) != b"\n":  # the process was killed in the middle of a line
                 self._file.write(b"\n")
             yield
 
@@ -72,12 +73,12 @@ class Checkpoint:
         return xxh3_64_hexdigest(content, self._seed).encode()
 
     def _content(self, line: bytes) -> bytes | None:
-        """A line's JSON, if it is whole and of this run."""
+        """Return a line's JSON, or None if the line is damaged or belongs to another run."""
         checksum, _, content = line.rstrip(b"\n").partition(b" ")
         return content if checksum == self._checksum(content) else None
 
     def _misfit(self, header: bytes) -> Exception:
-        """Why the file is not this run's."""
+        """Return an error that says why the file is not this run's checkpoint."""
         path = self._path
         try:
             found = json.loads(header)
@@ -100,10 +101,12 @@ class Checkpoint:
 def confirm_answers(
     path: Path, index: Columns, kept: Predictions, predict: Predict, doubts: list[Floats]
 ) -> list[EpisodePrediction]:
-    """Raise unless the model gives some of the kept answers again. Nothing else shows an edit.
+    """Ask some saved episodes again, and raise if the model now answers differently.
 
-    Each of the `doubts` has a number for each query, such as its error, or NaN.
-    Returns the answers to unfinished episodes that had to be asked before those.
+    This is the only way to notice that the model was edited. Each array in `doubts` has a number
+    for each query, such as its error, or NaN.
+
+    The schedule may require unfinished episodes to be asked first. Their answers are returned.
     """
     ids = _to_confirm(kept, doubts)
     if not len(ids):
@@ -125,7 +128,8 @@ def confirm_answers(
             failed.append(found.episode)
         else:
             compare(found)
-    # A failure may pass, as a lack of memory does. One that stays leaves the model in doubt.
+    # A failure may be temporary, such as a lack of memory, so retry once. If it persists, the saved
+    # answer cannot be confirmed.
     for found in predict(np.array(sorted(failed), np.int64)):
         if found.error is not None:
             raise ModelError(

@@ -1,4 +1,4 @@
-"""Reading the argument `metric`: names of our metrics, and losses that users write themselves."""
+"""This module parses the argument `metric`, which takes names of metrics and custom losses."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -14,7 +14,7 @@ COUNTS = ("n", "n_episodes", "n_units")
 
 
 def asked_metrics(given: MetricLike | Sequence[MetricLike]) -> list[str | Metric]:
-    """A name stays a name, since each result has its own metrics. An expression becomes one."""
+    """Turn each expression into a Metric. Names are left for each result to look up."""
     items = list(given) if isinstance(given, list | tuple) else [given]
     if not items:
         raise UsageError("metric is an empty list; leave it out to get the default")
@@ -31,7 +31,7 @@ def _custom_metric(loss: object) -> Metric:
             f"metric takes a name, a Polars expression or a list of them, not {loss!r:.60}"
         )
     name = loss.meta.output_name(raise_if_undetermined=False)
-    # Without an alias, Polars would call the loss after the first column that it reads.
+    # Without an alias, Polars would name the loss after the first column that it reads.
     if not name or (loss.meta.eq(loss.meta.undo_aliases()) and not loss.meta.is_column()):
         name = "loss"
     # Tables and plots tell from a column's name what it is, and whether higher is better.
@@ -42,7 +42,7 @@ def _custom_metric(loss: object) -> Metric:
 
 
 def custom_losses(rows: pl.LazyFrame, metric: Metric, n_rows: int) -> pl.Series:
-    """The loss of each of the rows, after checking that the user's expression gives one."""
+    """Evaluate a custom loss, and check that it gives one number for each row."""
     found = collected(rows.select(metric.loss))
     if found.width != 1 or (n_rows and len(found) != n_rows):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""The column `dose` of results: one number for the intervention that each query is under."""
+"""This module computes the `dose` column of results, which sums up each query's intervention."""
 
 import numpy as np
 import polars as pl
@@ -9,10 +9,10 @@ from dotime.store.index import Columns
 
 
 def doses(index: Columns, episodes: Array, steps: Array) -> pl.Series:
-    """The intervention's value, or its mean over the driven steps up to the query if it varies.
+    """Return each query's dose: the intervention's value or, if that varies, its mean so far.
 
-    It is null before the onset, and where several variables get values of their own. `episodes`
-    and `steps` have an entry for each query.
+    The mean is over the treated steps up to the query. The dose is null before the onset, and where
+    several variables each get their own value. `episodes` and `steps` have an entry for each query.
     """
     levels, onsets = index.levels, index.onset_step[episodes]
     has_begun, n_levels = (onsets >= 0) & (onsets <= steps), levels.sizes[episodes]

@@ -1,4 +1,4 @@
-"""Running a model over a suite and scoring it."""
+"""This module has `evaluate`, which runs a model on a suite and scores it."""
 
 from functools import partial
 from time import perf_counter
@@ -23,7 +23,7 @@ from dotime.suite.benchmark_suite import BenchmarkSuite, reader_of
 from dotime.suite.locate import SuiteLike
 from dotime.suite.opening import as_suite
 
-# Scoring works these models' answers out by columns anyway, so they need no Problems.
+# Scoring computes these baselines' predictions for all queries anyway, so they need not be run.
 REFERENCE_COLUMNS = {Mean: "mean", AR1: "hold"}
 
 
@@ -47,44 +47,50 @@ def evaluate(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> Results:
-    """Score a model that sees only each episode's `Problem`.
+    """Run a model on a suite, and score its predictions.
 
-    An answer is a number for each query, or a dict from quantile level to those, with 0.5 among
-    the levels. The answers of `predict_batch` may be padded to its batch's most queries.
+    For each episode, the model gets a `Problem`: the history, the intervention and the queries. It
+    must return an answer, which is a number for each query. To give quantiles, it returns a dict
+    from each quantile level to such numbers, and the levels must include 0.5. `predict_batch` may
+    pad its answers to the largest number of queries in the batch.
 
     Args:
-        model: A baseline's name; a function of a Problem, or an object with `predict(problem)`,
-            that gives an answer; an object with `predict_batch(problems)` that gives a list of
-            answers; or a method with Interfere's `fit` and `simulate`.
-        suite: A suite, its name or its path.
-        name: The model's name in the results. By default its `name`, or that of its class.
-        protocol: "published" scores diverged episodes and self-queries too, on the arrays as
-            stored.
-        observed_future: Show the model the whole observational arm.
+        model: The model. It can be a baseline's name, a function of a Problem, or an object with
+            `predict(problem)`. It can also be an object with `predict_batch(problems)`, which
+            returns a list of answers, or a method with Interfere's `fit` and `simulate`.
+        suite: A suite, or its name or path.
+        name: The model's name in the results. It defaults to the model's `name` attribute, or else
+            the name of its function or class.
+        protocol: "default" leaves diverged episodes and self-queries out of the scores. "published"
+            follows the DoTime paper: it scores them too, and uses the arrays as stored.
+        observed_future: Show the model the whole observational arm, and not only the history.
         both_arms: Ask each Problem again with no intervention, to score the model's effects.
             This adds `effect_skill`, `effect_sign`, `effect_rmse` and the `obs_*` metrics.
-        trained_on: The suite that the model was trained on, or a list of them. Episodes that
-            `suite.without` would drop are then refused. A `baselines.Regressor` knows its own.
-        in_sample: Allow episodes that the model was trained on. The results say so.
+        trained_on: The suite that the model was trained on, or a list of them. It is then an error
+            to score episodes that `suite.without` would drop. A `baselines.Regressor` remembers its
+            training data, so it does not need this.
+        in_sample: Allow episodes that the model was trained on. The results are marked as in
+            sample.
         factual: Allow doses that may have reacted to the outcome. The results are then marked as
             a forecast that says nothing about effects.
-        on_error: "record" goes on after a failure. That episode scores the baseline's error, and
-            a miss on direction and coverage.
-        batch_size: The number of Problems that `predict_batch` gets at once, at most. No two of
-            them are of one unit, and a unit's shorter histories come first.
+        on_error: What to do if the model fails on an episode. "raise" stops. "record" goes on, and
+            gives that episode the baseline's error and a miss on direction and coverage.
+        batch_size: The most Problems to pass to one call of `predict_batch`. A batch never has two
+            episodes of one unit, and a unit's shorter histories come first, so that one episode's
+            history cannot reveal another's answer.
         workers: The number of processes. Each loads the model once.
-        executor: A `concurrent.futures` executor or a Dask client, instead of `workers`.
-        checkpoint: A file that keeps the finished episodes. The same call resumes from it.
-        seed: Seeds the bootstrap, and the generators that a `fit` and `simulate` method holds
-            or takes.
-        cache_dir: The cache in which a name is looked up.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        executor: A `concurrent.futures` executor or a Dask client to use instead of `workers`.
+        checkpoint: A file in which to save the finished episodes. Repeat the call to resume.
+        seed: The seed of the bootstrap, and of any random generators that a method with `fit` and
+            `simulate` holds or takes.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
-        The scores, with the predictions behind them.
+        The results, which hold the scores and the predictions.
 
     Raises:
-        ModelError: The model raised, or gave an answer that cannot be scored.
+        ModelError: The model raised an exception, or gave an answer that cannot be scored.
         UsageError: The suite has no queries or no answers, its doses may have reacted to the
             outcome, the model was trained on some of its units, or the checkpoint is of another
             run.
@@ -147,7 +153,7 @@ def _reference_predictions(runner: Runner, task: Task) -> Predictions:
 
 
 def _errors(task: Task, kept: Predictions) -> list[Floats]:
-    """Return each query's raw and scaled error. The worst are where a model gets mended."""
+    """Return each query's raw and scaled error. An edit to a model likely changes the worst."""
     queries = task.queries
     with np.errstate(all="ignore"):
         # The farthest quantile, or the answer without the intervention, may be what was wrong.
@@ -172,14 +178,15 @@ def _refuse_training_data(
     model: Any, name: str, suite: BenchmarkSuite, task: Task, trained_on: list[BenchmarkSuite]
 ) -> None:
     marks = [Footprint(reader_of(train), train.ids).marks() for train in trained_on]
-    owner = getattr(model, "__self__", model)  # of a method, such as `regressor.predict`
+    owner = getattr(model, "__self__", model)  # for a bound method, such as `regressor.predict`
     if getattr(owner, "trained_runs", None):
         marks.append(np.frombuffer(owner.trained_runs, np.uint64))
     if not marks:
         return
-    # Nothing is trained on a diverged run, and its zeros may equal another's.
+    # Skip diverged runs. No model is trained on them, and their zeros would match each other.
     ids = task.ids[~task.episodes["diverged"].to_numpy()]
-    # The suite as given, since the published protocol may undo a repair that training saw.
+    # Use the suite as it was given, since the published protocol may undo a repair that the
+    # training data had.
     tested = Footprint(reader_of(suite), ids)
     count = np.any([tested.overlaps(own) for own in marks], axis=0).sum()
     if count:

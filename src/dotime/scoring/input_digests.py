@@ -1,4 +1,4 @@
-"""Hashes of what a model is shown, by which the plans that start from one history are found."""
+"""This module hashes a model's inputs, to find the plans that start from the same history."""
 
 import json
 
@@ -15,7 +15,7 @@ INPUT_DIGESTS = ("history_digest", "plan_digest")
 
 
 def input_digests(chunk: Chunk) -> dict[str, Array]:
-    """For each episode, a hash of its intervention, and one of all else that a model is shown."""
+    """Return two hashes for each episode: of its intervention, and of its other model inputs."""
     shown = Shown(chunk, uncut=True)
     history = _grid_digests(shown.x_obs, shown.obs_mask) + _static_digests(chunk)
     if chunk.may_have("obs_times"):
@@ -30,7 +30,7 @@ def input_digests(chunk: Chunk) -> dict[str, Array]:
 
 
 def dose_digests(treatments: Treatments, ends: Array) -> Array:
-    """For each episode, a hash of the doses that it has before its step in `ends`."""
+    """Return a hash for each episode of its doses before the step given in `ends`."""
     doses, steps, variables = treatments.cells()
     counts = np.isfinite(doses.values) & (steps < doses.each(ends))
     places = scrambled((steps << 32 | variables).astype(np.uint64))
@@ -41,7 +41,7 @@ def dose_digests(treatments: Treatments, ends: Array) -> Array:
 
 
 def _grid_digests(values: Array, is_set: Array) -> Array:
-    """Hash the cells that are set in (episodes, steps, variables). Padding changes nothing."""
+    """Hash each episode's set cells in an (episodes, steps, variables) array, ignoring padding."""
     steps, variables = np.indices(values.shape[1:], np.uint64)
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding turns -0.0 into 0.0
     bits ^= bits >> 32  # whole numbers differ only in their high bits, which a product would lose

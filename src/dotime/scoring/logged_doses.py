@@ -1,8 +1,8 @@
-"""Refusing to score doses that may have reacted to the outcome.
+"""This module refuses to score episodes whose doses may have reacted to the outcome.
 
-A model is told the doses up to its last query. In a log, whoever chose them had seen the outcome so
-far, so they give the answer away: more insulin means that glucose was high. A model that gets the
-effect backwards can then beat the true one.
+A model is told the doses up to its last query. In logged data, whoever chose the doses had seen the
+outcome so far, so they reveal the answer: more insulin means that glucose was high. A model that
+gets the effect backwards can then beat the true model.
 """
 
 import numpy as np
@@ -59,12 +59,12 @@ def _with_logged_doses(index: Columns, scales: Scales, ids: Array) -> Array:
 
 
 def _dose_changes(rows: Columns) -> Array:
-    """For each episode, whether a dose changes, pauses or stops between the onset and a query."""
+    """Return whether each episode's dose changes, pauses or stops between the onset and a query."""
     last_query = np.maximum.reduceat(rows.query_step.values, rows.query_step.starts)
     n_shown = last_query - rows.onset_step + 1
     n_window = rows.last_step - rows.onset_step + 1
     n_dosed = np.minimum(n_window, n_shown)
-    # Courses that all have one length, such as single doses, tell nothing by where they stop.
+    # If all courses have the same length, as single doses do, their end reveals nothing.
     stops = (n_window < n_shown) & (n_window < n_dosed.max())
 
     window = rows.in_window
@@ -82,10 +82,11 @@ def _dose_changes(rows: Columns) -> Array:
 
 
 def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
-    """For each episode, whether its unit was also run from the same history with other doses.
+    """Return whether each episode's unit was also run from the same history with other doses.
 
-    The whole stored suite counts, so that one plan can be selected. A later origin or a longer
-    horizon of one log is no other plan, and neither is another patient of the same hospital.
+    The whole stored suite is searched, so that a user can select just one plan. The same log with a
+    later onset or a longer horizon does not count as another plan, and neither does another patient
+    of the same hospital.
     """
     units = index.arrow("unit").dictionary_encode().indices.to_numpy()
     starts = _numbered(units, index.onset_step)
@@ -102,7 +103,7 @@ def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
         return np.zeros(len(ids), bool)
     groups = _numbered(starts[members], digests["history_digest"])
 
-    # A group has several plans unless each member's doses are the start of the longest member's.
+    # A group has several plans unless each member's doses are a prefix of the longest member's.
     lengths = index.length[members]
     by_length = np.argsort(lengths)
     longest = np.empty(groups.max() + 1, np.int64)
@@ -118,12 +119,12 @@ def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
 
 
 def _numbered(first: Array, second: Array) -> Array:
-    """A number from 0 for each pair of values, which is the same for equal pairs."""
+    """Number the distinct pairs of values from 0, and return each pair's number."""
     return numbered(scrambled(scrambled(first.astype(np.uint64)) + second.astype(np.uint64)))
 
 
 def _dose_digests(index: Columns, ids: Array, ends: Array) -> Array:
-    """The `dose_digests` of stored episodes, worked out for a part of them at a time."""
+    """Compute `dose_digests` for stored episodes, in batches to limit memory."""
     digests = np.zeros(len(ids), np.uint64)
     for start in range(0, len(ids), EPISODES_AT_ONCE):
         own = slice(start, start + EPISODES_AT_ONCE)

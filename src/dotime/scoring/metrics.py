@@ -1,8 +1,7 @@
-"""The metrics, as Polars expressions over the table of results.
+"""This module defines the metrics, as Polars expressions over the table of results.
 
-A metric gives each query a loss, or null to leave it out, and its score is a function of sums over
-the queries. So a cell of a breakdown, a unit and a resample of units all get their scores by
-adding.
+A metric gives each query a loss, or null to leave it out. Its score is a function of sums over the
+queries, so the score of a unit, a resample or a cell of a breakdown can be found by adding sums.
 
 To add a metric, list it in `metrics_for` and in `_catalogue`. It is then pooled, broken down,
 printed and ranked.
@@ -33,12 +32,12 @@ Values = Any  # an array with a number for each unit or resample, or one number
 
 
 def hidden(name: str) -> str:
-    """The name of a column that only our own metrics read."""
+    """Return the name of an internal column, which only the built-in metrics read."""
     return f"hidden {name}"
 
 
 CELL = hidden("cell")  # the number of a query's cell in a breakdown
-UNIT = hidden("unit")  # and of its unit
+UNIT = hidden("unit")  # the number of a query's unit
 EPISODE_IN_CELL = col(CELL) * (1 << 32) + col("episode")
 STARTS_EPISODE = EPISODE_IN_CELL.is_first_distinct()
 SHARES_NOISE = col("shared_noise").fill_null(False)
@@ -48,7 +47,7 @@ SHARES_NOISE = col("shared_noise").fill_null(False)
 class Arm:
     """The columns that hold one arm's true and predicted values."""
 
-    prefix: str  # of its metrics' names
+    prefix: str  # starts the names of its metrics
     truth: pl.Expr
     prediction: pl.Expr
     scaled_error: pl.Expr
@@ -82,40 +81,43 @@ class Metric:
 
     name: str
     loss: pl.Expr
-    # What is summed beside the loss. These are null where it is, and the weight is 1 by default.
+    # These are summed along with the loss, and must be null where it is. The default weight is 1.
     weight: pl.Expr | None = None
     more_terms: tuple[pl.Expr, ...] = ()
-    value: Callable[..., Values] = _mean  # of the sums of the loss, the weight and the other terms
-    # What else is reported, from a row of sums for each term with a column for each unit.
+    value: Callable[..., Values] = _mean  # computes the score from the sums of `terms`
+    # Computes other figures to report, from sums with a row for each term and a column for each
+    # unit.
     figures: Callable[[Array], dict[str, float]] | None = None
 
-    # For ranking: 1 if lower is better, -1 if higher is, and 0 if one unit has no useful value.
+    # 1 if lower is better, -1 if higher is, and 0 if the metric cannot rank models unit by unit.
     sign: int = 1
     at_most: float = np.inf
     has_interval: bool = True
-    is_scaled: bool = False  # so it compares only under one definition of the scale
-    # Made of errors in the data's own units. A few runs carry those, so its interval is too narrow.
+    is_scaled: bool = False  # if so, results must share the definition of the scale
+    # Whether it uses errors in the data's own units. A few runs dominate those, so its interval is
+    # too narrow.
     is_raw: bool = False
-    is_of_effects: bool = False  # so several suites give the mean of those that have a value
+    is_of_effects: bool = False  # if so, it is averaged over the suites that have a value
     is_custom: bool = False  # a user wrote its loss
-    # What its losses add up to, if that is an error that one unit can dominate.
+    # The name of the sum of its losses, used to warn when one unit dominates it.
     total: str | None = None
     printed_beside: tuple[str, ...] = DEFAULT_METRICS
 
     arm: Arm = INTERVENED
-    stage: str | None = None  # of Interfere, if it scores that stage's trajectory and no query
-    failed: pl.Expr = field(default_factory=lambda: INTERVENED.failed)  # a baseline stands in
-    clipped: pl.Expr | None = None  # a limit stands in for the loss
+    stage: str | None = None  # the Interfere stage, if it scores a trajectory and not queries
+    # True where a baseline's prediction replaced the model's.
+    failed: pl.Expr = field(default_factory=lambda: INTERVENED.failed)
+    clipped: pl.Expr | None = None  # true where the loss was clipped to a limit
 
     @property
     def terms(self) -> list[pl.Expr]:
-        """What is summed. Unless a weight is given, the second counts the losses."""
+        """The expressions to sum. Unless a weight is given, the second counts the losses."""
         weight = self.loss.is_not_null() if self.weight is None else self.weight
         return [self.loss, weight, *self.more_terms]
 
 
 def metrics_for(queries: pl.DataFrame, episodes: pl.DataFrame, record: Record) -> list[Metric]:
-    """Every metric that these results have, in the order in which they are printed."""
+    """Return every metric that these results have, in the order in which they are printed."""
     has_both_arms, shares_noise = "obs_prediction" in queries, episodes["shared_noise"].any()
 
     def of_arm(arm: Arm) -> list[Metric]:
@@ -130,7 +132,8 @@ def metrics_for(queries: pl.DataFrame, episodes: pl.DataFrame, record: Record) -
         if stage_column(stage, "rmse") in episodes:
             metrics += _stage_errors(stage)
     if record.shared_noise or (record.known_pairs_only and shares_noise):
-        # With both arms, `effect_sign` says the same without favouring a good forecast.
+        # With both arms, `effect_sign` is printed instead, since it does not favour a good
+        # forecast.
         is_printed = record.is_published_protocol or not (EFFECT_SIGN in metrics or record.factual)
         metrics += _effect_directions(record.known_pairs_only, record.shared_noise, is_printed)
     if record.levels:
@@ -144,7 +147,7 @@ def metrics_for(queries: pl.DataFrame, episodes: pl.DataFrame, record: Record) -
 def hidden_columns(
     queries: pl.DataFrame, episodes: pl.DataFrame, levels: Levels
 ) -> list[pl.Series]:
-    """What the metrics read beside the table: more scaled errors, and the terms of effects."""
+    """Return the internal columns that metrics need: more scaled errors, and the effect terms."""
     has_both_arms, place = "obs_prediction" in queries, partial(on_scale, queries)
     columns = {name: place("y_true") - place(name) for name in map(quantile_column, levels)}
     if has_both_arms:
@@ -157,7 +160,7 @@ def hidden_columns(
 
 
 def known_metric(name: str) -> Metric | None:
-    """One of our metrics, for tables that have only its name."""
+    """Return the built-in metric with this name, or None."""
     return _catalogue().get(name)
 
 
@@ -174,7 +177,7 @@ def _catalogue() -> dict[str, Metric]:
 
 
 def _as_observational(metric: Metric) -> Metric:
-    """Of the arm without the intervention, only the default metric is printed."""
+    """Adapt a metric to the observational arm, for which only the default metric is printed."""
     label = metric.name.removeprefix(OBSERVATIONAL.prefix)
     return replace(metric, arm=OBSERVATIONAL, failed=OBSERVATIONAL.failed, printed_beside=(label,))
 
@@ -188,7 +191,8 @@ def _scaled_errors(arm: Arm) -> list[Metric]:
             total="scaled error",
             printed_beside=("scaled_mae",),
         ),
-        # A squared error rewards the mean, such as the true risk of an event, and not the median.
+        # Squared error rewards predicting the mean, such as an event's true risk, and not the
+        # median.
         Metric(
             f"{arm.prefix}scaled_rmse",
             arm.scaled_error.pow(2),
@@ -226,7 +230,7 @@ def _raw_errors(arm: Arm) -> list[Metric]:
 
 
 def _has_right_sign(predicted: pl.Expr, true: pl.Expr, failed: pl.Expr) -> pl.Expr:
-    """Null where the true value is too small to count. A failure is a miss."""
+    """Compare the signs, or give null if the true value is too small. A failure is a miss."""
     is_right = (predicted.sign() == true.sign()) & ~failed
     return pl.when(true.abs() >= DIRECTION_THRESHOLD).then(is_right)
 
@@ -242,7 +246,7 @@ def _direction_figures(sums: Array, prefix: str, kind: str, is_dir_acc: bool) ->
 
 
 def _level_direction(arm: Arm) -> Metric:
-    """It is reported as `dir_acc` too, unless the direction of the effect replaces it later."""
+    """Return the direction accuracy of levels. It is also `dir_acc`, unless that of effects is."""
     return Metric(
         f"{arm.prefix}dir_acc_level",
         _has_right_sign(arm.prediction, arm.truth, arm.failed),
@@ -254,10 +258,10 @@ def _level_direction(arm: Arm) -> Metric:
 
 
 def _effect_directions(known_pairs_only: bool, is_dir_acc: bool, is_printed: bool) -> list[Metric]:
-    """The publisher's measure, which sets a prediction against the true untreated value.
+    """Return the DoTime authors' metric, which compares a prediction with the true `y_obs`.
 
-    Where the arms draw their own noise, the sign of their difference is partly that noise's. The
-    second metric is what a model that ignores the intervention scores, which is not 0.5.
+    Where the arms do not share their noise, the sign of their difference is partly due to noise.
+    The second metric is the score of a model that ignores the intervention, which is not 0.5.
     """
 
     def has_right_sign(prediction: str, failed: pl.Expr) -> pl.Expr:
@@ -358,7 +362,10 @@ def _relative_errors(arm: Arm) -> list[Metric]:
 
 
 def _ratios_to_hold(prefix: str, own: pl.Expr, held: pl.Expr) -> list[Metric]:
-    """From each episode's RMSE and that of holding its last row: a geometric mean, and a share."""
+    """Return two metrics that compare each episode's RMSE with that of holding its last row.
+
+    They are the geometric mean of the ratio, and the share of episodes in which it is below 1.
+    """
 
     def geometric_mean(logs: Values, count: Values) -> Values:
         return np.exp(logs / count)
@@ -373,10 +380,10 @@ def _ratios_to_hold(prefix: str, own: pl.Expr, held: pl.Expr) -> list[Metric]:
 
 
 def _stage_errors(stage: str) -> list[Metric]:
-    """The metrics of a whole trajectory, for one of Interfere's stages."""
+    """Return the metrics of a whole trajectory, for one of Interfere's stages."""
 
     def within_one_system(sums: Array, name: str) -> dict[str, float]:
-        """Scales differ by thousands between systems, so a raw error is not pooled over them."""
+        """Blank a raw error that pools several systems, whose scales differ by thousands."""
         return {} if sums.shape[1] == 1 else {name: np.nan}
 
     own, held = (col(stage_column(stage, name)) for name in ("rmse_endogenous", "hold_rmse"))

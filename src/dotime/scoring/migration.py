@@ -1,7 +1,7 @@
-"""Bringing results that an earlier release saved up to today's format, as they are loaded.
+"""This module converts results that an earlier release saved to the current format.
 
-This is the only module that knows what earlier formats lack. A column that cannot be worked out
-from such a file is null, and scoring the predictions again fills it in.
+It runs as the results are loaded, and is the only module that knows what earlier formats lack. A
+column that cannot be derived from an old file is null until the predictions are scored again.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from dotime.scoring.columns import horizons, is_scored, with_errors, with_pairs_
 from dotime.scoring.predictions import quantile_column
 
 LAST_ROW = "the last row of the history"
-# The columns of formats 1 and 2 that are the query's. Later formats list theirs.
+# The per-query columns of formats 1 and 2. Later formats list theirs in the file.
 EARLY_QUERY_COLUMNS = {
     *("episode", "query", "var", "step", "time", "y_true", "y_obs", "effect", "self_query"),
     *("prediction", "failed", "obs_prediction", "obs_failed", "mean", "hold", "scale"),
@@ -25,7 +25,7 @@ QUERY_DEFAULTS = {
     "no_history": pl.lit(False),
     "sparse": pl.lit(False),
     "dose": pl.lit(None, pl.Float64),
-    "contrast": pl.lit(None, pl.Int64),  # finding a unit's plans takes the suite
+    "contrast": pl.lit(None, pl.Int64),  # finding a unit's plans needs the suite
 }
 EPISODE_DEFAULTS = {
     "planned": pl.lit(None, pl.Boolean),
@@ -35,8 +35,8 @@ EPISODE_DEFAULTS = {
 
 
 def migrated_record(document: dict[str, Any], version: int, columns: list[str]) -> dict[str, Any]:
-    """The record of an earlier format, as today's. `columns` are those of the file."""
-    if version >= 3:  # the defaults of the later fields are right for it
+    """Convert the record of an earlier format to the current one. `columns` are the file's."""
+    if version >= 3:  # the fields added since have suitable defaults
         return document
     of_queries = {*EARLY_QUERY_COLUMNS, *map(quantile_column, document.get("levels", ()))}
     document = document | {
@@ -44,7 +44,7 @@ def migrated_record(document: dict[str, Any], version: int, columns: list[str]) 
         "scale": 1 if "scale" in columns else None,
     }
     if version == 1:
-        # On Interfere, all but methods were measured against an earlier row.
+        # On Interfere, format 1 compared all models except methods with an earlier row.
         is_relative = document.pop("scenarios")
         is_earlier = is_relative and "response_hold_rmse" not in columns
         document["default_metric"] = "relative_rmse" if is_relative else "rmse"
@@ -58,9 +58,9 @@ def migrated_tables(
     variables: tuple[str, ...],
     is_published_protocol: bool,
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The queries and episodes of formats 1 to 3, with today's columns.
+    """Add the current columns to the queries and episodes of formats 1 to 3.
 
-    `variables` are the names of those that were scored, which tell a query's if there is just one.
+    `variables` has the names of the scored variables. If there is just one, it fills `var_name`.
     """
     episodes = _with_defaults(episodes, EPISODE_DEFAULTS)
     queries = _with_defaults(queries, QUERY_DEFAULTS)

@@ -1,4 +1,4 @@
-"""Reading a user's table of predictions, which has a row for each query or for each cell."""
+"""This module reads a user's table of predictions, which has a row for each query or each cell."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ QUANTILE_HEADER = re.compile(r"quantile_(\d*\.?\d+(?:e-\d+)?)")
 
 
 def open_predictions(predictions: Any) -> Table:
-    """The table, with any quantiles as rows that have their level in the column `quantile`."""
+    """Open the table, and turn any quantile columns into rows with their level in `quantile`."""
     table = open_table(predictions, "predictions", ["episode"], [*NUMBERS, *OTHERS])
     matches = {header: QUANTILE_HEADER.fullmatch(column_key(header)) for header in table.columns}
     levels = {header: float(match[1]) for header, match in matches.items() if match}
@@ -34,7 +34,7 @@ def open_predictions(predictions: Any) -> Table:
 
 
 def _without_stand_ins(table: Table, quantiles: Iterable[str]) -> Table:
-    """In our own table of results a baseline's answer stands in for a failure, and is no answer."""
+    """Blank the predictions that a baseline supplied, if this is dotime's own table of results."""
     present = set(table.columns)
     if not {"failed", "error"} <= present:
         return table
@@ -77,9 +77,10 @@ def _with_quantile_rows(table: Table, levels: dict[str, float]) -> Table:
 
 
 def keyed_predictions(table: Table, episodes: Names, variables: pl.LazyFrame) -> pl.DataFrame:
-    """The predictions with distinct keys, and the other columns that say which cell each is of.
+    """Return the predictions with their keys as ids, after checking that the keys are distinct.
 
-    `variables` is (episode, var, name), for keys that are names.
+    Any other columns that identify the cell are kept for later checks. `variables` has the columns
+    (episode, var, name), and is used to look up variables that are given by name.
     """
     keys = key_columns(table)
     checks = [name for name in ("var", "step", "time") if name in set(table.columns) - set(keys)]
@@ -102,13 +103,13 @@ def keyed_predictions(table: Table, episodes: Names, variables: pl.LazyFrame) ->
         raise table.fault(str(error)) from None
     # A variable has no id if its episode is unknown, which the caller reports.
     known = rows.select(keys).drop_nulls()
-    if known.hash_rows().n_unique() < len(known):  # which is quicker than finding the repeats
+    if known.hash_rows().n_unique() < len(known):  # faster than finding the duplicates
         refuse(table, "duplicate predictions for", known.filter(known.is_duplicated()).unique())
     return rows
 
 
 def episode_predictions(predictions: Any, episode: Episode, var_names: list[str]) -> pl.DataFrame:
-    """One episode's `keyed_predictions`. An Episode knows its own id and name, and no others."""
+    """Return one episode's `keyed_predictions`, knowing only that episode's id and name."""
     table = open_predictions(predictions)
     number = episode.id or 0
     itself = Names("episode", [episode.name], range(number, number + 1))
@@ -135,7 +136,7 @@ def episode_predictions(predictions: Any, episode: Episode, var_names: list[str]
 
 
 def refuse(table: Table, complaint: str, keys: pl.DataFrame) -> None:
-    """Raise, naming the first few, if there are any `keys`."""
+    """If `keys` has any rows, raise an error that names the first few."""
     if len(keys):
         first = [f"({', '.join(map(str, key))})" for key in keys.sort(keys.columns).head(5).rows()]
         more = f" and {len(keys) - 5:,} more" if len(keys) > 5 else ""
@@ -143,7 +144,7 @@ def refuse(table: Table, complaint: str, keys: pl.DataFrame) -> None:
 
 
 def key_columns(table: Table) -> list[str]:
-    """A row is of a query, or else of a cell of a trajectory."""
+    """Return the columns that identify a row, which is either a query or a cell of a trajectory."""
     columns = set(table.columns)
     is_cells = {"step", "var"} <= columns and ("regime" in columns or "query" not in columns)
     keys = CELL_KEYS if is_cells else QUERY_KEYS

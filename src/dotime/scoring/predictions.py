@@ -1,4 +1,4 @@
-"""A model's answers: checked one episode at a time, and gathered in arrays."""
+"""This module checks a model's answers one episode at a time, and gathers them in arrays."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,12 +12,12 @@ from dotime.core.numbers import one_per_query
 from dotime.core.ragged import Floats
 from dotime.errors import ModelError
 
-Levels = tuple[float, ...]  # of quantiles, in order; empty for point predictions
+Levels = tuple[float, ...]  # sorted quantile levels; empty for point predictions
 NOT_FINITE = "a prediction is not finite"
 
 
 class EpisodePrediction(NamedTuple):
-    """What a worker sends back for one episode, and a checkpoint keeps."""
+    """A model's answers for one episode, as a worker returns them and a checkpoint saves them."""
 
     episode: int
     levels: Levels
@@ -29,7 +29,7 @@ class EpisodePrediction(NamedTuple):
 
 
 class Predictions:
-    """The answers to all queries of some episodes, in order. NaN is "no answer"."""
+    """The answers to all the queries of some episodes, in order. NaN marks a missing answer."""
 
     def __init__(self, episodes: NDArray[Any], n_queries: NDArray[Any], both_arms: bool) -> None:
         self.episodes, self.n_queries = episodes, n_queries
@@ -40,7 +40,7 @@ class Predictions:
         self.levels: Levels = ()
         self.values = np.full((1, self._offsets[-1]), np.nan)
         self.obs_values = self.values[0].copy() if both_arms else None
-        self.stage_errors: dict[str, Floats] = {}  # an entry an episode
+        self.stage_errors: dict[str, Floats] = {}  # each has an entry for each episode
         self.errors: dict[int, str] = {}  # by the episode's position
         self.seconds = 0.0
         self._first_answered: int | None = None
@@ -67,7 +67,7 @@ class Predictions:
             self.stage_errors[name][position] = error
 
     def place(self, episode: int) -> tuple[int, slice]:
-        """An episode's position, and those of its queries."""
+        """Return an episode's position, and the slice that holds its queries."""
         position, offsets = self._positions.item(episode), self._offsets
         return position, slice(offsets.item(position), offsets.item(position + 1))
 
@@ -87,11 +87,11 @@ class Predictions:
 def checked_answer(
     answer: Any, n_queries: int, padded_size: int | None = None
 ) -> tuple[Levels, Floats]:
-    """A copy of a model's answer, with its levels. Raises ValueError if it cannot be scored.
+    """Return an answer's levels and a copy of its values. Raise ValueError if it is not valid.
 
     With `padded_size` the answer has that many numbers, of which the first `n_queries` count.
     """
-    if type(answer) in (np.ndarray, list):  # the usual answer, for which the checks below are slow
+    if type(answer) in (np.ndarray, list):  # a fast path for the usual answer
         plain = np.array(answer, ndmin=2)
         is_plain = plain.shape == (1, n_queries) and plain.dtype.kind == "f"
         if is_plain and math.isfinite(sum(plain.tolist()[0])):
@@ -113,7 +113,7 @@ def checked_answer(
 
 
 def checked_levels(given: Iterable[Any]) -> Levels:
-    """In order, and rounded so that 0.1 is one level in float32 and float64."""
+    """Check quantile levels, sort them, and round them so that float32 and float64 agree."""
     given = list(given)
     for level in given:
         if not isinstance(level, Real) or not 0 < float(level) < 1:
@@ -127,7 +127,7 @@ def checked_levels(given: Iterable[Any]) -> Levels:
 
 
 def crossing(values: Floats) -> NDArray[np.bool_]:
-    """For each query, whether a higher level has a lower value."""
+    """Return, for each query, whether a higher quantile level has a lower value."""
     crossed: NDArray[np.bool_] = np.any(values[1:] < values[:-1], axis=0)
     return crossed
 

@@ -1,7 +1,7 @@
-"""Scoring saved predictions again, as when an earlier release measured them on another scale.
+"""This module scores saved results again, for example if an earlier release used another scale.
 
-A table of the predictions would lose what else was recorded: failures, quantiles, the seed, and
-that dotime itself ran the model.
+Passing the predictions as a plain table would lose the rest of the record: failures, quantiles, the
+seed, and the fact that dotime itself ran the model.
 """
 
 import os
@@ -26,7 +26,7 @@ KEPT_FIELDS = ("self_reported", "in_sample", "n_unscored_cells", "revision", "se
 
 
 def saved_results(given: Any) -> Results | None:
-    """None for anything but results or their file."""
+    """Return `given` as Results if it is Results or a results file, and otherwise None."""
     if isinstance(given, str | os.PathLike) and is_results_file(Path(given).expanduser()):
         return Results.load(given)
     return given if isinstance(given, Results) else None
@@ -43,9 +43,9 @@ def rescore(
     factual: bool = False,
     seed: int = 0,
 ) -> Results:
-    """Today's results for these predictions, on those of the suite's episodes that they cover.
+    """Score saved predictions again, on the episodes of the suite that they cover.
 
-    An option that is left at its default stays as it was recorded.
+    An option that is left at its default keeps its recorded value.
     """
     run = saved.run
     if both_arms and "obs_prediction" not in saved._queries:
@@ -71,7 +71,7 @@ def rescore(
 
     predictions = task.no_predictions(both_arms="obs_prediction" in rows)
     episodes = saved._episodes.filter(col("episode").is_in(task.episodes["episode"].implode()))
-    # Where results do not say which queries failed, all those of a failed episode did.
+    # If the results do not say which queries failed, assume that all of a failed episode's did.
     failures = episodes.drop_nulls("error")["episode"].implode()
     rows = rows.with_columns(col("failed").fill_null(col("episode").is_in(failures)))
     columns = [quantile_column(level) for level in run.levels] or ["prediction"]
@@ -87,12 +87,12 @@ def rescore(
 
 
 def _as_it_was_asked(saved: Results, suite: BenchmarkSuite) -> BenchmarkSuite:
-    """The suite with the episodes, the queries and the inputs of the results."""
+    """Return the suite with the episodes, queries and input limits that the results used."""
     run, source = saved.run, suite.source
     scored = set(saved._episodes["episode"])
     if max(scored) >= source.stored.starts[-1]:
         raise _other_data(saved, suite, f"it has no episode {max(scored)}")
-    # The results have no row for an episode that was left out, but they did count it.
+    # An episode that was left out has no row in the results, but is included in their counts.
     n_selected = len(scored) + run.n_diverged + run.n_without_history
     if n_selected != len(suite) or not scored <= set(suite.ids):
         source = replace(source, episodes=sorted(scored.intersection(suite.ids)))
@@ -107,7 +107,7 @@ def _as_it_was_asked(saved: Results, suite: BenchmarkSuite) -> BenchmarkSuite:
 
 
 def _answers(rows: pl.DataFrame, columns: list[str], failed: str) -> Floats:
-    """A row for each column, with NaN where the model gave no answer."""
+    """Return the columns as rows of an array, with NaN where the model gave no answer."""
     return rows.select(pl.when(~col(failed)).then(col(columns))).to_numpy().T
 
 

@@ -1,4 +1,4 @@
-"""Scores, with a record of what was scored and how."""
+"""This module has `Results`, which holds a model's predictions and computes its scores."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,7 +38,8 @@ from dotime.scoring.summary import html_summary, summary
 from dotime.scoring.sums import Rows, UnitSums
 
 IS_ANSWERED_SELF_QUERY = col("self_query").fill_null(False) & col("y_true").is_not_null()
-# A breakdown by one of these columns also covers the queries that it sets apart.
+# A breakdown by one of these columns also includes the queries that the column excludes from
+# scores.
 SET_APART = {"self_query": IS_ANSWERED_SELF_QUERY, "no_history": col("no_history").fill_null(False)}
 
 
@@ -49,12 +50,12 @@ class Results:
     Get one from `evaluate`, `score` or `Results.load`.
 
     Attributes:
-        run: The record of what was scored and how, with `suite`, `seed`, `levels` (of the
-            quantiles), `variables` (by name), `sparse_variables`, `whole_suite`, `self_reported`,
-            `in_sample`, `factual` and `n_unscored_cells`. `observed_future`, `history` and `graph`
-            say what the model saw.
-        _queries: For dotime's own use; read `queries`.
-        _episodes: For dotime's own use; read `episodes`.
+        run: The record of what was scored and how. Its fields include `suite`, `seed`, `levels`
+            (the quantile levels), `variables` (the scored variables' names), `sparse_variables`,
+            `whole_suite`, `self_reported`, `in_sample`, `factual` and `n_unscored_cells`. The
+            fields `observed_future`, `history` and `graph` say what the model saw.
+        _queries: Internal. Use `queries` instead.
+        _episodes: Internal. Use `episodes` instead.
 
     Example:
         >>> results = dotime.evaluate("Mean", "demo")
@@ -63,7 +64,7 @@ class Results:
     """
 
     run: Record
-    _queries: pl.DataFrame  # with one row, whose query is null, for an episode that has none
+    _queries: pl.DataFrame  # an episode with no queries has one row, whose query is null
     _episodes: pl.DataFrame  # in order of id
 
     @property
@@ -78,35 +79,39 @@ class Results:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """`protocol` and `repaired`, which results must share to compare; `observed_future`."""
+        """A dict with the run's `protocol`, `repaired` and `observed_future`.
+
+        Results can be compared only if they have the same `protocol` and `repaired`.
+        """
         return self.run.settings
 
     @property
     def default_metric(self) -> str:
-        """The metric that ranks models. It depends on the queries and the protocol alone."""
+        """The metric that ranks models. It depends only on the queries and the protocol."""
         return self.run.default_metric
 
     @property
     def seconds(self) -> float | None:
-        """The time spent in the model, summed over workers and resumptions. None if unknown."""
+        """The seconds spent in the model, summed over workers and resumed runs, or None."""
         return self.run.seconds
 
     @property
     def queries(self) -> pl.DataFrame:
-        """The table of results: a row a query, with its episode's columns.
+        """The table of results, with a row for each query and the columns of its episode.
 
         - `suite`, `model` and `seed` tell the results of several runs apart. `factual` marks a
           forecast that says nothing about effects.
-        - `scored` marks the queries that the scores pool. `scaled_mae` is the mean of their
+        - `scored` marks the queries that count in the scores. `scaled_mae` is the mean of their
           `scaled_error`. `self_query` and `no_history` say why a query may be left out.
-        - `var_name`, `dose` and `horizon`, the steps since the onset, describe the query.
-        - `failed` marks a baseline's `prediction` that stands in for the model's. `mean` and
-          `hold` are the predictions of Mean and AR1, and quantiles are `quantile_<level>`.
-        - With `both_arms`, `obs_prediction` is the answer without the intervention, and
-          `predicted_effect` is `prediction` minus that.
-        - Queries that have the same `contrast` ask for one cell, from one history, under
-          different interventions.
-        - `scale`, `history_mean` and `sparse` define the scale.
+        - `var_name`, `dose` and `horizon` (the steps since the onset) describe the query.
+        - `failed` is true where the model failed, and `prediction` then comes from a baseline.
+          `mean` and `hold` are the predictions of the Mean and AR1 baselines. Quantiles are in the
+          columns `quantile_<level>`.
+        - With `both_arms`, `obs_prediction` is the prediction without the intervention, and
+          `predicted_effect` is `prediction` minus `obs_prediction`.
+        - Queries with the same `contrast` ask for the same variable and step, from the same
+          history, under different interventions.
+        - `scale`, `history_mean` and `sparse` define how the query's error is scaled.
 
         Example:
             >>> queries = dotime.evaluate("Mean", "demo").queries
@@ -118,9 +123,10 @@ class Results:
 
     @property
     def episodes(self) -> pl.DataFrame:
-        """A row an episode, with its `error` if the model failed, and any stage RMSEs.
+        """A table with a row for each episode, its `error` if the model failed, and stage RMSEs.
 
-        Your own attributes are columns too: `attribute_<name>` if the name is taken.
+        Your own attributes are columns too. If an attribute's name is already taken, its column is
+        called `attribute_<name>`.
 
         Example:
             >>> dotime.evaluate("Zero", "demo").episodes["error"].count()
@@ -131,7 +137,9 @@ class Results:
 
     @property
     def stages(self) -> pl.DataFrame:
-        """A row for each episode and `stage` of Interfere, with its RMSEs. Elsewhere it is empty.
+        """A table of RMSEs, with a row for each episode and `stage` of the Interfere benchmark.
+
+        It is empty for other suites.
 
         Example:
             >>> dotime.evaluate("Zero", "demo").stages.columns
@@ -142,7 +150,7 @@ class Results:
 
     @cached_property
     def pooled(self) -> dict[str, float]:
-        """The metrics over all scored queries, and counts of what was left out.
+        """A dict of the metrics over all scored queries, with counts of what was left out.
 
         A metric's 95% interval is under `<metric>_ci_low` and `<metric>_ci_high`. It is NaN if
         fewer than five units count, or if a sparse outcome has fewer than 15 events.
@@ -165,7 +173,7 @@ class Results:
 
     @cached_property
     def self_queries(self) -> dict[str, float]:
-        """The metrics over the queries whose answer the Problem gives away.
+        """A dict of the metrics over the self-queries, whose answers are in the model's inputs.
 
         Example:
             >>> dotime.evaluate("Zero", "demo").self_queries["n"]
@@ -195,20 +203,22 @@ class Results:
     def by(
         self, *keys: Key, metric: MetricLike | Sequence[MetricLike] | None = None
     ) -> pl.DataFrame:
-        """Break the scores down.
+        """Break the scores down by columns or expressions.
 
-        It covers the queries that `pooled` does. By "self_query" or "no_history", it also covers
-        those that this column sets apart.
+        The breakdown covers the same queries as `pooled`. A breakdown by "self_query" or
+        "no_history" also covers the queries that `pooled` leaves out for that reason.
 
         Args:
-            *keys: Columns of `queries`, such as "structure", "horizon" or an attribute of your
-                own; SQL text, such as "dose > 0 AS raised"; or Polars expressions. With `metric`
-                and no key, the one row is of all the queries.
-            metric: The metrics to give, by default all. A name, a Polars expression that gives
-                each query's loss or null to leave it out, or a list of these.
+            *keys: What to group by. Each key is a column of `queries` (such as "structure",
+                "horizon" or one of your attributes), SQL text (such as "dose > 0 AS raised") or a
+                Polars expression. If you pass `metric` and no key, you get one row for all the
+                queries.
+            metric: The metrics to compute, by default all of them. Pass a name, a Polars expression
+                that gives each query's loss (null leaves the query out), or a list of these.
 
         Returns:
-            A row for each cell, with its keys, `n`, `n_units`, and the metrics with intervals.
+            A frame with a row for each combination of the keys' values. It has the keys, `n`,
+            `n_units`, and each metric with its interval.
 
         Raises:
             UsageError: Neither a key nor a metric is given, or one of them is not valid.
@@ -228,7 +238,7 @@ class Results:
         cells, sums = self._sums(map(self._metric, asked), keys)
         sums.check_custom_losses()
         with_rows = np.unique(sums.cells).tolist()
-        # With no cell, the summary of an empty one still gives the columns.
+        # If there are no cells, summarise an empty one so that the table still has its columns.
         summaries = [sums.summary(cell, self.run) for cell in with_rows or [0]]
         scores = pl.DataFrame(summaries).fill_nan(None).head(len(with_rows))
         key_columns = [gathered(column, with_rows) for column in cells]
@@ -242,12 +252,13 @@ class Results:
 
         Returns:
             A dict in their schema `ctp-submission/1`, ready for `json.dump`. It also has
-            `self_reported` if the results are, and `suite_version` if a newer one is published.
+            `self_reported` if the results are self-reported, and `suite_version` if a newer version
+            of the suite is published.
 
         Raises:
-            UsageError: The results are not of the published protocol on a whole suite with its
-                own queries, the suite is not the published one of its name, or the model failed
-                on an episode or was scored in sample.
+            UsageError: The results cannot be submitted. They must use the published protocol on a
+                whole suite with its own queries, and a suite with a published name must be the
+                published one. The model must not have failed or been scored in sample.
 
         Example:
             >>> entry = dotime.evaluate("Mean", "demo", protocol="published").to_submission()
@@ -257,13 +268,13 @@ class Results:
         return submission(self.run, self.pooled, self.by("structure"), self.queries)
 
     def save(self, path: StrPath) -> None:
-        """Write one Parquet file, a row a query, with the run in its metadata.
+        """Save the results as a Parquet file, with a row for each query and `run` as metadata.
 
         Args:
             path: The file, which is replaced if it exists.
 
         Raises:
-            OSError: It cannot be written.
+            OSError: The file cannot be written.
 
         Example:
             >>> import tempfile
@@ -283,17 +294,17 @@ class Results:
             path: The file.
 
         Returns:
-            The results, with the point scores that they had.
+            The results, with the same point scores as when they were saved.
 
         Raises:
             NotFoundError: There is no such file.
-            DataError: It is damaged, or not a file of results.
+            DataError: The file is damaged, or is not a results file.
         """
         require_polars("loading results")
         return cls(*read_results(Path(path).expanduser()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the record and the rows. What is cached can be worked out again."""
+        """Pickle only the record and the rows, since cached values can be computed again."""
         return type(self), (self.run, self._queries, self._episodes)
 
     def __repr__(self) -> str:
@@ -308,7 +319,7 @@ class Results:
         keys: Sequence[Key] = (),
         totals: Mapping[str, pl.Expr] | None = None,
     ) -> tuple[pl.DataFrame, UnitSums]:
-        """The values of the keys, a row a cell, and the metrics' sums. No keys give one cell."""
+        """Return each cell's key values, and the metrics' sums. With no keys there is one cell."""
         require_polars("reading results")
         cells, cell_of_row = cells_of(self._table, keys) if keys else (pl.DataFrame(), None)
         apart = [SET_APART[name] for name in cells.columns if name in SET_APART]
@@ -335,7 +346,7 @@ class Results:
         raise unknown("metric", asked, self._metrics)
 
     def _lacks(self, name: str) -> str:
-        """Say that these results do not have one of our metrics, and what it would take."""
+        """Return a message that says why these results lack a built-in metric."""
         metric, has_both_arms = known_metric(name), "obs_prediction" in self._queries
         of_arms = name.startswith(("obs_", "effect_"))
         if metric and metric.is_scaled and self.run.scale is None:
@@ -370,7 +381,7 @@ class Results:
         return with_run_columns(rows, run.suite, run.model, run.seed, run.factual)
 
     def _marked(self, table: pl.DataFrame) -> pl.DataFrame:
-        """Every table of a factual forecast says what it is, since a table is read on its own."""
+        """Add a `factual` column to a factual forecast's table, which may be read on its own."""
         return table.with_columns(factual=True) if self.run.factual else table
 
     @cached_property
@@ -383,7 +394,7 @@ class Results:
 
     @cached_property
     def _unit_numbers(self) -> Array:
-        """For each episode, the place of its unit in `_unit_names`."""
+        """The position of each episode's unit in `_unit_names`."""
         units = self._episodes["unit"].to_arrow().dictionary_encode()
         places = pl.Series(units.dictionary).rank("dense").to_numpy().astype(np.int64) - 1
         return np.asarray(places[units.indices.to_numpy()])
@@ -394,6 +405,6 @@ class Results:
 
     @cached_property
     def _asked_cells(self) -> str:
-        """A digest of the cells that were asked for, however they were selected or ordered."""
+        """A digest of the queried cells, which does not depend on how they were selected."""
         cells = self._queries.select("episode", "step", "var").drop_nulls()
         return hashlib.sha256(cells.sort(cells.columns).to_numpy().tobytes()).hexdigest()

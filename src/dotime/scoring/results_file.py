@@ -1,6 +1,7 @@
-"""What results hold, and their file: Parquet, with the record and a checksum in its metadata.
+"""This module defines the record of a run, and reads and writes results files.
 
-The file is the table of results, a row a query, so that any tool can read it.
+A results file is Parquet with a row for each query, so that any tool can read it. Its metadata
+holds the record and a checksum.
 """
 
 import io
@@ -29,12 +30,13 @@ from dotime.scoring.columns import RUN_COLUMNS, joined, with_run_columns
 from dotime.scoring.migration import LAST_ROW, migrated_record, migrated_tables
 from dotime.scoring.predictions import Levels
 
-# The definition of the scale. Under 1 it depended on the selection, and had no log tail.
-# Under 2 a unit's later histories counted too, and sparse variables had no rule of their own.
+# The version of the scale's definition. In version 1 the scale depended on the selection, and had
+# no log tail. In version 2 a unit's later histories counted too, and sparse variables had no
+# special rule.
 SCALE_VERSION = 3
 SCORE_AGAIN = "score its predictions again, with dotime.score(results, suite)"
 
-# What results of every format have, beside `episode`.
+# The columns that results of every format have, besides `episode`.
 REQUIRED_OF_QUERIES = {
     **dict.fromkeys(["query", "var", "step"], pl.Int64),
     **dict.fromkeys(["time", "y_true", "y_obs", "effect"], pl.Float64),
@@ -49,7 +51,7 @@ NO_STAGES = pl.DataFrame(
 
 @dataclass(frozen=True)
 class Record:
-    """What was scored, and how."""
+    """The record of a run: what was scored, and how."""
 
     model: str
     suite: str  # name@version
@@ -58,17 +60,17 @@ class Record:
     settings: dict[str, Any]  # protocol, observed_future and repaired
     default_metric: str
     seed: int  # of the bootstrap, and of a method's generators
-    n_diverged: int  # left out
-    shared_noise: bool  # in nearly all episodes, so `dir_acc` is the direction of the effect
-    # An effect has a direction only in the episodes that are known to share their noise. The
-    # published protocol and earlier releases score it in all of them or in none.
+    n_diverged: int  # the number of diverged episodes that were left out
+    shared_noise: bool  # true in nearly all episodes, so `dir_acc` is about the effect
+    # Whether the direction of the effect is scored only in episodes that are known to share their
+    # noise. The published protocol and earlier releases score it in all episodes or in none.
     known_pairs_only: bool = False
     n_without_history: int = 0  # episodes left out
     scale: int | None = SCALE_VERSION  # None if the results have no scale
-    history: int | None = None  # the model was shown only this many last rows of it
+    history: int | None = None  # the model saw only this many of the latest rows of history
     graph: bool = True  # the model was shown the graph and the structure's name
-    variables: tuple[str, ...] = ()  # the names of those that were scored
-    sparse_variables: tuple[str, ...] = ()  # those of them that are sparse
+    variables: tuple[str, ...] = ()  # the names of the scored variables
+    sparse_variables: tuple[str, ...] = ()  # the scored variables that are sparse
     queries: str | None = None  # a digest of the queries, if they are not the stored ones
     whole_suite: bool | None = None  # every episode, with its stored queries
     official: bool = False  # the shards are a published release's
@@ -77,7 +79,7 @@ class Record:
     self_reported: bool = False  # made elsewhere, so what the model saw is unknown
     in_sample: bool = False  # the model may have been trained on these runs
     factual: bool = False  # doses may have reacted to the outcome, so this is only a forecast
-    n_unscored_cells: int = 0  # of trajectories that were predicted, but that no query asks for
+    n_unscored_cells: int = 0  # predicted cells of trajectories that no query asks for
     version: str | None = None  # of dotime
     revision: str | None = None  # of the model's weights, if it states one
     seconds: float | None = field(default=None, compare=False)
@@ -94,7 +96,7 @@ class Record:
 
 
 def stage_table(episodes: pl.DataFrame) -> pl.DataFrame:
-    """A row for each episode and stage, from columns such as `forecast_rmse`."""
+    """Return a row for each episode and stage, from columns such as `forecast_rmse`."""
     parts = [NO_STAGES]
     for stage in STAGES:
         errors = {name: stage_column(stage, name) for name in STAGE_ERRORS}
@@ -131,7 +133,7 @@ def is_results_file(path: Path) -> bool:
 
 
 def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame]:
-    """The record, the queries and the episodes."""
+    """Read a results file of any format, and return its record, queries and episodes."""
     file, document, version = open_results(path)
     try:
         document = migrated_record(document, version, file.schema_arrow.names)
@@ -151,12 +153,12 @@ def read_results(path: Path) -> tuple[Record, pl.DataFrame, pl.DataFrame]:
 
 
 def _read_tables(file: pq.ParquetFile, of_queries: list[str]) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The queries and the episodes. Raises ValueError if they cannot be those of results."""
+    """Read the queries and the episodes. Raise ValueError if they are not valid results."""
     of_others = {*RUN_COLUMNS, *of_queries}
     of_episodes = [name for name in file.schema_arrow.names if name not in of_others]
     for kind in file.schema_arrow.types:
         if kind.num_fields and kind.field(0).name not in ("item", "element"):
-            raise ValueError("a list is misnamed")  # Polars panics at a name that is no UTF-8
+            raise ValueError("a list is misnamed")  # Polars panics if a name is not UTF-8
     query_parts, episode_parts = [], []
     for batch in file.iter_batches():
         batch.validate(full=True)

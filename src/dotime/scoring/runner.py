@@ -1,4 +1,4 @@
-"""Running a model on episodes. Workers run this, so it uses neither Polars nor DuckDB."""
+"""This module runs a model on episodes. Workers run it, so it avoids Polars and DuckDB."""
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Calls(NamedTuple):
 
 @dataclass(frozen=True)
 class Runner:
-    """An arm is "int", with the intervention, or "obs", without it."""
+    """Calls a model on episodes. An `arm` is "int" with the intervention, or "obs" without it."""
 
     model: Any
     adapter: type[Adapter]
@@ -43,7 +43,7 @@ class Runner:
     both_arms: bool
     record_errors: bool
     seed: int
-    excuses_unscored: bool = False  # record a failure on an episode that scoring leaves out
+    excuses_unscored: bool = False  # never raise for an episode that scoring would leave out
 
     @property
     def index(self) -> Columns:
@@ -106,7 +106,7 @@ class Runner:
         return problems
 
     def _ask(self, adapter: Adapter, episode: int, problem: Problem, arm: str) -> Answer:
-        n_queries = len(problem.query_target)  # before the model changes it
+        n_queries = len(problem.query_target)  # read first, since the model may modify the problem
         try:
             return checked_answer(adapter.answer(problem, arm), n_queries)
         except MODEL_FAILURES as error:
@@ -122,7 +122,7 @@ class Runner:
             adapter.raise_if_interrupted(error)
             if len(ids) == 1:
                 return [self._failure(adapter, ids, error, arm)]
-            # One bad episode must not take its batch with it, and the error should name it.
+            # Retry one at a time, so that a bad episode does not fail its batch and can be named.
             alone = [
                 self._ask_batch(adapter, [episode], [problem], arm)[0]
                 for episode, problem in zip(ids, self._problems(ids, arm), strict=True)
@@ -141,7 +141,7 @@ class Runner:
         return checked
 
     def _failure(self, adapter: Adapter, ids: list[int], error: BaseException, arm: str) -> str:
-        """The cause to record, unless failures are raised."""
+        """Return the cause of a failure if it is to be recorded, and otherwise raise."""
         adapter.raise_if_interrupted(error)
         cause = f"{type(error).__name__}{adapter.occasion(arm)}: {error}"
         if cause.endswith(NOT_FINITE) and not self.observed_future:
@@ -156,7 +156,7 @@ class Runner:
         raise ModelError(f"the model failed on {where}: {cause}") from error
 
     def _is_excused(self, episode: int) -> bool:
-        """`evaluate` does not ask about an episode that diverged or has no history."""
+        """Return whether `evaluate` would skip the episode, as it diverged or has no history."""
         if not self.excuses_unscored:
             return False
         chunk = reader_of(self.suite).chunk([episode])
@@ -166,7 +166,7 @@ class Runner:
 
 
 def _padded_size(answers: list[Any], most_queries: int) -> int | None:
-    """The size of the answers, if all are padded to the batch's most queries as `collate` pads."""
+    """Return `most_queries` if all the answers are padded to it, as by `collate`, or else None."""
     try:
         arrays = (answer[0.5] if isinstance(answer, dict) else answer for answer in answers)
         return most_queries if all(len(array) == most_queries for array in arrays) else None

@@ -1,8 +1,8 @@
-"""The order in which a model is asked, in one process or in many.
+"""This module orders a model's calls so that one episode cannot reveal another's answer.
 
-One episode of a unit can hold another's answer: a patient's history up to day 9 has the volume that
-was asked for on day 8. So a call gets one episode of a unit, and no episode is asked until those of
-its unit with shorter histories are answered.
+For example, a patient's history up to day 9 contains the value that another episode asks for on day
+8. So a call gets at most one episode of each unit, and an episode is asked only after those of its
+unit with shorter histories are answered. This holds in one process and across workers.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -26,18 +26,19 @@ from dotime.workers import submitting
 
 Predict = Callable[[Array], Generator[EpisodePrediction, None, None]]
 
-TASKS = 128  # enough to balance the load, and to lose little to a kill
+TASKS = 128  # enough to balance the load, and to lose little work if the run is killed
 MAX_TASK_EPISODES = 256
-# An executor does not tell its size. Few units are divided as for this many workers.
+# An executor does not report its size, so a small number of units is divided as if it had this many
+# workers.
 EXECUTOR_WORKERS = 8
-EXECUTOR_TASKS = 1024  # under way at once
+EXECUTOR_TASKS = 1024  # the most tasks submitted at once
 
 
 class Schedule:
-    """Calls for some episodes. Neighbouring units form a block, which is asked in rounds.
+    """The order of the calls for some episodes.
 
-    A round is one call, with the next episode of each of the block's units. Blocks share no unit,
-    so they can run side by side.
+    Neighbouring units form a block, which is asked in rounds. A round is one call, with the next
+    episode of each of the block's units. Blocks share no unit, so they can run in parallel.
     """
 
     def __init__(self, index: Columns, ids: Array, batch_size: int, workers: int = 1) -> None:
@@ -52,20 +53,20 @@ class Schedule:
         self._call_bounds = np.flatnonzero(is_new_block | is_new_turn)
 
     def calls(self, start: int = 0, end: int | None = None) -> Calls:
-        """Those between two positions, in order."""
+        """Return the calls between two positions in the schedule, in order."""
         end = len(self._ids) if end is None else end
         first, last = self._call_bounds.searchsorted([start, end])
         sizes = np.diff(self._call_bounds[first : last + 1])
         return Calls(self._ids[start:end].tolist(), sizes.tolist())
 
     def chains(self) -> Iterator[Iterator[Calls]]:
-        """The calls as tasks for workers. The tasks of one chain must run one after another."""
+        """Yield chains of tasks for workers. The tasks of one chain must run one after another."""
         size = min(max(len(self._ids) // TASKS, 1), MAX_TASK_EPISODES)
         for start, end in _stretches(self._block_bounds, 0, len(self._ids), size):
             yield (self.calls(*task) for task in _stretches(self._call_bounds, start, end, size))
 
     def before(self, ids: Array) -> Array:
-        """The episodes that must be answered before one of these is asked."""
+        """Return the episodes that must be answered before any of these is asked."""
         is_given = np.isin(self._ids, ids)
         last_turn = np.zeros(len(self._ids), np.int64)  # of each unit
         np.maximum.at(last_turn, self._units[is_given], self._turns[is_given])
@@ -74,13 +75,14 @@ class Schedule:
 
 
 def _turns(rows: Columns) -> tuple[Array, Array]:
-    """Each episode's unit, numbered as they appear, and its place in that unit's order."""
+    """Return each episode's unit number, and its position in that unit's order of calls."""
     units = rows.arrow("unit").dictionary_encode().indices.to_numpy().astype(np.int64)
     counts = np.bincount(units)
     turns = np.zeros(len(units), np.int64)
     if len(counts) < len(units):
         n_history = history_rows(rows)
-        # Among equal histories, inputs that end sooner come first: later doses tell of answers too.
+        # Among equal histories, ask earlier queries first, since later doses can reveal answers
+        # too.
         last_query = np.zeros(len(units), np.int64)
         np.maximum.at(last_query, rows.query_step.rows, rows.query_step.values)
         order = np.lexsort([last_query, n_history, history_ends(rows, n_history), units])
@@ -89,7 +91,7 @@ def _turns(rows: Columns) -> tuple[Array, Array]:
 
 
 def _stretches(bounds: Array, start: int, end: int, size: int) -> Iterator[tuple[int, int]]:
-    """Cut from `start` to `end` at some of `bounds`, into parts of `size` or just over."""
+    """Cut the range from `start` to `end` at some of `bounds`, into parts of about `size`."""
     cuts = [start]
     while cuts[-1] < end:
         cuts.append(int(bounds[bounds.searchsorted(min(cuts[-1] + size, end))]))
@@ -103,7 +105,7 @@ def predicting(runner: Runner, batch_size: int, workers: int, executor: Any) -> 
         yield lambda ids: runner.predict(Schedule(runner.index, ids, batch_size).calls())
         return
     n_workers = workers if executor is None else EXECUTOR_WORKERS
-    # No more than keeps the workers busy, so that they read neighbouring shards.
+    # Submit only enough tasks to keep the workers busy, so that they read neighbouring shards.
     n_tasks = 4 * workers if executor is None else EXECUTOR_TASKS
     with submitting(partial(_run_task, runner), workers, executor, "the model") as submit:
         yield lambda ids: _spread(
@@ -135,7 +137,8 @@ def _spread(
         if not running:
             return
         try:
-            task = finished.get(timeout=POLL_SECONDS)  # a wait with no limit would not hear Ctrl-C
+            # Without a timeout, Ctrl-C could not interrupt this wait.
+            task = finished.get(timeout=POLL_SECONDS)
         except Empty:
             continue
         calls, chain = running.pop(task)

@@ -1,7 +1,8 @@
-"""Finding a suite's sparse variables, such as rare events and counts, and their scales.
+"""This module finds a suite's sparse variables, such as rare events, and computes their scales.
 
-A history of such a variable is mostly flat, and its spread follows the episode's own risk. Errors
-weighted by it favour too low a risk, so a sparse variable has one scale in the whole suite.
+The history of such a variable is mostly flat, and its spread depends on the episode's own risk.
+Dividing errors by that spread would favour models that predict too low a risk, so a sparse variable
+has one scale for the whole suite.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from dotime.core.ragged import Array
 from dotime.scoring.histories import arm_columns, column_sums, spreads
 from dotime.store.chunk import Chunk
 
-# Any two cells have just two values, which says nothing of their variable.
+# Two cells never have more than two values, so it takes three to call a variable two-valued.
 MIN_CELLS = 3
 
 
@@ -25,11 +26,11 @@ class Outcomes(NamedTuple):
     lowest: Array  # NaN if there is no cell
     highest: Array
     has_third_value: Array
-    is_treated: Array  # the episode has an intervention
+    is_treated: Array  # whether the episode has an intervention
 
 
 def outcomes(chunk: Chunk, arms: Array) -> Outcomes:
-    """`arms` are the chunk's `arm_columns`."""
+    """Summarise a chunk's cells from the onset on. `arms` is the chunk's `arm_columns`."""
     values = _outcome_cells(chunk, arms)
     lowest, highest = np.fmin.reduce(values), np.fmax.reduce(values)
     return Outcomes(
@@ -43,12 +44,14 @@ def outcomes(chunk: Chunk, arms: Array) -> Outcomes:
 
 
 def sparse_scales(parts: list[Outcomes], variables: Array, chunks: Iterable[Chunk]) -> Array:
-    """For each variable of each episode, its scale if it is sparse, and otherwise 0.
+    """Return, for each variable of each episode, its scale if it is sparse and otherwise 0.
 
-    `variables` numbers the entries of `parts`. The `chunks` are read only if one of them is sparse.
+    `variables` has the variable number of each entry in `parts`. The `chunks` are read only if a
+    variable is sparse.
     """
     found = Outcomes(*map(np.concatenate, zip(*parts, strict=True)))
-    # Controls have no onset, and are not scored. They count only where nothing was treated.
+    # Control episodes have no onset and are not scored, so they count only for a variable that no
+    # treated episode has.
     has_treated_cells = np.bincount(variables, found.is_treated * found.n_cells) > 0
     n_cells = found.n_cells * (found.is_treated == has_treated_cells[variables])
     is_sparse = _are_sparse(found, variables, n_cells)
@@ -67,7 +70,7 @@ def sparse_scales(parts: list[Outcomes], variables: Array, chunks: Iterable[Chun
 
 
 def _are_sparse(found: Outcomes, variables: Array, n_cells: Array) -> Array:
-    """For each variable, whether it takes just two values or is 0 in at least half of its cells."""
+    """Return whether each variable has just two values, or is 0 in at least half of its cells."""
     counts = n_cells > 0
     lowest, highest = np.full((2, variables.max() + 1), np.nan)
     np.fmin.at(lowest, variables[counts], found.lowest[counts].astype(np.float64))
@@ -82,7 +85,7 @@ def _are_sparse(found: Outcomes, variables: Array, n_cells: Array) -> Array:
 
 
 def _moments(chunk: Chunk) -> tuple[Array, Array]:
-    """The mean and the standard deviation of the cells of each variable of each episode."""
+    """Return the mean and standard deviation of each variable's outcome cells in each episode."""
     values = _outcome_cells(chunk, arm_columns(chunk))
     is_known = ~np.isnan(values)
     means = column_sums(np.where(is_known, values, 0)) / is_known.sum(axis=0).clip(min=1)
@@ -90,7 +93,7 @@ def _moments(chunk: Chunk) -> tuple[Array, Array]:
 
 
 def _outcome_cells(chunk: Chunk, arms: Array) -> Array:
-    """The arms with NaN before the onset, and for doses, placeholders and infinite values."""
+    """Return the arms with NaN before the onset, and for doses, placeholders and infinities."""
     rows = chunk.rows
     # Interfere's systems have a metric of their own, and have no variable in common.
     is_counted = ~rows.diverged & rows.arrow("default_metric").is_null().to_numpy(False)

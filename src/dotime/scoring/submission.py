@@ -1,4 +1,4 @@
-"""An entry for the DoTime authors' leaderboard, in their schema."""
+"""This module turns results into an entry for the DoTime authors' leaderboard."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from dotime.scoring.results_file import Record
 from dotime.version import VERSION
 
 SCHEMA = "ctp-submission/1"
-# The publisher's limits, for its check that the true values are not degenerate.
+# The DoTime authors' limits, for their check that the true values are not degenerate.
 THRESHOLDS = {
     "min_level_nonzero_frac": 0.5,
     "min_effect_nonzero_frac": 0.05,
@@ -51,7 +51,7 @@ def submission(
         "schema": SCHEMA,
         "target_qa": _target_check(queries, target),
     }
-    # The schema has no place for these, and a reader would assume otherwise.
+    # The schema has no fields for these facts, but a reader would be misled without them.
     if run.self_reported:
         entry["self_reported"] = True
     if latest and latest.version != version:
@@ -91,7 +91,7 @@ def _scores(summary: dict[str, Any], target: str) -> dict[str, float | None]:
 
 
 def _target_check(queries: pl.DataFrame, target: str) -> dict[str, Any]:
-    """Statistics of the true values, in all and for each structure, and what is wrong in them."""
+    """Return statistics of the true values, overall and by structure, and any problems in them."""
     problems: list[str] = []
     notes: list[str] = []
 

@@ -1,4 +1,4 @@
-"""The text that printing results gives: the main scores, and what a reader must know about them."""
+"""This module writes the summary that printing results shows: the main scores and their caveats."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from dotime.scoring.results_file import SCALE_VERSION, Record
 if TYPE_CHECKING:
     from dotime.scoring.results import Results
 
-# One unit's share of an error is worth a remark only where there are many units.
+# One unit's share of an error is reported only if there are many units and the share is large.
 MANY_UNITS, LARGE_SHARE = 100, 0.1
 FACTUAL_NOTE = (
     "Factual forecast: the doses may have reacted to the outcome, "
@@ -58,7 +58,7 @@ def _remarks(results: "Results") -> list[str]:
 
 
 def _conditions(run: Record) -> list[str]:
-    """What a reader must know before comparing these scores with others."""
+    """Return the conditions that a reader must know before comparing these scores with others."""
     holds = {
         f"{run.settings['protocol']} protocol": True,
         "observed_future": run.observed_future,
@@ -75,7 +75,7 @@ def _conditions(run: Record) -> list[str]:
 
 
 def _scores(results: "Results") -> list[tuple[str, str, str]]:
-    """The name, value and interval of each of the main metrics."""
+    """Return the name, value and interval of each main metric."""
     rows = []
     for name in results.headline:
         low, high = (results.pooled.get(f"{name}_ci_{end}", np.nan) for end in ("low", "high"))
@@ -101,7 +101,7 @@ def _how_to_read(run: Record) -> list[str]:
 
 
 def _effects(results: "Results") -> list[str]:
-    """How to get `effect_skill`, why it has no value, or that it covers only some queries."""
+    """Say how to get `effect_skill`, why it has no value, or that it covers only some queries."""
     run, pooled = results.run, results.pooled
     if "effect_skill" in pooled:
         if np.isnan(pooled["effect_skill"]):

@@ -1,7 +1,7 @@
-"""A suite under a protocol: which episodes and queries are scored, and against which values.
+"""This module decides which episodes and queries a protocol scores, and against which values.
 
-Predictions from a model, from a table and from saved results all become `Results` here, so that a
-prediction has one score however it arrived.
+Predictions from a model, from a table and from saved results all become `Results` here, so a
+prediction gets the same score wherever it came from.
 """
 
 from dataclasses import replace
@@ -43,11 +43,11 @@ from dotime.views.scans import scan_index
 
 Protocol: TypeAlias = Literal["default", "published"]
 
-# What results keep of each episode.
+# The episode columns that results keep.
 KEPT_COLUMNS = [
     name for name in EPISODE_COLUMNS if name not in ("effect", "self_query", "metadata")
 ]
-# The columns of the queries, and the lists of the index that hold them.
+# Each column of the queries, and the list column of the index that it comes from.
 QUERY_LISTS = {
     "var": "query_var",
     "step": "query_step",
@@ -56,7 +56,7 @@ QUERY_LISTS = {
     "y_obs": "y_obs",
     "self_query": "self_queries",
 }
-NEARLY_ALL = 0.95  # of the episodes; a few may be too short to show that they share their noise
+NEARLY_ALL = 0.95  # a few episodes may be too short to show that they share their noise
 
 
 def check_arms(both_arms: bool, observed_future: bool) -> None:
@@ -65,7 +65,7 @@ def check_arms(both_arms: bool, observed_future: bool) -> None:
 
 
 def _require_answers(suite: BenchmarkSuite, queries: pl.DataFrame) -> None:
-    """A copy without answers may still have those of its self-queries, which a model is shown."""
+    """Raise if the suite has no answers. Those of self-queries do not count, as models see them."""
     unknown_to_models = queries.filter(~col("self_query") | col("self_query").all())
     if suite.source.stored.manifest.answers_in or not unknown_to_models["y_true"].count():
         raise UsageError(
@@ -75,7 +75,7 @@ def _require_answers(suite: BenchmarkSuite, queries: pl.DataFrame) -> None:
 
 
 def _asked(index: pl.DataFrame) -> pl.DataFrame:
-    """A row for each query, with its true values. One that is not finite is null."""
+    """Return a row for each query with its true values, which are null if not finite."""
     numbers = spans(0, index["n_queries"].to_numpy())
     keys = {"episode": numbers.each(index["episode"].to_numpy()), "query": numbers.values}
     queries = pl.DataFrame(keys).hstack(index.select(col(*QUERY_LISTS).explode()))
@@ -93,7 +93,7 @@ def _asked(index: pl.DataFrame) -> pl.DataFrame:
 
 
 def _wholly_without_history(queries: pl.DataFrame) -> pl.Series:
-    """The episodes that have nothing left to score. A model is not asked about them."""
+    """Return the episodes that have nothing to score for lack of history. Models skip them."""
     if not queries.select((col("no_history") & ~col("scored")).any()).item():
         return queries["episode"].clear()
     by_episode = queries.filter(IS_OPEN).group_by("episode").agg(col("no_history").all())
@@ -104,9 +104,9 @@ class Task:
     """What a model is asked, and what its answers are measured against.
 
     Attributes:
-        all_episodes: Those selected, in order of id. A table of predictions may have any of them.
-        episodes: Those that count. The default protocol leaves out the diverged ones, and those
-            with no history.
+        all_episodes: The selected episodes, sorted by id. A table of predictions may cover any.
+        episodes: The episodes that count. The default protocol leaves out those that diverged, and
+            those with no history.
         queries: A row for each query of `episodes`, with its true values, its scale, and the
             predictions of Mean (`mean`) and of AR1 (`hold`). `no_history` says that its
             variable was never observed before, `sparse` that the variable is sparse, and `scored`
@@ -124,7 +124,7 @@ class Task:
         if self._is_published and stored.repaired:
             stored = admit(stored.folder, stored.root, repair=False)
         self.source = replace(suite.source, stored=stored)
-        # It reads any episode by id, and is small to send to a worker.
+        # This empty selection can read any episode by id, and is cheap to send to a worker.
         self.suite = suite_over(replace(self.source, episodes=range(0)), suite.format)
         self.settings = {
             "protocol": protocol,
@@ -168,8 +168,8 @@ class Task:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What a checkpoint must share with the run that resumes it."""
-        # With those that have no history, so that an earlier release's results are of this request.
+        """The facts that a checkpoint must share with the run that resumes it."""
+        # Include the episodes with no history, so that the digest matches an earlier release's.
         kept = self.all_episodes.filter(self._is_kept)["episode"].to_list()
         return {
             "fingerprint": self.source.stored.fingerprint,
@@ -183,16 +183,16 @@ class Task:
         return {name: self.queries[name].to_numpy() for name in ("mean", "hold")}
 
     def no_predictions(self, both_arms: bool) -> Predictions:
-        """Room for an answer to each query, with none given yet."""
+        """Return empty Predictions, with room for an answer to each query."""
         return Predictions(self.ids, self.episodes["n_queries"].to_numpy(), both_arms)
 
     def results(self, predictions: Predictions, **about_model: Any) -> Results:
-        """`about_model` has the fields of the record that describe the model."""
+        """Build the Results. `about_model` has the record's fields that describe the model."""
         cells = (self.queries[name].to_numpy() for name in ("episode", "step"))
         dose = doses(reader_of(self.suite).index, *cells)
         queries = self.queries.with_columns(dose, **self._answers(predictions))
         unasked = self.episodes.filter(col("n_queries") == 0).select("episode")
-        if len(unasked):  # each keeps one empty row, so that a file of results has it
+        if len(unasked):  # give each one empty row, so that the results file has it
             queries = pl.concat([queries, unasked], how="diagonal").sort("episode", "query")
             queries = queries.with_columns(col("scored").fill_null(False))
         contrasts = contrasts_of_plans(queries, self.episodes, episode_positions(queries))
@@ -204,7 +204,7 @@ class Task:
             failed = sorted(predictions.errors)
             errors = errors.scatter(failed, [predictions.errors[position] for position in failed])
         episodes = self.episodes.drop("default_metric", *INPUT_DIGESTS).with_columns(
-            # One diverged run's zeros equal another's.
+            # Diverged runs are all zeros, so their digests would match each other.
             run_digest=pl.when(~col("diverged")).then("run_digest"),
             error=errors,
         )
@@ -242,7 +242,7 @@ class Task:
         )
 
     def _default_metric(self) -> str:
-        """The one that all the episodes state, as Interfere's do, or else the protocol's."""
+        """Return the metric that all episodes state, as Interfere's do, or else the protocol's."""
         stated: list[str | None] = self.all_episodes["default_metric"].unique().to_list()
         if len(stated) == 1 and stated[0]:
             return stated[0]
@@ -252,7 +252,7 @@ class Task:
         return "scaled_rmse" if is_sparse else "scaled_mae"
 
     def _with_references(self, queries: pl.DataFrame) -> pl.DataFrame:
-        """With each query's scale, and what its history gives, such as Mean's prediction."""
+        """Add each query's scale and history statistics, such as the Mean baseline's prediction."""
         episodes, variables = queries["episode"].to_numpy(), queries["var"].to_numpy()
         columns = self._scales.at(episodes, variables)
         if self.source.questions:
@@ -261,11 +261,12 @@ class Task:
         return queries.with_columns(**columns)
 
     def _end_histories_at_queries(self, columns: dict[str, Array], episodes: Array) -> None:
-        """With no intervention, a history ends at the first query, so `with_queries` moves it.
+        """Recompute the history statistics of untreated episodes whose queries were replaced.
 
-        The stored history may hold the new answers, which must set neither a baseline nor a scale.
-        The new scale is the episode's own: the rest of its unit may be asked otherwise, or not at
-        all, and that must not change its score.
+        With no intervention, a history ends at the first query, so `with_queries` moves its end.
+        The stored history may contain the new answers, which must not affect a baseline or a scale.
+        The new scale uses only the episode itself, so that its score does not depend on what the
+        rest of its unit is asked.
         """
         untreated = self.episodes.filter(col("onset_step").is_null(), col("n_queries") > 0)
         ids = untreated["episode"].to_numpy()
@@ -277,7 +278,7 @@ class Task:
             found = histories(chunk)
             scales = floored(found.spread[in_chunk], columns["floor"][positions])
             has_moved = found.n_observed[in_chunk] != columns["n_observed"][positions]
-            has_moved &= ~columns["sparse"][positions]  # whose scale no history sets
+            has_moved &= ~columns["sparse"][positions]  # a sparse scale does not depend on history
             columns["scale"][positions[has_moved]] = scales[has_moved]
             for name in FROM_HISTORY:
                 columns[name][positions] = getattr(found, name)[in_chunk]
@@ -285,12 +286,12 @@ class Task:
             self._digests["history_digest"][rows] = input_digests(chunk)["history_digest"]
 
     def _scored(self) -> pl.LazyFrame:
-        """The queries whose errors are pooled."""
+        """Return the queries whose errors are pooled."""
         return self.queries.lazy().filter("scored")
 
     def _shares_noise(self) -> bool:
-        """Whether the direction of the effect stands for `dir_acc`."""
-        if self._is_published:  # as in the paper, the episodes that cannot tell have no say
+        """Return whether enough episodes share their noise for `dir_acc` to be about effects."""
+        if self._is_published:  # as in the paper, ignore episodes where it is unknown
             known = self.episodes["shared_noise"].drop_nulls()
             return bool(len(known) and known.all())
         is_shared = self.episodes["shared_noise"].fill_null(False)
@@ -302,7 +303,7 @@ class Task:
 
     @cached_property
     def _variables(self) -> pl.DataFrame:
-        """Those that are scored, by position: their `name`, a `label` for it, and `sparse`."""
+        """The scored variables, sorted by position, with their `name`, `label` and `sparse`."""
         named = self._scored().select("var", "sparse", name="var_name")
         distinct = named.unique().sort("var", "name")
         return distinct.with_columns(
@@ -310,7 +311,7 @@ class Task:
         ).collect()
 
     def _variable_names(self) -> tuple[str, ...]:
-        """Empty if none has a name."""
+        """Return the scored variables' labels, or nothing if none has a name."""
         if not self._variables["name"].count():
             return ()
         return tuple(self._variables["label"].unique(maintain_order=True))
@@ -319,7 +320,7 @@ class Task:
         return tuple(self._variables.filter("sparse")["label"].unique(maintain_order=True))
 
     def _answers(self, predictions: Predictions) -> dict[str, Any]:
-        """Where the model gave no answer the baseline's stands in, and `failed` says so."""
+        """Return the prediction columns. A missing answer gets the baseline's, and is `failed`."""
         is_relative = self.episodes["default_metric"].eq_missing("relative_rmse").to_numpy()
         is_relative = is_relative.repeat(self.episodes["n_queries"].to_numpy())
         stand_in = np.where(is_relative, self.references["hold"], self.references["mean"])

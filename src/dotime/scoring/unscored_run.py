@@ -1,4 +1,4 @@
-"""Runs a model without scoring it, and returns the table that `score` reads."""
+"""This module has `predict`, which runs a model and returns the table that `score` reads."""
 
 import logging
 from dataclasses import replace
@@ -38,33 +38,36 @@ def predict(
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
 ) -> pl.DataFrame:
-    """Run a model on a suite, which needs no answers, and return its predictions for `score`.
+    """Run a model on a suite, and return its predictions as a table that `score` accepts.
+
+    The suite does not need to hold the answers, so it can be the test set of a challenge.
 
     Args:
         model: Any model that `evaluate` takes.
-        suite: A suite, its name or its path.
-        both_arms: Ask each Problem again with no intervention, so that effects can be scored.
-        on_error: "record" goes on after a failure, which `score` then counts as one. A failure is
-            always recorded on an episode that diverged or has no history, since such episodes
-            are usually not scored.
-        batch_size: The number of Problems that `predict_batch` gets at once, at most.
+        suite: A suite, or its name or path.
+        both_arms: Also ask each Problem with no intervention, so that effects can be scored.
+        on_error: What to do if the model fails on an episode. "raise" stops. "record" goes on, and
+            `score` later counts the failure. A failure on an episode that diverged or has no
+            history is always recorded, since such episodes are usually not scored.
+        batch_size: The most Problems to pass to one call of `predict_batch`.
         workers: The number of processes. Each loads the model once.
-        executor: A `concurrent.futures` executor or a Dask client, instead of `workers`.
-        checkpoint: A file that keeps the finished episodes. The same call resumes from it.
-        seed: Seeds the generators that a `fit` and `simulate` method holds or takes.
-        cache_dir: The cache in which a name is looked up.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        executor: A `concurrent.futures` executor or a Dask client to use instead of `workers`.
+        checkpoint: A file in which to save the finished episodes. Repeat the call to resume.
+        seed: The seed of any random generators that a method with `fit` and `simulate` holds or
+            takes.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
-        A row for each query, with `suite`, `episode`, `query`, `step`, `var` and `prediction`.
-        For a copy without answers, `suite` and `episode` are those of the suite that has them.
-        `last_observed` is the variable's value at the end of the history, by which `score` notices
-        a suite whose episodes are numbered differently.
-        Quantiles add columns such as `quantile_0.1`, and `both_arms` adds `obs_prediction`. If the
-        model failed anywhere, those predictions are null and `failure` gives the cause.
+        A frame with a row for each query, and the columns `suite`, `episode`, `query`, `step`,
+        `var` and `prediction`. For a copy that was saved without answers, `suite` and `episode`
+        refer to the original suite. `last_observed` is the variable's value at the end of the
+        history, which lets `score` notice a suite whose episodes are numbered differently.
+        Quantiles add columns such as `quantile_0.1`, and `both_arms` adds `obs_prediction`. Where
+        the model failed, the predictions are null and `failure` gives the cause.
 
     Raises:
-        ModelError: The model raised, or gave an answer that cannot be scored.
+        ModelError: The model raised an exception, or gave an answer that cannot be scored.
         UsageError: The suite has no queries, or the checkpoint is of another run.
 
     Example:
@@ -110,7 +113,7 @@ def predict(
 
 
 def _extremes(kept: Predictions) -> list[Floats]:
-    """Without answers, the largest predictions are the likeliest to have been mended since."""
+    """Return the predictions' sizes. With no answers, the largest are the likeliest to be wrong."""
     return [abs(kept.values).max(axis=0)]
 
 
@@ -142,7 +145,7 @@ def _table(suite: BenchmarkSuite, predictions: Predictions) -> pl.DataFrame:
     }
     if predictions.obs_values is not None:
         columns["obs_prediction"] = predictions.obs_values
-    # With a `suite` column, `score` takes the episodes for ids even where their names are numbers.
+    # A `suite` column tells `score` that the episodes are ids, even if their names are numbers.
     name = pl.lit(source.stored.manifest.answers_in or source.label).alias("suite")
     table = pl.DataFrame(columns, nan_to_null=True).select(name, pl.all())
     if not predictions.errors:
@@ -152,7 +155,7 @@ def _table(suite: BenchmarkSuite, predictions: Predictions) -> pl.DataFrame:
 
 
 def _last_observed(suite: BenchmarkSuite, ids: list[int]) -> Floats:
-    """For each query, what a model is shown of its variable in the history's last row, or NaN."""
+    """Return the last value of each query's variable in the history that a model sees, or NaN."""
     parts = []
     for chunk in reader_of(suite).chunks(ids):
         shown, asked = Shown(chunk, limits=suite.source.limits), chunk.rows.query_var
