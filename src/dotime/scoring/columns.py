@@ -1,7 +1,8 @@
-"""The table of results, with a row a query, and those of its columns that follow from others.
+"""This module builds the table of results, which has a row for each query, and derives columns.
 
-In memory the episodes' columns are kept apart, since repeating them for each query would take most
-of the space. They are put beside the queries lazily, so only those that are read get repeated.
+In memory, the episodes' columns are stored separately, since repeating them for each query would
+take most of the space. They are joined to the queries lazily, so only the columns that are read get
+repeated.
 """
 
 from collections.abc import Iterable
@@ -13,17 +14,17 @@ from polars import col
 from dotime.scoring.contrasts import HAS_UNTREATED_ARM
 from dotime.scoring.scales import on_scale
 
-# The record of the run has these, and they come first in the table.
+# These columns come from the run's record, and come first in the table.
 RUN_COLUMNS = ("suite", "model", "seed", "factual")
-# Of a query that has an answer, which the Problem does not give away.
+# True for a query that has an answer which the model's inputs do not reveal.
 IS_OPEN = col("y_true").is_not_null() & ~col("self_query")
 
 
 def is_scored(is_published_protocol: bool) -> pl.Expr:
-    """Whether a query counts in the pooled scores.
+    """Return an expression for whether a query counts in the pooled scores.
 
-    Nothing tells a model the level of a query with no history, so its error would swamp the
-    others'. Such queries count only if no query has a history.
+    A model cannot know the level of a variable with no history, so its error would swamp the
+    others. Such queries count only if no query has a history.
     """
     if is_published_protocol:
         return col("y_true").is_not_null()
@@ -44,7 +45,7 @@ def with_errors(queries: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_pairs_of_arms(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.DataFrame:
-    """With `both_arms`, a query that has no other plan makes a contrast with its untreated arm."""
+    """With `both_arms`, give a query that is in no contrast its own, with its untreated arm."""
     if "obs_prediction" not in queries:
         return queries
     contrast = col("contrast").fill_null(pl.when(HAS_UNTREATED_ARM).then(pl.int_range(pl.len())))
@@ -52,7 +53,7 @@ def with_pairs_of_arms(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.Data
 
 
 def horizons(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.Series:
-    """The steps to each query from the onset or, with no intervention, from the first query."""
+    """Return the steps from the onset to each query. With no onset, count from the first query."""
     onset = col("onset_step")
     if episodes["onset_step"].has_nulls():
         onset = onset.fill_null(col("step").min().over("episode"))
@@ -62,21 +63,24 @@ def horizons(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.Series:
 def rows_for(
     expressions: Iterable[pl.Expr], queries: pl.DataFrame, episodes: pl.DataFrame
 ) -> pl.DataFrame:
-    """The queries, with those columns of their episodes that the expressions name."""
+    """Return the queries, joined to the episode columns that the expressions use."""
     named = {name for expression in expressions for name in expression.meta.root_names()}
     columns = episodes.select(sorted(named & set(episodes.columns) - set(queries.columns)))
     return queries.hstack(columns[episode_positions(queries)]) if columns.width else queries
 
 
 def episode_positions(queries: pl.DataFrame) -> pl.Series:
-    """For each query, the row of its episode. Every episode has a row, and all are in order."""
+    """Return the row number of each query's episode.
+
+    This relies on every episode having a row in `queries`, and on both tables being sorted.
+    """
     return queries.select(col("episode").rle_id()).to_series()
 
 
 def joined(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.LazyFrame:
-    """The queries, with the columns of their episodes."""
+    """Return the queries with all the columns of their episodes."""
     positions = pl.lit(episode_positions(queries))
-    # Unlike a join, a column that nothing reads costs nothing.
+    # With `gather`, unlike a join, a column that is never read costs nothing.
     columns = [column for column in episodes if column.name != "episode"]
     return queries.lazy().with_columns(
         pl.lit(column.alias("")).gather(positions).alias(column.name) for column in columns
@@ -86,7 +90,7 @@ def joined(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.LazyFrame:
 def with_run_columns(
     rows: pl.LazyFrame, suite: str, model: str, seed: int, factual: bool
 ) -> pl.LazyFrame:
-    """`suite` is name@version. The column has only the name, as it does in the views."""
+    """Add `RUN_COLUMNS`. `suite` is name@version, but its column has only the name, as in views."""
     name = suite.rpartition("@")[0]
     return rows.select(
         pl.lit(name).alias("suite"),

@@ -1,7 +1,8 @@
-"""Contrasts: the predictions for one cell, from one history, under different interventions.
+"""This module finds contrasts, and computes the terms of `effect_skill` from them.
 
-A model's inputs differ within a contrast only in the intervention. So the differences between its
-predictions are the effects that it predicts, whatever it makes of the history.
+A contrast is a set of predictions for one variable and step, from one history, under different
+interventions. Within a contrast, a model's inputs differ only in the intervention. So the
+differences between its predictions are its predicted effects, however well it forecasts.
 """
 
 import numpy as np
@@ -13,20 +14,21 @@ from dotime.core.numbers import scrambled
 from dotime.core.ragged import Array
 from dotime.scoring.scales import on_scale
 
-# A true difference under this many scales is rounding noise, and counts as no effect.
+# A true difference below this many scales is rounding error, and counts as no effect.
 NO_EFFECT = 1e-6
-# Of a query that a contrast may hold. The published protocol also scores those that it may not.
+# True for a query that may be in a contrast. The published protocol scores some that may not.
 SHOWS_EFFECT = col("scored") & ~col("self_query") & ~col("diverged")
-# Of a query whose arm without the intervention can be set against it.
+# True for a query that can be compared with its arm without the intervention.
 HAS_UNTREATED_ARM = (
     SHOWS_EFFECT
     & col("y_obs").is_not_null()
     & col("onset_step").is_not_null()
     & col("shared_noise").fill_null(True)
 )
-# Of an episode with its `input_digests`. A history that other units have too, such as one without
-# events, does not show that two episodes are one individual. They may be a hospital's patients,
-# whose doses were chosen for them, if their unit also has several histories or repeats a plan.
+# True for an episode that may be a different individual from those that share its unit and history.
+# If other units have the same history too (say, one with no events), sharing it proves little. If
+# the unit also has several histories or repeats a plan, it may be a hospital whose patients got
+# doses chosen for them. The expression needs the columns of `input_digests`.
 MAY_BE_A_STRANGER = (col("unit").n_unique().over("history_digest") > 1) & (
     (col("history_digest").n_unique().over("unit", "onset_step") > 1)
     | pl.struct("unit", "history_digest", "plan_digest").is_duplicated().any().over("unit")
@@ -36,11 +38,11 @@ MAY_BE_A_STRANGER = (col("unit").n_unique().over("history_digest") > 1) & (
 def contrasts_of_plans(
     queries: pl.DataFrame, episodes: pl.DataFrame, positions: pl.Series
 ) -> pl.Series:
-    """For each query, the first row of the contrast that it makes with other plans, or null.
+    """Return each query's contrast with other plans, as the row of its first query, or null.
 
-    `episodes` have their `input_digests`, and `positions` has each query's row among them. If a
-    plan was run several times from one history, its first run goes with the first runs of the
-    other plans, and so on.
+    `episodes` must have their `input_digests`, and `positions` has each query's row in `episodes`.
+    If plans were run several times from one history, their first runs form one contrast, their
+    second runs another, and so on.
     """
     if not episodes["history_digest"].max():
         return pl.repeat(None, len(queries), dtype=pl.Int64, eager=True)
@@ -70,13 +72,13 @@ def contrasts_of_plans(
 
 
 def numbered(keys: Array) -> Array:
-    """A number from 0 for each key, which is the same for equal keys."""
+    """Number the distinct keys from 0, and return each key's number."""
     numbers: Array = pa.array(keys).dictionary_encode().indices.to_numpy()
     return numbers
 
 
 def _repeats(keys: Array) -> Array:
-    """For each key, how often it occurred before."""
+    """Return, for each key, how many times it occurred earlier in the array."""
     ordered, repeats = np.sort(keys), np.zeros(len(keys), np.uint64)
     if (ordered[1:] != ordered[:-1]).all():  # the usual case, which is quick to see
         return repeats
@@ -88,7 +90,7 @@ def _repeats(keys: Array) -> Array:
 
 
 def effect_terms(queries: pl.DataFrame) -> tuple[Array, Array]:
-    """Each query's part of sum((p - c)^2) and of sum(c^2), the two sums of `effect_skill`.
+    """Return each query's share of sum((p - c)^2) and sum(c^2), the two sums of `effect_skill`.
 
     Both are NaN for a query in no contrast. The untreated arm is one more member of a contrast,
     with the mean of the values that its queries give it. Those queries, which the column

@@ -1,7 +1,7 @@
-"""Widening or withholding the intervals of sparse outcomes that have few events.
+"""This module widens or withholds the intervals of sparse outcomes that have few events.
 
-The rare events carry nearly all of such a score, and resampling cannot draw an event that the
-sample lacks. An interval from a few of them is much too narrow.
+Rare events account for nearly all of such a score, and resampling cannot draw an event that the
+sample lacks. An interval that rests on a few events is therefore much too narrow.
 """
 
 import numpy as np
@@ -10,17 +10,17 @@ from polars import col
 
 from dotime.scoring.metrics import CELL, UNIT, Arm
 
-# With fewer, 95% intervals on counts cover under 88% of the time. See benchmarks/coverage.py.
+# With fewer events, 95% intervals on counts cover under 88% of the time (benchmarks/coverage.py).
 MIN_EVENTS = 15
-# A sample that only just has enough events has often had more than its share, so that its score is
-# off. Its intervals are twice as wide, and return to their usual width at this many events.
+# A sample with barely enough events has often had more than its share, which biases its score. So
+# intervals are twice as wide at MIN_EVENTS, and shrink to their usual width at this many events.
 AMPLE_EVENTS = 25
-# Variables that are short of events may hold this share of the queries, and so of the score.
+# Variables with too few events are ignored if they hold at most this share of the queries.
 MAX_SHARE = 0.1
 
 
 def widening_by_cell(rows: pl.DataFrame, arm: Arm) -> dict[int, float]:
-    """The factor for the intervals of each cell of sparse outcomes. NaN means no interval."""
+    """Return the factor that widens the intervals of each sparse cell. NaN means no interval."""
     limits = [MIN_EVENTS, AMPLE_EVENTS]
     return {
         cell: float(np.interp(count, limits, [2, 1], left=np.nan))
@@ -29,15 +29,16 @@ def widening_by_cell(rows: pl.DataFrame, arm: Arm) -> dict[int, float]:
 
 
 def _event_counts(rows: pl.DataFrame, arm: Arm) -> dict[int, int]:
-    """For each cell of sparse outcomes, the units with an event, or with a surprise if fewer.
+    """Count the units with an event in each sparse cell, or those with a surprise if fewer.
 
     An event is an answer other than the variable's most common one. A surprise is an error of at
-    least half the usual event: a model that foresees most events is judged by the few it misses.
+    least half the size of a typical event. Surprises matter because the score of a model that
+    foresees most events rests on the few that it misses.
     """
     counted = rows.select(arm.truth.alias("truth"), cell=CELL, sparse="sparse").drop_nulls("truth")
     cells, truths = counted["cell"].to_numpy(), counted["truth"].to_numpy()
     n_queries = np.bincount(cells)
-    # A sample with no event at all has one answer throughout, and so was not found to be sparse.
+    # A sample with no event has a constant answer, so its variable was not classed as sparse.
     any_truth = np.zeros(len(n_queries))
     any_truth[cells] = truths
     is_constant = n_queries > 0

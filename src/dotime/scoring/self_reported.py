@@ -1,4 +1,7 @@
-"""Scoring predictions that were made elsewhere. Rows match by key, never by position."""
+"""This module has `score`, which scores a table of predictions that were made elsewhere.
+
+Rows are matched to queries by their keys, never by their position.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -51,29 +54,30 @@ def score(
     """Score predictions that were made elsewhere. The results are marked as self-reported.
 
     Args:
-        predictions: A frame, Parquet file or CSV of (episode, query, prediction), where `query`
-            is optional if each episode has one; or of whole trajectories, as (episode, regime,
-            step, var, prediction). `episode` and `var` are ids or names. Quantiles are
-            columns such as `quantile_0.1`, or rows whose level is in a `quantile` column.
-            Any `var`, `step` or `time` is checked against the query, and `last_observed` against
-            its history. Rows of episodes that are not selected are ignored, and a row that names a
-            `failure` may lack its prediction.
-            Or Results, or their file, to score those predictions again as they were made: their
-            episodes, queries, protocol and seed are kept.
-        suite: A suite, its name or its path.
-        name: The model's name in the results. By default that of the file.
-        protocol: "published" scores diverged episodes and self-queries too.
+        predictions: A frame, a Parquet file or a CSV file with the columns (episode, query,
+            prediction). `query` is optional if each episode has only one. Whole trajectories can be
+            given as (episode, regime, step, var, prediction) instead. `episode` and `var` may be
+            ids or names. Quantiles go in columns such as `quantile_0.1`, or in rows with their
+            level in a `quantile` column. Any `var`, `step` or `time` column is checked against the
+            query, and `last_observed` against its history. Rows of episodes that are not selected
+            are ignored, and a row that names a `failure` needs no prediction. You can also pass
+            Results, or a results file, to score its predictions again with the same episodes,
+            queries, protocol and seed.
+        suite: A suite, or its name or path.
+        name: The model's name in the results. It defaults to the file's name.
+        protocol: "default" leaves diverged episodes and self-queries out of the scores. "published"
+            scores them too, as the DoTime paper does.
         observed_future: Record that the model saw the whole observational arm.
         both_arms: Also score the predictions without the intervention, as `evaluate` does. They
             are the column `obs_prediction`, or the rows whose `regime` is "obs".
         factual: Allow doses that may have reacted to the outcome. The results are then marked as
             a forecast that says nothing about effects.
-        seed: Seeds the bootstrap.
-        cache_dir: The cache in which a name is looked up.
-        storage_options: Settings for a suite at a URL, such as credentials.
+        seed: The seed of the bootstrap.
+        cache_dir: The cache folder. It defaults to $DOTIME_CACHE, or else ~/.cache/dotime.
+        storage_options: Options for fsspec, such as credentials, for a suite at a URL.
 
     Returns:
-        The scores that `evaluate` gives a model with these predictions.
+        The results, with the scores that `evaluate` would give a model with these predictions.
 
     Raises:
         DataError: A key is missing, repeated, unknown or ambiguous, a prediction is not finite,
@@ -137,14 +141,14 @@ def score(
 
 
 def _read(predictions: Any, task: Task) -> tuple[Table, pl.DataFrame]:
-    """The table, and its rows for this suite, each of which is of a selected query or cell."""
+    """Return the table, and its checked rows for the selected episodes of this suite."""
     table = open_predictions(predictions)
     own = task.source.own_rows(table.rows).drop("start", "end", strict=False)
     table = replace(table, rows=own)
     if "time" in table.columns:
         (table,) = on_one_clock([], [table])
     rows = keyed_predictions(table, episode_names(task.source), scan(task.source, "variables"))
-    # One table serves every selection, such as a public and a private leaderboard.
+    # Ignore unselected episodes, so that one table can serve a public and a private leaderboard.
     is_stored = col("episode").is_between(0, task.source.stored.starts[-1] - 1)
     rows = rows.filter(col("episode").is_in(task.all_episodes["episode"].implode()) | ~is_stored)
     if rows.is_empty():
@@ -178,7 +182,10 @@ def _refuse_strays(table: Table, keys: pl.DataFrame, sizes: pl.DataFrame, inside
 def _refuse_other_histories(
     table: Table, rows: pl.DataFrame, queries: pl.DataFrame, keys: list[str]
 ) -> None:
-    """A saved copy keeps its name but is numbered afresh, so equal ids may be other episodes."""
+    """Raise if `last_observed` shows that the predictions are for other episodes.
+
+    A saved copy of a suite keeps its name but renumbers its episodes, so ids alone can mislead.
+    """
     own = queries.select(*keys, "hold", "scale")
     both = own.join(rows.select(*keys, "last_observed"), on=keys, maintain_order="left")
     rounding = 0.1 * col("scale") + 1e-3 * col("hold").abs()  # the table may have been rounded
@@ -192,7 +199,7 @@ def _refuse_other_histories(
 
 
 def _by_level(table: Table, rows: pl.DataFrame) -> tuple[Levels, dict[float, pl.DataFrame]]:
-    """The quantile levels, and each one's rows. Point predictions go under 0.5."""
+    """Return the quantile levels, and the rows of each. Point predictions have the level 0.5."""
     if "quantile" not in rows:
         return (), {0.5: rows}
     given = rows["quantile"].unique().sort()
@@ -211,7 +218,7 @@ def _answers(
     keys: list[str],
     column: str = "prediction",
 ) -> Floats:
-    """Each query's value in `column`. A query with no true value, or a failure, needs none."""
+    """Return each query's value in `column`. Only failed or unanswerable queries may lack one."""
     checked = [name for name in ("var", "step", "time") if name in rows and name not in keys]
     asked_for = queries.select(*keys, *checked, "y_true")
     rows_given = rows.rename({name: f"{name}_given" for name in checked}).with_columns(given=True)
@@ -247,7 +254,8 @@ def _differs(name: str, dtype: pl.DataType) -> pl.Expr:
     given, asked = col(f"{name}_given"), col(name)
     if name != "time":
         return given != asked
-    # A time may have been rounded, to float32 or in a CSV. Dates are large, hence the upper limit.
+    # A time may have been rounded, to float32 or in a CSV. The tolerance is capped because dates
+    # are large numbers.
     rounding = (1e-6 * asked.abs()).clip(upper_bound=1e-3)
     return (given != asked.cast(dtype)) & ((given - asked).abs() > rounding)
 

@@ -1,8 +1,8 @@
-"""From the table of results to scores: each metric's sums, for each cell and unit.
+"""This module sums each metric's terms for each cell and unit, and turns the sums into scores.
 
-Units are what is independent, so they are what intervals resample. All the cells of a breakdown
-are summed in one pass, and only the resampling is done a cell at a time. A single result and a
-leaderboard both get their scores from here.
+Units are independent of each other, so intervals resample units. All the cells of a breakdown are
+summed in one pass, and only the resampling is done one cell at a time. Both `Results` and
+leaderboards get their scores from here.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -28,9 +28,9 @@ from dotime.scoring.results_file import Record
 class Rows:
     """The table of one result, with the cell and the unit of each row."""
 
-    queries: pl.DataFrame  # with the `hidden_columns` of our own metrics
+    queries: pl.DataFrame  # includes the `hidden_columns` of the built-in metrics
     episodes: pl.DataFrame
-    table: Callable[[], pl.LazyFrame]  # as users see it, which only their own losses need
+    table: Callable[[], pl.LazyFrame]  # the table as users see it, needed only for custom losses
     cells: Array
     units: Array  # numbered in the order of their names
     is_scored: Array
@@ -43,14 +43,14 @@ class UnitSums:
         cells: The cell of each pair.
         units: The unit of each pair.
         sums: For each metric, a row for each of its terms and a column for each pair.
-        totals: The sum for each pair of each other expression that was asked for.
+        totals: For each extra expression that was asked for, its sum for each pair.
     """
 
     def __init__(
         self, rows: Rows, metrics: Iterable[Metric], totals: Mapping[str, pl.Expr] | None = None
     ) -> None:
         self.metrics, totals = {metric.name: metric for metric in metrics}, totals or {}
-        # A stage's errors count even where no query does.
+        # An Interfere stage is scored even in an episode that has no scored query.
         is_kept = rows.is_scored | any(metric.stage for metric in self.metrics.values())
         n_units = int(rows.units.max()) + 1
         pairs, pair_of_row = np.unique(
@@ -82,7 +82,7 @@ class UnitSums:
         self._widenings = {arm: widening_by_cell(scored, arm) for arm in arms}
 
     def part(self, cell: int) -> slice:
-        """The pairs of one cell."""
+        """Return the slice of the pairs that belong to one cell."""
         return slice(*self.cells.searchsorted([cell, cell + 1]))
 
     def estimate(self, metric: Metric, cell: int) -> Estimate:
@@ -104,7 +104,7 @@ class UnitSums:
                 raise UsageError(f"the metric {name} is null for every query")
 
     def summary(self, cell: int, record: Record) -> dict[str, float]:
-        """One cell's counts, and then each metric with its 95% interval."""
+        """Return one cell's counts, followed by each metric and its 95% interval."""
         own, is_published = self.part(cell), record.is_published_protocol
         estimates = {name: self.estimate(metric, cell) for name, metric in self.metrics.items()}
         names = [name for name, metric in self.metrics.items() if metric.has_interval]
