@@ -1,4 +1,4 @@
-"""Run dotime and its peers side by side, and print the ratios: python -m benchmarks"""
+"""Run dotime and its peers side by side, and print their ratios. Usage: python -m benchmarks"""
 
 import argparse
 import shutil

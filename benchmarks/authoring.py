@@ -1,6 +1,8 @@
-"""What a simulator's author runs. Each job is a whole program that prints its own seconds.
+"""This module has the benchmark jobs for making a suite from a simulator.
 
-The time that `make` takes is left out where a job is compared with the write floor.
+Each job is a whole program that prints its own time in seconds. Where a job is compared with the
+write floor (the least work that writing a suite needs), the time spent in the simulator's `make` is
+left out.
 """
 
 from pathlib import Path

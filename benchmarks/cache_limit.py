@@ -1,4 +1,4 @@
-"""Measure how the cost of the cache's limit grows with the shards of a remote suite.
+"""Measure how the cost of limiting the cache's size grows with a remote suite's shards.
 
 Run `python -m benchmarks.cache_limit`. The shards are tiny and come through fsspec from this
 machine, so most of the time is bookkeeping. Each pass starts with no shard in the cache.

@@ -1,8 +1,9 @@
-"""How often the 95% intervals are right: python -m benchmarks.coverage
+"""Measure how often the 95% intervals cover the true value.
 
-The tables are of errors on dot-Continuous-v1, of simulated events and counts, and of effects.
-Each model is scored once. The suite's units are then dealt at random into samples, and `by` and
-`compare` treat each sample as a cell of a breakdown. The truth is the score on the whole suite.
+Run it as `python -m benchmarks.coverage`. It prints tables for errors on dot-Continuous-v1, for
+simulated events and counts, and for effects. Each model is scored once. The suite's units are then
+dealt at random into samples, and `by` and `compare` treat each sample as a cell of a breakdown. The
+true value is the score on the whole suite.
 """
 
 import argparse

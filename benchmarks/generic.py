@@ -1,4 +1,4 @@
-"""A suite shaped like dot-Generic-100k, written the way its publisher writes it."""
+"""This module writes a synthetic suite with the shape and file format of dot-Generic-100k."""
 
 import json
 import sys

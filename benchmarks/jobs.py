@@ -1,4 +1,8 @@
-"""What is timed. Each job is a whole program; one that prints a number reports its own seconds."""
+"""This module has the jobs that the benchmarks time.
+
+Each job is the source of a whole program. If it prints a number, that is taken as its time in
+seconds, unless its comment says otherwise.
+"""
 
 SUITE = "dot-Generic-100k"
 MAIN_JOB = "SELECT structure, avg(effect) FROM episodes"

@@ -1,4 +1,4 @@
-"""Timing a program, and watching its memory. Linux only."""
+"""This module times a program and measures its peak memory. It works only on Linux."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A simulator's part: episodes of 48 steps and 4 variables, in float32."""
+"""This module is a toy simulator, whose episodes have 48 steps and 4 float32 variables."""
 
 import numpy as np
 

@@ -1,6 +1,6 @@
-"""Importing the tumour benchmark's test sequences from arrays, and scoring AR1 on them.
+"""This module has the jobs that import the tumour benchmark from arrays and score AR1 on it.
 
-Each program repeats the sample as new patients, and prints its own seconds.
+Each job repeats a sample of the test sequences as new patients, and prints its own time in seconds.
 """
 
 from pathlib import Path

@@ -1,7 +1,8 @@
-"""Ordinary queries of the two large views, beside the same queries of our own Parquet export.
+"""Time ordinary queries on the two large views, and the same queries on a Parquet export.
 
-That floor is plain DuckDB on a connection that stays open, or plain Polars for a scan. The two
-take turns, and the benchmark stops if their answers differ.
+The export gives the floor, which is the time to compare with. It is queried with plain DuckDB on a
+connection that stays open, or with plain Polars for a scan. The two sides take turns, and the
+benchmark stops if their answers differ.
 """
 
 import json
