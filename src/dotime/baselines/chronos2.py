@@ -101,10 +101,10 @@ class Chronos2:
             DataError: The folder's weights could not be read.
         """
         pipeline = _pipeline(self.weights, self._commit)
-        plans = [_Plan(problem) for problem in problems]
+        plans = [_ForecastPair(problem) for problem in problems]
         undisturbed = _forecasts(pipeline, [plan.undisturbed() for plan in plans])
-        treated = _forecasts(pipeline, list(map(_Plan.treated, plans, undisturbed)))
-        return list(map(_Plan.answers, plans, undisturbed, treated))
+        treated = _forecasts(pipeline, list(map(_ForecastPair.treated, plans, undisturbed)))
+        return list(map(_ForecastPair.answers, plans, undisturbed, treated))
 
 
 class _Request(NamedTuple):
@@ -116,7 +116,7 @@ class _Request(NamedTuple):
     is_covariate: Array
 
 
-class _Plan:
+class _ForecastPair:
     """Splits a problem into two forecasts, one without the intervention and one with it.
 
     The second forecast needs the treatments' future values. The first supplies them at the steps

@@ -20,7 +20,7 @@ from dotime.inputs.problem import Problem
 from dotime.inputs.visibility import Inputs
 from dotime.store.reader import CHUNK_CELLS
 
-Columns: TypeAlias = dict[str, Array]
+NamedArrays: TypeAlias = dict[str, Array]
 
 # Standardised values are clipped to this, since a nearly flat history would give huge ones.
 MAX_SCALED = 50
@@ -44,8 +44,8 @@ class Features:
             `queries`.
     """
 
-    queries: Columns
-    treatments: Columns
+    queries: NamedArrays
+    treatments: NamedArrays
 
     def __len__(self) -> int:
         return len(self.queries["episode"])
@@ -150,7 +150,7 @@ class _Scale:
     flat history, or over all of them if there are none.
     """
 
-    def __init__(self, columns: Columns, role: str, moves: Array) -> None:
+    def __init__(self, columns: NamedArrays, role: str, moves: Array) -> None:
         has_moved = abs(moves) > 0
         sizes, names = abs(moves[has_moved]), columns[f"{role}_name"][has_moved]
         is_flat = ~(columns[f"{role}_std"][has_moved] > 0)
@@ -158,7 +158,7 @@ class _Scale:
         self._by_name = _medians(names, sizes) | _medians(names[is_flat], sizes[is_flat])
         self._of_others = float(np.median(sizes)) if len(sizes) else 1.0
 
-    def of(self, columns: Columns) -> tuple[Array, Array]:
+    def of(self, columns: NamedArrays) -> tuple[Array, Array]:
         spread = columns[f"{self._role}_std"].copy()
         is_flat = ~(spread > 0)
         names = columns[f"{self._role}_name"][is_flat]
@@ -223,7 +223,7 @@ def _usual_gaps(inputs: Inputs) -> Array:
     return np.where(span > 0, span / n_gaps.clip(min=1), 1)
 
 
-def _stacked(parts: Sequence[Columns]) -> Columns:
+def _stacked(parts: Sequence[NamedArrays]) -> NamedArrays:
     """Concatenate tables. A static attribute may be missing from some, or be text in only some."""
     sizes = [len(next(iter(part.values()))) for part in parts]
     stacked = {}
@@ -244,7 +244,7 @@ def _pairs(features: Features) -> Iterator[tuple[str, str]]:
     return zip(targets, features.treatments["treatment_name"], strict=True)
 
 
-def _named(columns: Columns, prefix: str) -> list[Array]:
+def _named(columns: NamedArrays, prefix: str) -> list[Array]:
     return [column for name, column in columns.items() if name.startswith(prefix)]
 
 
@@ -255,13 +255,13 @@ def _medians(names: Array, values: Array) -> dict[str, float]:
     return {name: float(np.median(own)) for name, own in by_name.items()}
 
 
-def _mean(columns: Columns, role: str) -> Array:
+def _mean(columns: NamedArrays, role: str) -> Array:
     """Return the mean of each history, or 0 where there is no history."""
     mean: Array = np.nan_to_num(columns[f"{role}_mean"])
     return mean
 
 
-def _no_dose(treatments: Columns) -> Array:
+def _no_dose(treatments: NamedArrays) -> Array:
     """Return the neutral dose: 0 for a soft intervention, and otherwise the treatment's mean."""
     return np.where(treatments["soft"], 0, _mean(treatments, "treatment"))
 

@@ -43,7 +43,7 @@ class Equation:
     noise: float = 1.0  # the standard deviation over one usual step
     residual_correlation: float = 0.0  # at lag 1; high where a linear model fits badly
 
-    def doubt(self, stacked: Array) -> Array:
+    def fit_error(self, stacked: Array) -> Array:
         """Return the standard error of the gain at each row of `stacked`."""
         leverage = (((stacked[:, self.terms] - self.centre) @ self.uncertainty) ** 2).sum(axis=1)
         spread: Array = self.noise * np.sqrt(leverage + self.level_uncertainty)
@@ -166,7 +166,7 @@ def roll_forward(
 
     # Noise is independent at each step, but an error in the fitted weights repeats and accumulates.
     stacked = with_lags(np.vstack([recent, expected]), n_lags)[n_lags:]
-    doubt = gain * np.column_stack([equation.doubt(stacked) for equation in equations])
+    fit_error = gain * np.column_stack([equation.fit_error(stacked) for equation in equations])
     covariance, drift = np.zeros((len(state), len(state))), np.zeros((len(state), n_vars))
     variance = np.empty_like(known)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -174,7 +174,7 @@ def roll_forward(
             transition, response = matrices(*step)
             shock = response * noise[row]
             covariance = transition @ covariance @ transition.T + shock @ shock.T
-            drift = transition @ drift + response * doubt[row]
+            drift = transition @ drift + response * fit_error[row]
             variance[row] = (covariance.diagonal() + (drift**2).sum(axis=1))[:n_vars]
     spread = np.fmin(np.sqrt(np.abs(variance)), MAX_VALUE) * is_free
     return expected, spread * _widening(equations, len(known))

@@ -20,7 +20,7 @@ _PER_DAY = {"ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9, "D
 
 def as_csv(frames: Iterator[pl.DataFrame]) -> Iterator[str]:
     for number, frame in enumerate(frames):
-        names = _defused(pl.Series(frame.columns, dtype=pl.String))
+        names = _escape_formulas(pl.Series(frame.columns, dtype=pl.String))
         columns = dict(zip(names, map(_csv_column, frame), strict=True))
         yield pl.DataFrame(columns).write_csv(include_header=number == 0)
 
@@ -37,10 +37,10 @@ def _csv_column(column: pl.Series) -> pl.Series:
             lines = near.to_frame().write_csv(include_header=False).splitlines()
             column = far.fill_null(pl.Series([line or None for line in lines], dtype=pl.String))
     is_text = column.dtype in (pl.String, pl.Categorical, pl.Enum)
-    return _defused(column.cast(pl.String)) if is_text else column
+    return _escape_formulas(column.cast(pl.String)) if is_text else column
 
 
-def _defused(text: pl.Series) -> pl.Series:
+def _escape_formulas(text: pl.Series) -> pl.Series:
     """Put an apostrophe before text that a spreadsheet would run as a formula.
 
     dotime removes the apostrophe again when it reads a CSV file.
@@ -87,7 +87,7 @@ def _unnamed(column: pl.Series) -> pl.Series:
 def python_values(column: pl.Series) -> list[Any]:
     """Convert a column to a list, using text for dates and map keys that Python cannot hold."""
     column, kind = _unnamed(column), column.dtype
-    if not _needs_care(kind):
+    if not _has_dates_or_maps(kind):
         return column.to_list()
     if isinstance(kind, pl.Date | pl.Datetime):
         near, far = _split_dates(column)
@@ -137,9 +137,9 @@ def _key(key: Any) -> Any:
     return key if is_plain else str(key)
 
 
-def _needs_care(kind: Any) -> bool:
+def _has_dates_or_maps(kind: Any) -> bool:
     if isinstance(kind, pl.Struct):
-        return any(_needs_care(field.dtype) for field in kind.fields)
+        return any(_has_dates_or_maps(field.dtype) for field in kind.fields)
     if isinstance(kind, pl.List | pl.Array):
-        return _needs_care(kind.inner)
+        return _has_dates_or_maps(kind.inner)
     return isinstance(kind, pl.Date | pl.Datetime | pl.Map)

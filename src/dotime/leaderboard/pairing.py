@@ -11,7 +11,7 @@ from dotime.core.ragged import Array
 from dotime.errors import UsageError
 from dotime.leaderboard.entries import SuiteEntries, incomparable
 from dotime.leaderboard.standings import ROUNDING, Entrant, SuiteStandings, totals_for
-from dotime.scoring.breakdown import Key, distinct_rows
+from dotime.scoring.breakdown import BreakdownKey, distinct_rows
 from dotime.scoring.columns import with_errors
 from dotime.scoring.metrics import Metric
 from dotime.scoring.predictions import quantile_column
@@ -65,7 +65,7 @@ class PairedSuite:
 
 
 def paired(
-    suite: SuiteEntries, metrics: list[Metric], keys: Sequence[Key], clusters: Array
+    suite: SuiteEntries, metrics: list[Metric], keys: Sequence[BreakdownKey], clusters: Array
 ) -> PairedSuite:
     first, *others = suite.runs
     cells, first_sums = _summed(first, metrics, keys)
@@ -109,7 +109,7 @@ def common_cells(suites: list[PairedSuite]) -> tuple[pl.DataFrame, list[dict[int
 
 
 def _summed(
-    run: Results, metrics: list[Metric], keys: Sequence[Key]
+    run: Results, metrics: list[Metric], keys: Sequence[BreakdownKey]
 ) -> tuple[pl.DataFrame, UnitSums]:
     try:
         cells, sums = run._sums(metrics, keys, totals_for(metrics))

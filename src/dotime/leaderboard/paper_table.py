@@ -327,7 +327,7 @@ def _move_marks_to_notes(table: pl.DataFrame, columns: dict[str, TextColumn]) ->
     signs: dict[Mark, str] = {}
     for (side, number), own in marks.items():
         cell = columns[side].cells[number]
-        shown = [mark for mark in own if mark not in shared and not is_said(mark, cell.text)]
+        shown = [mark for mark in own if mark not in shared and not is_in_name(mark, cell.text)]
         for mark in shown:
             if mark not in signs:
                 signs[mark] = mark.sign or _letter(sum(not other.sign for other in signs))
@@ -336,7 +336,7 @@ def _move_marks_to_notes(table: pl.DataFrame, columns: dict[str, TextColumn]) ->
     return notes + [Note(mark.sentence, sign) for mark, sign in signs.items()]
 
 
-def is_said(mark: Mark, model: str) -> bool:
+def is_in_name(mark: Mark, model: str) -> bool:
     """Return whether the model's name already states the mark, as in "VARX (no graph)"."""
     return mark.is_input and mark.phrase in model.removesuffix(")").rpartition("(")[2].split(", ")
 

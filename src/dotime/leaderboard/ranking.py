@@ -28,7 +28,7 @@ from dotime.leaderboard.standings import (
     ties,
 )
 from dotime.scoring.bootstrap import NO_INTERVAL, Interval
-from dotime.scoring.breakdown import Key
+from dotime.scoring.breakdown import BreakdownKey
 from dotime.scoring.custom_metrics import MetricLike, asked_metrics
 
 # The caveats that a reader must know before comparing a model. Tables and plots show them as marks.
@@ -62,7 +62,7 @@ BASELINES = ("Mean", "AR1", "Zero")
 def compare(
     *results: Given,
     metric: MetricLike | Sequence[MetricLike] | None = None,
-    by: Key | Sequence[Key] = (),
+    by: BreakdownKey | Sequence[BreakdownKey] = (),
     pairwise: bool = False,
     seed: int = 0,
 ) -> pl.DataFrame:
@@ -135,7 +135,7 @@ def compare(
     """
     require_polars("comparing results")
     runs, seed = loaded(results), whole_number("seed", seed)
-    keys = [by] if isinstance(by, Key) else list(by or ())
+    keys = [by] if isinstance(by, BreakdownKey) else list(by or ())
     entries = by_suite(runs, taken=[*COLUMNS, *map(_key_name, keys), *_score_columns(metric)])
     facts = _facts(entries)
     if pairwise and len(facts) < 2:

@@ -11,7 +11,7 @@ from polars import col
 from dotime.leaderboard.standings import ROUNDING
 from dotime.scoring.results import Results
 
-CELL = ["episode", "step", "var"]
+CELL_COLUMNS = ["episode", "step", "var"]
 
 
 def difference_in_data(first: Results, other: Results) -> str | None:
@@ -28,8 +28,8 @@ def difference_in_data(first: Results, other: Results) -> str | None:
     cells = [_cells(results) for results in (first, other)]
     for subject, tables, keys, names in (
         ("runs", episodes, ["episode"], runs),
-        ("answers", cells, CELL, ["time", "y_true", "y_obs"]),
-        ("histories", cells, CELL, ["history_mean", *scales]),
+        ("answers", cells, CELL_COLUMNS, ["time", "y_true", "y_obs"]),
+        ("histories", cells, CELL_COLUMNS, ["history_mean", *scales]),
     ):
         episode = _first_difference(tables, keys, names)
         if episode is not None:
@@ -44,12 +44,12 @@ def has_same_scales(first: Results, other: Results) -> bool:
     if 1 in (first.run.scale, other.run.scale):  # the first definition had no logarithmic tail
         return False
     cells = [_cells(results).drop_nulls("y_true") for results in (first, other)]
-    return _first_difference(cells, CELL, ["scale"]) is None
+    return _first_difference(cells, CELL_COLUMNS, ["scale"]) is None
 
 
 def _cells(results: Results) -> pl.DataFrame:
     """Return one row for each queried (episode, step, var), even if several queries ask for it."""
-    return results._queries.filter(col("query").is_not_null()).unique(CELL)
+    return results._queries.filter(col("query").is_not_null()).unique(CELL_COLUMNS)
 
 
 def _first_difference(tables: list[pl.DataFrame], keys: list[str], names: list[str]) -> int | None:

@@ -25,8 +25,8 @@ from dotime.scoring.bootstrap import (
     Estimate,
     Interval,
     Spread,
+    central_interval,
     grouped,
-    middle_of,
     resampled_scores,
     spread_over_groups,
 )
@@ -379,12 +379,12 @@ class PaperResampling:
         }
 
     def intervals(self) -> dict[str, Interval]:
-        return {model: middle_of(draws) for model, draws in self.draws.items()}
+        return {model: central_interval(draws) for model, draws in self.draws.items()}
 
     def difference_intervals(self, ranked: Sequence[str]) -> dict[Pair, Interval]:
         with np.errstate(invalid="ignore"):
             return {
-                (model, other): middle_of(self.draws[model] - self.draws[other])
+                (model, other): central_interval(self.draws[model] - self.draws[other])
                 for model, other in combinations(self.draws, 2)
             }
 

@@ -17,7 +17,7 @@ from dotime.errors import UsageError
 from dotime.leaderboard.paper_table import (
     SIDES,
     interval_notes,
-    is_said,
+    is_in_name,
     keys_of,
     marks_of,
     other_scores,
@@ -54,7 +54,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Drawn:
+class PlottedMetric:
     """The metric that a panel shows, and the leaderboard's columns that hold it."""
 
     metric: str
@@ -89,7 +89,7 @@ class Drawn:
 class Panel(NamedTuple):
     title: str
     rows: list[Row]
-    shown: Drawn
+    shown: PlottedMetric
 
 
 def draw_board(board: pl.DataFrame) -> "Figure":
@@ -107,7 +107,10 @@ def draw_board(board: pl.DataFrame) -> "Figure":
     if along is not None and shown.is_difference:
         rows = _in_one_order(rows)
     others = [] if shown.is_difference else other_scores(board)
-    scores = [shown, *(Drawn(name, [name, f"{name}_ci_low", f"{name}_ci_high"]) for name in others)]
+    scores = [
+        shown,
+        *(PlottedMetric(name, [name, f"{name}_ci_low", f"{name}_ci_high"]) for name in others),
+    ]
     scores = scores[: MAX_PANELS // len(parts)]
     panels = []
     for part in parts:
@@ -132,7 +135,7 @@ def _key_of_curves(board: pl.DataFrame, keys: list[str]) -> str | None:
     return max((key for key in counts if counts[key] > 1), key=counts.__getitem__, default=None)
 
 
-def _shown(board: pl.DataFrame) -> Drawn:
+def _shown(board: pl.DataFrame) -> PlottedMetric:
     if board.is_empty():
         raise UsageError("there is nothing to draw: the leaderboard has no rows")
     metric = score_name(board)
@@ -145,10 +148,10 @@ def _shown(board: pl.DataFrame) -> Drawn:
             "plot takes a frame from compare, with the model, the metric and its interval; "
             f"this one has {', '.join(board.columns)}"
         )
-    return Drawn(metric, columns)
+    return PlottedMetric(metric, columns)
 
 
-def _notes(board: pl.DataFrame, shown: Drawn) -> list[str]:
+def _notes(board: pl.DataFrame, shown: PlottedMetric) -> list[str]:
     notes = []
     if board[shown.columns[1]].count():
         notes.append("95% intervals resample independent units.")
@@ -181,7 +184,7 @@ def _draw_as_rows(panels: list[Panel], n_scores: int) -> "Figure":
             _draw_row(axes, place, row, *numbers[place])
         is_first = (number - 1) % n_scores == 0
         name_rows(axes, [_label([row]) * is_first for row in rows])
-        _make_room(axes, axes.xaxis, shown, numbers)
+        _choose_axis_scale(axes, axes.xaxis, shown, numbers)
         if shown.has_zero_line:
             axes.axvline(0, color="0.4", linewidth=0.8, zorder=1)
     return figure
@@ -222,7 +225,7 @@ def _draw_as_curves(panels: list[Panel], n_scores: int, along: str) -> "Figure":
             lines[name] = _draw_curve(axes, own, shown, along, list(curves).index(name))
         if all(isinstance(row[along], int) for row in placed):
             axes.locator_params(axis="x", integer=True)
-        _make_room(axes, axes.yaxis, shown, shown.numbers(rows))
+        _choose_axis_scale(axes, axes.yaxis, shown, shown.numbers(rows))
         if shown.has_zero_line:
             axes.axhline(0, color="0.4", linewidth=0.8, zorder=1)
     handles = {labels[name]: lines[name] for name in curves if name in lines}
@@ -244,27 +247,29 @@ def _in_one_order(rows: list[Row]) -> list[Row]:
 
     A leaderboard lists the better model first, and which one that is may change along a curve.
     """
-    seen, turned = set(), []
+    seen, swapped = set(), []
     for row in rows:
         if (row["versus"], row["model"]) in seen:
-            row = _turned(row)
+            row = _swapped(row)
         seen.add((row["model"], row["versus"]))
-        turned.append(row)
-    return turned
+        swapped.append(row)
+    return swapped
 
 
-def _turned(pair: Row) -> Row:
+def _swapped(pair: Row) -> Row:
     """Return the row of a pair with its two models swapped."""
     swaps = {name: name.removeprefix("versus_") for name in pair if name.startswith("versus_")}
     swaps |= {"versus": "model", "difference_ci_low": "difference_ci_high"}
     swaps |= {other: name for name, other in swaps.items()}
-    turned: Row = {name: pair.get(swaps.get(name, name)) for name in pair}
+    swapped: Row = {name: pair.get(swaps.get(name, name)) for name in pair}
     for name in ("difference", "difference_ci_low", "difference_ci_high"):
-        turned[name] = None if turned[name] is None else -float(turned[name])
-    return turned
+        swapped[name] = None if swapped[name] is None else -float(swapped[name])
+    return swapped
 
 
-def _draw_curve(axes: "Axes", rows: list[Row], shown: Drawn, along: str, number: int) -> Any:
+def _draw_curve(
+    axes: "Axes", rows: list[Row], shown: PlottedMetric, along: str, number: int
+) -> Any:
     dashes, colour = divmod(number, len(PALETTE))
     places = np.array([row[along] for row in rows], np.float64)
     values, lows, highs = shown.numbers(rows).T
@@ -299,7 +304,9 @@ def _curve_notes(rows: list[Row], along: str) -> list[str]:
     return notes
 
 
-def _make_room(axes: "Axes", axis: "Axis", shown: Drawn, numbers: NDArray[np.float64]) -> None:
+def _choose_axis_scale(
+    axes: "Axes", axis: "Axis", shown: PlottedMetric, numbers: NDArray[np.float64]
+) -> None:
     """Switch to a log scale if one extreme score would hide the differences among the others."""
     numbers = numbers[np.isfinite(numbers[:, 0])]
     if not len(numbers) or shown.is_difference:
@@ -334,7 +341,7 @@ def _phrases(row: Row, side: str) -> list[str]:
     if side not in row:
         return []
     marks = marks_of(row, SIDES[side])
-    phrases = [short(mark.phrase) for mark in marks if not is_said(mark, str(row[side]))]
+    phrases = [short(mark.phrase) for mark in marks if not is_in_name(mark, str(row[side]))]
     n_failed = row.get(f"{SIDES[side]}n_failed")
     if "versus" in row and n_failed:  # pairs have no rank
         phrases.append(f"{n_failed:,} failed")

@@ -41,7 +41,7 @@ MODELS_APART = 4  # the offset in points between two models' markers, so that bo
 POINTS_PER_INCH = 72
 
 
-class Look(NamedTuple):
+class PredictionStyle(NamedTuple):
     """How one model's predictions for one arm are drawn."""
 
     label: str
@@ -53,9 +53,9 @@ class Look(NamedTuple):
 
 
 ONE_MODEL = {
-    "int": Look("prediction", GREEN),
-    "obs": Look("forecast", PINK),
-    "failed": Look("baseline (the model failed)", "0.4"),
+    "int": PredictionStyle("prediction", GREEN),
+    "obs": PredictionStyle("forecast", PINK),
+    "failed": PredictionStyle("baseline (the model failed)", "0.4"),
 }
 
 
@@ -157,7 +157,7 @@ def _draw_arms(
             axes.plot(at, answers, "o", color="#F0D442", markersize=5, zorder=1.5, label="query")
 
 
-def _looks(models: list[str | None]) -> list[dict[str, Look]]:
+def _looks(models: list[str | None]) -> list[dict[str, PredictionStyle]]:
     """Return each model's style for each regime. Named models get a colour each."""
     if models == [None]:
         return [ONE_MODEL]
@@ -167,7 +167,9 @@ def _looks(models: list[str | None]) -> list[dict[str, Look]]:
     for number, model in enumerate(models):
         name, (turn, colour) = short(model), divmod(number, len(MODEL_COLOURS))
         shift = MODELS_APART * (number - (len(models) - 1) / 2) * min(1, 8 / len(models))
-        look = Look(name, MODEL_COLOURS[colour], MARKERS[turn], DASHES[turn], f"{name}, ", shift)
+        look = PredictionStyle(
+            name, MODEL_COLOURS[colour], MARKERS[turn], DASHES[turn], f"{name}, ", shift
+        )
         untreated = look._replace(label=f"{name}, no intervention", marker="+", dashes=":")
         looks.append(
             {
@@ -179,7 +181,9 @@ def _looks(models: list[str | None]) -> list[dict[str, Look]]:
     return looks
 
 
-def _draw_predictions(axes: "Axes", cells: pl.DataFrame, times: NDArray[Any], look: Look) -> None:
+def _draw_predictions(
+    axes: "Axes", cells: pl.DataFrame, times: NDArray[Any], look: PredictionStyle
+) -> None:
     from matplotlib.transforms import ScaledTranslation
 
     points, drawn = cells.filter(quantile=0.5), list[Any]()

@@ -79,11 +79,13 @@ def _predicted_cells(episode: Episode, predictions: Any, names: list[str]) -> pl
         try:
             values = one_per_query(predictions, len(steps))
         except ValueError as error:
-            raise _misfit(episode, error) from None
+            raise _mismatch_error(episode, error) from None
         rows = pl.DataFrame({"query": np.arange(len(steps)), "prediction": values})
     if not {"step", "var"} <= set(rows.columns):
         if "query" not in rows and len(steps) > 1:
-            raise _misfit(episode, f"it has {len(steps)} queries, and they have no query column")
+            raise _mismatch_error(
+                episode, f"it has {len(steps)} queries, and they have no query column"
+            )
         queries = rows["query"].to_numpy() if "query" in rows else np.zeros(len(rows), int)
         _check_range(episode, "query", queries, len(steps))
         rows = rows.with_columns(step=steps[queries], var=columns[queries])
@@ -125,8 +127,8 @@ def _from_results(episode: Episode, results: Results) -> pl.DataFrame:
 def _check_range(episode: Episode, key: str, numbers: Any, count: int) -> None:
     outside = numbers[(numbers < 0) | (numbers >= count)]
     if len(outside):
-        raise _misfit(episode, f"it has no {key} {outside[0]}")
+        raise _mismatch_error(episode, f"it has no {key} {outside[0]}")
 
 
-def _misfit(episode: Episode, cause: object) -> UsageError:
+def _mismatch_error(episode: Episode, cause: object) -> UsageError:
     return UsageError(f"the predictions do not fit episode {episode.id}: {cause}")

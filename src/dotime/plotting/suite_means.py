@@ -82,11 +82,11 @@ def effects(suite: BenchmarkSuite, episodes: pl.DataFrame, max_lines: int) -> Ef
     columns = columns.with_columns(line=col("group").rank("dense") - 1)
     groups = columns["group"].unique().sort()
 
-    lines, treated = _Lines(len(groups), 0, end), _Lines(len(groups), 0, end)
+    lines, treated = _LineSums(len(groups), 0, end), _LineSums(len(groups), 0, end)
     measured = []
     # Without queries, an episode's size is the mean to its last step, which its line may not show.
-    for window in _windows(suite, columns, -NOISE_STEPS, None if asked is None else end):
-        measured.append(_add_effects(window, lines, treated))
+    for grid in _step_grids(suite, columns, -NOISE_STEPS, None if asked is None else end):
+        measured.append(_add_effects(grid, lines, treated))
     sizes = pl.concat(measured).fill_nan(None)
     sizes = sizes if asked is None else sizes.drop("size")
     episodes = episodes.join(sizes, on="episode", maintain_order="left").drop_nulls("size")
@@ -136,10 +136,10 @@ def mean_values(
     columns = columns.join(keys, on=["name", "group"], maintain_order="left")
 
     end = _typical(episodes, col("length") - col("origin"))
-    lines = {regime: _Lines(len(keys), -SHOWN_HISTORY, end) for regime in REGIMES}
-    for window in _windows(suite, columns, -SHOWN_HISTORY, end):
+    lines = {regime: _LineSums(len(keys), -SHOWN_HISTORY, end) for regime in REGIMES}
+    for grid in _step_grids(suite, columns, -SHOWN_HISTORY, end):
         for regime in REGIMES:
-            lines[regime].add(window, window.values(regime), 1)
+            lines[regime].add(grid, grid.values(regime), 1)
     means = [lines[regime].means(keys).with_columns(regime=pl.lit(regime)) for regime in REGIMES]
     in_order = names.to_frame().join(pl.concat(means), on="name", maintain_order="left_right")
     return in_order, len(names)
@@ -172,7 +172,7 @@ def _outcomes(
     return outcomes, asked.group_by("episode").agg(col("size").mean(), last_asked=col("step").max())
 
 
-class _Window(NamedTuple):
+class _StepGrid(NamedTuple):
     """A grid over a chunk, with a column for each episode's variable and a row for each step.
 
     Steps count from each column's `origin`.
@@ -215,9 +215,9 @@ class _Window(NamedTuple):
         return Ragged(np.concatenate(grids, axis=None), np.array([grid.size for grid in grids]))
 
 
-def _windows(
+def _step_grids(
     suite: BenchmarkSuite, columns: pl.DataFrame, first: int, end: int | None
-) -> Iterator[_Window]:
+) -> Iterator[_StepGrid]:
     """Yield a grid for each chunk, with steps from `first` to `end` or to the last step.
 
     `columns` must be sorted by episode.
@@ -230,26 +230,26 @@ def _windows(
             start, stop = episodes.searchsorted([present[0], present[-1] + 1]).tolist()
             own, slots = columns[start:stop], present.searchsorted(episodes[start:stop])
             longest = (chunk.rows.length[slots] - own["origin"].to_numpy()).max()
-            yield _Window(chunk, own, slots, np.arange(first, min(end or longest, longest)))
+            yield _StepGrid(chunk, own, slots, np.arange(first, min(end or longest, longest)))
             advance(len(chunk))
 
 
-def _add_effects(window: _Window, lines: "_Lines", treated: "_Lines") -> pl.DataFrame:
+def _add_effects(grid: _StepGrid, lines: "_LineSums", treated: "_LineSums") -> pl.DataFrame:
     """Add a grid's effect sizes to `lines`, and its treated steps to `treated`.
 
     Return each episode's mean `size` from the onset on, and its `noise` before the onset.
     """
-    slots, n_episodes = window.slots, len(window.chunk)
+    slots, n_episodes = grid.slots, len(grid.chunk)
     with np.errstate(all="ignore"):
-        gaps = abs(window.values("int") - window.values("obs"))
-        scale, sparse = (window.columns[name].to_numpy() for name in ("scale", "sparse"))
+        gaps = abs(grid.values("int") - grid.values("obs"))
+        scale, sparse = (grid.columns[name].to_numpy() for name in ("scale", "sparse"))
         sizes = in_scales(np.where(np.isinf(gaps), np.nan, gaps), scale, sparse)
     before, after = sizes[:NOISE_STEPS], sizes[NOISE_STEPS:]
     # An episode counts once, however many variables it has.
     n_variables = np.bincount(slots, ~np.isnan(after).all(axis=0), n_episodes)
     weights = 1 / n_variables.clip(min=1)[slots]
-    lines.add(window, sizes, weights)
-    treated.add(window, np.where(np.isnan(sizes), np.nan, window.is_driven()), weights)
+    lines.add(grid, sizes, weights)
+    treated.add(grid, np.where(np.isnan(sizes), np.nan, grid.is_driven()), weights)
 
     def episode_means(values: Array) -> Array:
         totals = np.bincount(slots, np.nansum(values, axis=0), n_episodes)
@@ -257,10 +257,10 @@ def _add_effects(window: _Window, lines: "_Lines", treated: "_Lines") -> pl.Data
             return totals / np.bincount(slots, (~np.isnan(values)).sum(axis=0), n_episodes)
 
     means = {"size": episode_means(after), "noise": episode_means(before)}
-    return pl.DataFrame({"episode": window.chunk.rows.episode, **means})
+    return pl.DataFrame({"episode": grid.chunk.rows.episode, **means})
 
 
-class _Lines:
+class _LineSums:
     """Accumulates weighted sums of values for each line, point and bundle of units."""
 
     def __init__(self, n_lines: int, first: int, end: int) -> None:
@@ -268,11 +268,11 @@ class _Lines:
         self._steps = np.arange(first // self._width * self._width, end, self._width)
         self._totals, self._weights = np.zeros((2, n_lines, len(self._steps), MAX_BUNDLES))
 
-    def add(self, window: _Window, values: Array, weights: Array | float) -> None:
-        is_drawn = (window.offsets >= self._first) & (window.offsets < self._end)
-        points = (window.offsets[is_drawn] - self._steps[0]) // self._width
+    def add(self, grid: _StepGrid, values: Array, weights: Array | float) -> None:
+        is_drawn = (grid.offsets >= self._first) & (grid.offsets < self._end)
+        points = (grid.offsets[is_drawn] - self._steps[0]) // self._width
         line, bundle = (
-            window.columns[name].to_numpy().astype(np.intp) for name in ("line", "bundle")
+            grid.columns[name].to_numpy().astype(np.intp) for name in ("line", "bundle")
         )
         places = ((line * len(self._steps) + points[:, None]) * MAX_BUNDLES + bundle).ravel()
         drawn = values[is_drawn]

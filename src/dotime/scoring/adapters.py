@@ -45,7 +45,7 @@ class Adapter:
     def answers(self, problems: list[Problem]) -> list[Any]:
         raise NotImplementedError
 
-    def occasion(self, arm: str) -> str:
+    def failure_context(self, arm: str) -> str:
         """Return a phrase for an error message that says in which arm or stage the model failed."""
         return " without the intervention" if arm == "obs" else ""
 
@@ -157,7 +157,7 @@ class StagesAdapter(MethodAdapter):
     def accepts(model: Any, in_stages: bool) -> bool:
         return in_stages and is_method(model)
 
-    def occasion(self, arm: str) -> str:
+    def failure_context(self, arm: str) -> str:
         return f" in the {stages.STAGE_OF_ARM[arm]} stage"
 
 

@@ -55,13 +55,13 @@ def collect_answers(
     *,
     label: str,
     identity: Callable[[], dict[str, Any]],
-    doubts: Callable[[Predictions], list[Floats]],
+    priorities: Callable[[Predictions], list[Floats]],
 ) -> None:
     """Fill `predictions` with the model's answers.
 
     `identity` describes the model and what it is asked, and a checkpoint must match it. On
     resuming, some episodes are asked again to check that the model has not changed. They include
-    those with the largest values in each array that `doubts` returns.
+    those with the largest values in each array that `priorities` returns.
     """
     ids, checkpoint = predictions.episodes, None
     call_size = options.batch_size if runner.adapter.takes_batches else 1
@@ -71,7 +71,9 @@ def collect_answers(
             path = Path(options.checkpoint).expanduser()
             checkpoint = Checkpoint(path, identity() | _inputs(runner))
             checkpoint.restore(predictions)
-            meanwhile = confirm_answers(path, runner.index, predictions, ask, doubts(predictions))
+            meanwhile = confirm_answers(
+                path, runner.index, predictions, ask, priorities(predictions)
+            )
             stack.enter_context(checkpoint.appending())
             for found in meanwhile:
                 predictions.add(found)

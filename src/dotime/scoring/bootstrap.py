@@ -17,7 +17,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Floats: TypeAlias = NDArray[np.float64]
+from dotime.core.ragged import Floats
+
 Interval: TypeAlias = tuple[float, float]
 
 DRAWS = 1000
@@ -197,7 +198,7 @@ def spread_over_groups(variance: Floats, influences: Floats, shares: Floats, see
 
 def percentile_intervals(estimates: Sequence[Estimate], seed: int) -> list[Interval]:
     """Return the percentile intervals that the DoTime paper uses, for scores of the same units."""
-    return [middle_of(scores) for scores in resampled_scores(estimates, seed)]
+    return [central_interval(scores) for scores in resampled_scores(estimates, seed)]
 
 
 def resampled_scores(estimates: Sequence[Estimate], seed: int) -> list[Floats]:
@@ -219,7 +220,7 @@ def resampled_scores(estimates: Sequence[Estimate], seed: int) -> list[Floats]:
     ]
 
 
-def middle_of(scores: Floats) -> Interval:
+def central_interval(scores: Floats) -> Interval:
     """Return the central 95% range of the resampled scores, ignoring those that are not finite."""
     defined = scores[np.isfinite(scores)]
     if not len(defined):

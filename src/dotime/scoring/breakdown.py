@@ -16,11 +16,11 @@ from dotime.interrupts import stoppable
 from dotime.views.engine import identifier, new_connection
 from dotime.views.query import for_polars
 
-Key: TypeAlias = str | pl.Expr
+BreakdownKey: TypeAlias = str | pl.Expr
 ROW = "position of the row"
 
 
-def cells_of(table: pl.LazyFrame, keys: Sequence[Key]) -> tuple[pl.DataFrame, Array]:
+def cells_of(table: pl.LazyFrame, keys: Sequence[BreakdownKey]) -> tuple[pl.DataFrame, Array]:
     """Return a sorted frame with a row for each cell, and the cell number of each query."""
     columns = [column for key in keys for column in _key_columns(table, key)]
     names = [column.name for column in columns]
@@ -50,7 +50,7 @@ def collected(rows: pl.LazyFrame) -> pl.DataFrame:
         raise UsageError(str(error).partition("\n\n")[0]) from None
 
 
-def _key_columns(table: pl.LazyFrame, key: Key) -> list[pl.Series]:
+def _key_columns(table: pl.LazyFrame, key: BreakdownKey) -> list[pl.Series]:
     """Evaluate a key for each row. An expression or SQL text may give several columns."""
     if isinstance(key, pl.Expr):
         return collected(table.select(pl.int_range(pl.len()).alias(ROW), key)).get_columns()[1:]

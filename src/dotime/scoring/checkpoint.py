@@ -49,7 +49,7 @@ class Checkpoint:
             # A line with the right checksum shows that the header is this run's, but damaged.
             is_ours = header == self._header or any(map(self._content, islice(file, 2)))
             if not is_ours:
-                raise self._misfit(header)
+                raise self._mismatch_error(header)
             file.seek(lines_start)
             for content in filter(None, map(self._content, file)):
                 found = EpisodePrediction(**json.loads(content))
@@ -77,7 +77,7 @@ class Checkpoint:
         checksum, _, content = line.rstrip(b"\n").partition(b" ")
         return content if checksum == self._checksum(content) else None
 
-    def _misfit(self, header: bytes) -> Exception:
+    def _mismatch_error(self, header: bytes) -> Exception:
         """Return an error that says why the file is not this run's checkpoint."""
         path = self._path
         try:
@@ -99,16 +99,16 @@ class Checkpoint:
 
 
 def confirm_answers(
-    path: Path, index: Columns, kept: Predictions, predict: Predict, doubts: list[Floats]
+    path: Path, index: Columns, kept: Predictions, predict: Predict, priorities: list[Floats]
 ) -> list[EpisodePrediction]:
     """Ask some saved episodes again, and raise if the model now answers differently.
 
-    This is the only way to notice that the model was edited. Each array in `doubts` has a number
-    for each query, such as its error, or NaN.
+    This is the only way to notice that the model was edited. Each array in `priorities` has a
+    number for each query, such as its error, or NaN. The episodes with the largest are asked.
 
     The schedule may require unfinished episodes to be asked first. Their answers are returned.
     """
-    ids = _to_confirm(kept, doubts)
+    ids = _to_confirm(kept, priorities)
     if not len(ids):
         return []
     earlier = Schedule(index, kept.episodes, batch_size=1).before(ids)
@@ -140,12 +140,12 @@ def confirm_answers(
     return new
 
 
-def _to_confirm(kept: Predictions, doubts: list[Floats]) -> Array:
-    """Choose a sample of the answered episodes, and the most doubtful ones on each measure."""
+def _to_confirm(kept: Predictions, priorities: list[Floats]) -> Array:
+    """Choose a sample of the answered episodes, and those highest in each of `priorities`."""
     answered = kept.episodes[kept.is_done & (kept.n_queries > 0)]
     size = min(max(MIN_SAMPLE, int(SAMPLE_SHARE * len(answered))), len(answered))
     chosen = [np.random.default_rng(0).choice(answered, size, replace=False)]
-    for sizes in doubts:
+    for sizes in priorities:
         largest = np.zeros(kept.episodes[-1] + 1)  # by id
         np.fmax.at(largest, kept.episodes.repeat(kept.n_queries), sizes)
         chosen.append(answered[np.argsort(-largest[answered], kind="stable")[:N_WORST]])

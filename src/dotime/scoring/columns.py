@@ -17,7 +17,7 @@ from dotime.scoring.scales import on_scale
 # These columns come from the run's record, and come first in the table.
 RUN_COLUMNS = ("suite", "model", "seed", "factual")
 # True for a query that has an answer which the model's inputs do not reveal.
-IS_OPEN = col("y_true").is_not_null() & ~col("self_query")
+IS_SCORABLE = col("y_true").is_not_null() & ~col("self_query")
 
 
 def is_scored(is_published_protocol: bool) -> pl.Expr:
@@ -28,8 +28,8 @@ def is_scored(is_published_protocol: bool) -> pl.Expr:
     """
     if is_published_protocol:
         return col("y_true").is_not_null()
-    has_history = IS_OPEN & ~col("no_history")
-    return has_history | (IS_OPEN & ~has_history.any())
+    has_history = IS_SCORABLE & ~col("no_history")
+    return has_history | (IS_SCORABLE & ~has_history.any())
 
 
 def with_errors(queries: pl.DataFrame) -> pl.DataFrame:

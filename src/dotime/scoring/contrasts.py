@@ -29,7 +29,7 @@ HAS_UNTREATED_ARM = (
 # If other units have the same history too (say, one with no events), sharing it proves little. If
 # the unit also has several histories or repeats a plan, it may be a hospital whose patients got
 # doses chosen for them. The expression needs the columns of `input_digests`.
-MAY_BE_A_STRANGER = (col("unit").n_unique().over("history_digest") > 1) & (
+MAY_BE_ANOTHER_INDIVIDUAL = (col("unit").n_unique().over("history_digest") > 1) & (
     (col("history_digest").n_unique().over("unit", "onset_step") > 1)
     | pl.struct("unit", "history_digest", "plan_digest").is_duplicated().any().over("unit")
 )
@@ -46,7 +46,7 @@ def contrasts_of_plans(
     """
     if not episodes["history_digest"].max():
         return pl.repeat(None, len(queries), dtype=pl.Int64, eager=True)
-    is_plan = col("planned").fill_null(~MAY_BE_A_STRANGER)
+    is_plan = col("planned").fill_null(~MAY_BE_ANOTHER_INDIVIDUAL)
     starts = episodes.select(
         "diverged",
         "plan_digest",

@@ -137,7 +137,7 @@ def evaluate(
             options,
             label=f"Scoring {name}",
             identity=lambda: task.identity | task.settings | about_model,
-            doubts=partial(_errors, task),
+            priorities=partial(_errors, task),
         )
     return task.results(
         predictions, **about_model, in_sample=bool(in_sample), seconds=predictions.seconds

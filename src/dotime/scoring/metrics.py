@@ -28,7 +28,7 @@ DIRECTION_THRESHOLD = 0.1  # in the data's own units, or for `effect_sign` in sc
 RELATIVE_LIMITS = (0.01, 100)
 DEFAULT_METRICS = ("scaled_mae", "scaled_rmse", "rmse", "relative_rmse")
 
-Values = Any  # an array with a number for each unit or resample, or one number
+Numeric = Any  # an array with a number for each unit or resample, or one number
 
 
 def hidden(name: str) -> str:
@@ -67,11 +67,11 @@ OBSERVATIONAL = Arm(
 EITHER_ARM_FAILED = INTERVENED.failed | OBSERVATIONAL.failed
 
 
-def _mean(total: Values, count: Values) -> Values:
+def _mean(total: Numeric, count: Numeric) -> Numeric:
     return total / count
 
 
-def _root_mean(total: Values, count: Values) -> Values:
+def _root_mean(total: Numeric, count: Numeric) -> Numeric:
     return np.sqrt(total / count)
 
 
@@ -84,7 +84,7 @@ class Metric:
     # These are summed along with the loss, and must be null where it is. The default weight is 1.
     weight: pl.Expr | None = None
     more_terms: tuple[pl.Expr, ...] = ()
-    value: Callable[..., Values] = _mean  # computes the score from the sums of `terms`
+    value: Callable[..., Numeric] = _mean  # computes the score from the sums of `terms`
     # Computes other figures to report, from sums with a row for each term and a column for each
     # unit.
     figures: Callable[[Array], dict[str, float]] | None = None
@@ -205,11 +205,11 @@ def _scaled_errors(arm: Arm) -> list[Metric]:
 
 
 def _raw_errors(arm: Arm) -> list[Metric]:
-    def nmse(errors: Values, count: Values, total: Values, squares: Values) -> Values:
+    def nmse(errors: Numeric, count: Numeric, total: Numeric, squares: Numeric) -> Numeric:
         variation = squares - total**2 / count
         return np.where(variation > 1e-12 * squares, errors / variation, np.nan)
 
-    def r2(*sums: Values) -> Values:
+    def r2(*sums: Numeric) -> Numeric:
         return 1 - nmse(*sums)
 
     raw = partial(Metric, is_raw=True, printed_beside=("scaled_mae", "scaled_rmse", "rmse"))
@@ -287,7 +287,7 @@ def _effect_directions(known_pairs_only: bool, is_dir_acc: bool, is_printed: boo
     ]
 
 
-def _explained_share(errors: Values, sizes: Values) -> Values:
+def _explained_share(errors: Numeric, sizes: Numeric) -> Numeric:
     return np.where(sizes > 0, 1 - errors / sizes, np.nan)
 
 
@@ -367,7 +367,7 @@ def _ratios_to_hold(prefix: str, own: pl.Expr, held: pl.Expr) -> list[Metric]:
     They are the geometric mean of the ratio, and the share of episodes in which it is below 1.
     """
 
-    def geometric_mean(logs: Values, count: Values) -> Values:
+    def geometric_mean(logs: Numeric, count: Numeric) -> Numeric:
         return np.exp(logs / count)
 
     exact = pl.when(own == held).then(1).otherwise(own / held).fill_nan(None)

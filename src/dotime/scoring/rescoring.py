@@ -21,7 +21,7 @@ from dotime.scoring.results_file import is_results_file
 from dotime.scoring.task import Protocol, Task
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 
-CELL = ["episode", "step", "var"]
+CELL_COLUMNS = ["episode", "step", "var"]
 KEPT_FIELDS = ("self_reported", "in_sample", "n_unscored_cells", "revision", "seconds")
 
 
@@ -57,10 +57,13 @@ def rescore(
         factual=bool(factual) or run.factual,
     )
     # A cell may be asked for twice, so the order among equal cells is a key too.
-    repeat = pl.int_range(pl.len()).over(CELL).alias("repeat")
-    asked = task.queries.select(*CELL, repeat, truth="y_true")
+    repeat = pl.int_range(pl.len()).over(CELL_COLUMNS).alias("repeat")
+    asked = task.queries.select(*CELL_COLUMNS, repeat, truth="y_true")
     rows = asked.join(
-        saved._queries.with_columns(repeat), on=[*CELL, "repeat"], how="left", maintain_order="left"
+        saved._queries.with_columns(repeat),
+        on=[*CELL_COLUMNS, "repeat"],
+        how="left",
+        maintain_order="left",
     )
     for misfits, cause in (
         (rows.filter(col("query").is_null()), "they lack a query of episode"),
@@ -101,7 +104,7 @@ def _as_it_was_asked(saved: Results, suite: BenchmarkSuite) -> BenchmarkSuite:
     suite = suite_over(replace(source, history=run.history, graph=run.graph))
     if run.queries and not source.questions:
         is_selected = col("episode").is_in(pl.Series(source.episodes).implode())
-        cells = saved._queries.drop_nulls("query").filter(is_selected).select(CELL)
+        cells = saved._queries.drop_nulls("query").filter(is_selected).select(CELL_COLUMNS)
         return suite.with_queries(cells.with_columns(suite=pl.lit(source.label)))
     return suite
 

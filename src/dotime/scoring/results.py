@@ -16,7 +16,7 @@ from dotime.errors import NotFoundError, UsageError, unknown
 from dotime.files import StrPath
 from dotime.forks import require_polars
 from dotime.format.results_table import gathered, with_attributes
-from dotime.scoring.breakdown import Key, cells_of
+from dotime.scoring.breakdown import BreakdownKey, cells_of
 from dotime.scoring.columns import (
     RUN_COLUMNS,
     episode_positions,
@@ -201,7 +201,7 @@ class Results:
         return sorted(names, key=lambda name: (name != default, not metrics[name].is_of_effects))
 
     def by(
-        self, *keys: Key, metric: MetricLike | Sequence[MetricLike] | None = None
+        self, *keys: BreakdownKey, metric: MetricLike | Sequence[MetricLike] | None = None
     ) -> pl.DataFrame:
         """Break the scores down by columns or expressions.
 
@@ -316,7 +316,7 @@ class Results:
     def _sums(
         self,
         metrics: Iterable[Metric],
-        keys: Sequence[Key] = (),
+        keys: Sequence[BreakdownKey] = (),
         totals: Mapping[str, pl.Expr] | None = None,
     ) -> tuple[pl.DataFrame, UnitSums]:
         """Return each cell's key values, and the metrics' sums. With no keys there is one cell."""

@@ -143,7 +143,7 @@ class Runner:
     def _failure(self, adapter: Adapter, ids: list[int], error: BaseException, arm: str) -> str:
         """Return the cause of a failure if it is to be recorded, and otherwise raise."""
         adapter.raise_if_interrupted(error)
-        cause = f"{type(error).__name__}{adapter.occasion(arm)}: {error}"
+        cause = f"{type(error).__name__}{adapter.failure_context(arm)}: {error}"
         if cause.endswith(NOT_FINITE) and not self.observed_future:
             cause += "; x_obs is NaN from the onset on, unless observed_future=True"
         if self.record_errors or (len(ids) == 1 and self._is_excused(ids[0])):

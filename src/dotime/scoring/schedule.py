@@ -108,7 +108,7 @@ def predicting(runner: Runner, batch_size: int, workers: int, executor: Any) -> 
     # Submit only enough tasks to keep the workers busy, so that they read neighbouring shards.
     n_tasks = 4 * workers if executor is None else EXECUTOR_TASKS
     with submitting(partial(_run_task, runner), workers, executor, "the model") as submit:
-        yield lambda ids: _spread(
+        yield lambda ids: _run_on_workers(
             Schedule(runner.index, ids, batch_size, n_workers), submit, n_tasks
         )
 
@@ -117,7 +117,7 @@ def _run_task(runner: Runner, calls: Calls) -> list[EpisodePrediction]:
     return list(runner.predict(calls))
 
 
-def _spread(
+def _run_on_workers(
     schedule: Schedule, submit: Callable[[Calls], "Future[Any]"], n_tasks: int
 ) -> Generator[EpisodePrediction, None, None]:
     chains = schedule.chains()

@@ -31,7 +31,7 @@ def submission(
 ) -> dict[str, Any]:
     name, _, version = run.suite.rpartition("@")
     latest = find_release(name)
-    cause = _obstacle(run, pooled, is_published=latest is not None)
+    cause = _why_not_submittable(run, pooled, is_published=latest is not None)
     if cause:
         raise UsageError(f"{run.model} on {run.suite} cannot be submitted: {cause}")
     target = "effect" if run.shared_noise else "level"
@@ -59,7 +59,7 @@ def submission(
     return entry
 
 
-def _obstacle(run: Record, pooled: dict[str, Any], *, is_published: bool) -> str | None:
+def _why_not_submittable(run: Record, pooled: dict[str, Any], *, is_published: bool) -> str | None:
     causes = {
         'it was not scored under the protocol "published"': not run.is_published_protocol,
         "it was scored on other queries than the suite's own": run.queries,

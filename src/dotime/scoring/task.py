@@ -20,7 +20,7 @@ from dotime.forks import require_polars
 from dotime.format.episode_columns import EPISODE_COLUMNS
 from dotime.interfere.stages import STAGE_COLUMNS
 from dotime.scoring.columns import (
-    IS_OPEN,
+    IS_SCORABLE,
     episode_positions,
     horizons,
     is_scored,
@@ -96,7 +96,7 @@ def _wholly_without_history(queries: pl.DataFrame) -> pl.Series:
     """Return the episodes that have nothing to score for lack of history. Models skip them."""
     if not queries.select((col("no_history") & ~col("scored")).any()).item():
         return queries["episode"].clear()
-    by_episode = queries.filter(IS_OPEN).group_by("episode").agg(col("no_history").all())
+    by_episode = queries.filter(IS_SCORABLE).group_by("episode").agg(col("no_history").all())
     return by_episode.filter("no_history")["episode"]
 
 
@@ -151,7 +151,7 @@ class Task:
         self._scales = Scales(stored)
         self._digests = self._scales.digests(self.episodes["episode"].to_numpy())
         queries = self._with_references(asked)
-        queries = queries.with_columns(no_history=IS_OPEN & (col("n_observed") == 0))
+        queries = queries.with_columns(no_history=IS_SCORABLE & (col("n_observed") == 0))
         queries = queries.with_columns(scored=is_scored(self._is_published))
         left_out = _wholly_without_history(queries)
         self._n_without_history = len(left_out)

@@ -107,7 +107,9 @@ def predict(
         }
 
     label = f"Running {about_model['model']}"
-    collect_answers(runner, predictions, options, label=label, identity=identity, doubts=_extremes)
+    collect_answers(
+        runner, predictions, options, label=label, identity=identity, priorities=_extremes
+    )
     _report_failures(predictions, are_allowed=runner.record_errors)
     return _table(runner.suite, predictions)
 
