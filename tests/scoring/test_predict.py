@@ -178,7 +178,7 @@ def test_a_table_does_not_fit_a_copy_that_is_numbered_afresh(tmp_path):
     driven = np.broadcast_to((np.arange(6) >= 5)[:, None] & [True, False], x.shape)
     test = dotime.from_arrays(x_int=x, driven=driven)[::-1]
     table = dotime.predict("AR1", test.save(tmp_path / "public", answers=False))
-    with pytest.raises(dotime.DataError, match="A saved copy is numbered afresh"):
+    with pytest.raises(dotime.DataError, match="A saved copy renumbers its episodes"):
         dotime.score(table, test.save(tmp_path / "private"))
     table.write_csv(tmp_path / "rounded.csv", float_precision=2)
     scored = dotime.score(tmp_path / "rounded.csv", test)

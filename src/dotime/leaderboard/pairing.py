@@ -100,7 +100,7 @@ def common_cells(suites: list[PairedSuite]) -> tuple[pl.DataFrame, list[dict[int
     try:
         stacked = pl.concat(numbered, how="vertical_relaxed")
     except pl.exceptions.PolarsError:
-        raise UsageError(f"{', '.join(names)} has another type in each suite") from None
+        raise UsageError(f"{', '.join(names)} has different types in different suites") from None
     cells, places = distinct_rows(
         [own.alias(name) for own, name in zip(stacked, names, strict=True)]
     )

@@ -198,7 +198,7 @@ def interval_notes(table: pl.DataFrame) -> list[str]:
         score = score_name(table) if name == "difference" else name.removesuffix("_difference")
         is_raw = _is_raw(table, score)
         if is_raw and lows.count():
-            notes.append("A raw error's interval is too narrow where a few units carry the error.")
+            notes.append("A raw error's interval is too narrow if a few units dominate the error.")
         elif is_raw and "model" in table:
             notes.append("No intervals: those of a raw error would be too narrow.")
         elif "n_units" in table and (is_missing := lows.is_null() & values.is_finite()).any():
@@ -309,7 +309,9 @@ def _move_constants_to_notes(table: pl.DataFrame, columns: dict[str, TextColumn]
     if other_scores(table) and "difference" in table and "versus" not in table:
         sentences.append(f"The rank and the difference are by {score_name(table)}.")
     if "rank" in table and "n_failed" in table and table["rank"].has_nulls():
-        sentences.append("No rank: failed on over a tenth of a suite's episodes, or has no score.")
+        sentences.append(
+            "An unranked model failed on over a tenth of a suite's episodes, or has no score."
+        )
     return [Note(sentence) for sentence in sentences]
 
 

@@ -161,7 +161,9 @@ def compare(
         raise UsageError("these results have no scored query to compare")
     for name in cells.columns:
         if name in rows[0]:
-            raise UsageError(f"the table has its own {name}; use pl.col({name!r}).alias(...)")
+            raise UsageError(
+                f"the table has its own {name} column; use pl.col({name!r}).alias(...)"
+            )
     # Build one column at a time, since Polars would read a name such as "^a.*$" as a pattern.
     columns = [gathered(key, cell_of_row) for key in cells]
     for name in rows[0]:
@@ -181,7 +183,7 @@ def _score_columns(given: MetricLike | Sequence[MetricLike] | None) -> list[str]
     asked = [] if given is None else asked_metrics(given)
     for name in (own.name for own in asked if not isinstance(own, str)):
         if name in COLUMNS:
-            raise UsageError(f"the table has its own {name}; give your loss another name")
+            raise UsageError(f"the table has its own {name} column; give your loss another name")
     names = [own if isinstance(own, str) else own.name for own in asked]
     return ["effect_skill", *names, *(f"{name}_skill" for name in names)]
 

@@ -298,7 +298,9 @@ def _has_own_marks(rows: list[Row]) -> list[bool]:
 def _curve_notes(rows: list[Row], along: str) -> list[str]:
     notes = []
     if any(any(_has_own_marks(own)) for own in _curves(rows).values()):
-        notes.append("A hollow point has a mark or failures of its own: see the table.")
+        notes.append(
+            "A hollow point has a caveat or failures that its curve's label omits: see the table."
+        )
     if any(row[along] is None for row in rows):
         notes.append(f"Queries with no {short(along)} are left out.")
     return notes

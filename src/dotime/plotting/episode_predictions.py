@@ -84,7 +84,7 @@ def _predicted_cells(episode: Episode, predictions: Any, names: list[str]) -> pl
     if not {"step", "var"} <= set(rows.columns):
         if "query" not in rows and len(steps) > 1:
             raise _mismatch_error(
-                episode, f"it has {len(steps)} queries, and they have no query column"
+                episode, f"it has {len(steps)} queries, but the predictions have no query column"
             )
         queries = rows["query"].to_numpy() if "query" in rows else np.zeros(len(rows), int)
         _check_range(episode, "query", queries, len(steps))

@@ -210,13 +210,13 @@ def _colours(groups: pl.Series) -> dict[str, str]:
 def _about_intervals(means: pl.DataFrame) -> str:
     n_missing = len(means.filter(col("low").is_null()))
     if n_missing == len(means):
-        return f"With under {MIN_UNITS} independent units each, they have no interval."
+        return f"There is no interval, since each mean has under {MIN_UNITS} independent units."
     where = f", where there are {MIN_UNITS} or more" if n_missing else ""
     return f"95% intervals resample independent units{where}."
 
 
 def _about_lines(means: pl.DataFrame) -> list[str]:
-    notes = ["A line covers only steps that half of its episodes have."]
+    notes = ["A line covers only the steps that at least half of its episodes have."]
     width = _step_width(means)
     if width > 1:
         notes.append(f"Each of its points averages {width:,} steps.")

@@ -25,7 +25,7 @@ def cells_of(table: pl.LazyFrame, keys: Sequence[BreakdownKey]) -> tuple[pl.Data
     columns = [column for key in keys for column in _key_columns(table, key)]
     names = [column.name for column in columns]
     if len(set(names)) < len(names):
-        raise UsageError(f"the keys {names} repeat a name; give one another with alias() or AS")
+        raise UsageError(f"the keys {names} repeat a name; rename one with alias() or AS")
     return distinct_rows(columns)
 
 

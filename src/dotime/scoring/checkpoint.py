@@ -134,7 +134,7 @@ def confirm_answers(
         if found.error is not None:
             raise ModelError(
                 f"the model failed on episode {found.episode}, which it answered before: "
-                f"{found.error}. {path} is unchanged; mend the cause, and resume"
+                f"{found.error}. {path} is unchanged; fix the cause, and then resume"
             )
         compare(found)
     return new

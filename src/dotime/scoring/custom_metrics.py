@@ -21,7 +21,7 @@ def asked_metrics(given: MetricLike | Sequence[MetricLike]) -> list[str | Metric
     asked = [item if isinstance(item, str) else _custom_metric(item) for item in items]
     names = [item if isinstance(item, str) else item.name for item in asked]
     if len(set(names)) < len(names):
-        raise UsageError(f"the metrics {names} repeat a name; give one another with alias()")
+        raise UsageError(f"the metrics {names} repeat a name; rename one with alias()")
     return asked
 
 

@@ -120,7 +120,7 @@ def checked_levels(given: Iterable[Any]) -> Levels:
             raise ValueError(f"a quantile level must be a number between 0 and 1, not {level!r}")
     levels = tuple(sorted(round(float(level), 6) for level in given))
     if len(set(levels)) < len(levels):
-        raise ValueError(f"the quantile levels {list(levels)} repeat one")
+        raise ValueError(f"the quantile levels {list(levels)} contain a duplicate")
     if 0.5 not in levels:
         raise ValueError(f"the quantile levels {list(levels)} lack 0.5, the point prediction")
     return levels

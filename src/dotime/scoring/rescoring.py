@@ -116,5 +116,5 @@ def _answers(rows: pl.DataFrame, columns: list[str], failed: str) -> Floats:
 
 def _other_data(saved: Results, suite: BenchmarkSuite, cause: str) -> UsageError:
     return UsageError(
-        f"the results of {saved.model} are of {saved.run.suite}, and do not fit {suite!r}: {cause}"
+        f"the results of {saved.model} are for {saved.run.suite}, and do not fit {suite!r}: {cause}"
     )

@@ -360,7 +360,7 @@ class Results:
         elif name.endswith(("pinball", "coverage")):
             cause = "it did not give the quantiles that this needs"
         elif metric and metric.stage:
-            cause = "only a method, or whole trajectories, go through Interfere's stages"
+            cause = "it needs a method with fit and simulate, or a table of whole trajectories"
         else:
             cause = "this metric does not apply to the suite"
         return f"{self.model} has no {name}: {cause}"

@@ -193,7 +193,7 @@ def _refuse_other_histories(
     if len(differing):
         raise table.fault(
             f"last_observed does not match the history of episode {differing['episode'][0]}, so "
-            "these predictions are of other episodes. A saved copy is numbered afresh; score "
+            "these predictions are for other episodes. A saved copy renumbers its episodes; score "
             "against the suite that was predicted, or from which the copy without answers was saved"
         )
 

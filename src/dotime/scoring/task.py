@@ -61,7 +61,10 @@ NEARLY_ALL = 0.95  # a few episodes may be too short to show that they share the
 
 def check_arms(both_arms: bool, observed_future: bool) -> None:
     if both_arms and observed_future:
-        raise UsageError("both_arms asks for the observational arm, which observed_future shows")
+        raise UsageError(
+            "both_arms asks the model to predict the observational arm, which observed_future "
+            "shows it; pass only one of the two"
+        )
 
 
 def _require_answers(suite: BenchmarkSuite, queries: pl.DataFrame) -> None:
