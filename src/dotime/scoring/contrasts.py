@@ -92,9 +92,10 @@ def _repeats(keys: Array) -> Array:
 def effect_terms(queries: pl.DataFrame) -> tuple[Array, Array]:
     """Return each query's share of sum((p - c)^2) and sum(c^2), the two sums of `effect_skill`.
 
-    Both are NaN for a query in no contrast. The untreated arm is one more member of a contrast,
-    with the mean of the values that its queries give it. Those queries, which the column
-    `has_untreated_arm` marks, share its terms equally.
+    Here c is the true value and p the prediction, each scaled and centred within its contrast. Both
+    terms are NaN for a query in no contrast. The untreated arm counts as one more member of a
+    contrast, and its value is the mean over the queries for which `has_untreated_arm` is true.
+    Those queries share its terms equally.
     """
     is_member = queries["contrast"].is_not_null()
     rows = queries if is_member.all() else queries.filter(is_member)
@@ -122,17 +123,17 @@ def effect_terms(queries: pl.DataFrame) -> tuple[Array, Array]:
 
 
 def _answers(rows: pl.DataFrame, column: str, failed: str) -> Array:
-    """The model's answers on their scales, with NaN where it failed."""
+    """Return the model's answers on their scales, with NaN where it failed."""
     return np.where(rows[failed].fill_null(False).to_numpy(), np.nan, on_scale(rows, column))
 
 
 def _means(groups: Array, values: Array) -> Array:
-    """The mean of each group's values that are not NaN, or NaN if it has none."""
+    """Return the mean of each group's values, ignoring NaN. An empty group gets NaN."""
     origins = np.full(groups.max(initial=0) + 1, np.nan)
     is_known = ~np.isnan(values)
     if not is_known.all():
         groups, values = groups[is_known], values[is_known]
-    # Measured from one of them, values that are all equal have exactly that value as their mean.
+    # Subtract one member first, so that the mean of equal values is exactly that value.
     origins[groups] = values
     totals = np.bincount(groups, values - origins[groups], len(origins))
     return np.asarray(origins + totals / np.bincount(groups, minlength=len(origins)).clip(min=1))

@@ -133,7 +133,7 @@ def _chosen(table: pl.DataFrame, flags: Array) -> pl.DataFrame:
 def _added(
     table: pl.DataFrame, terms: Mapping[str, list[pl.Expr]], pair_of_row: Array, n_pairs: int
 ) -> dict[str, Floats]:
-    """For each name, a row of sums for each of its terms.
+    """Return an array for each name, with a row for each term and a column for each pair.
 
     Metrics share many terms, such as the squared error, and each is worked out once. NumPy adds
     them in a fixed order, so scores repeat exactly.
