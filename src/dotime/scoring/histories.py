@@ -35,7 +35,7 @@ def histories(chunk: Chunk) -> Histories:
     is_in_history = np.arange(len(values))[:, None] < n_rows
     completed = np.where(is_observed, values, 0)
     total = column_sums(completed)
-    gapped = np.flatnonzero(n_observed < n_rows)
+    gapped = np.flatnonzero((n_observed > 0) & (n_observed < n_rows))
     if len(gapped):
         completed[:, gapped] = filled(values[:, gapped], len(values)) * is_in_history[:, gapped]
     return Histories(

@@ -8,6 +8,7 @@ Sparse variables have a rule of their own, in `sparse.py`.
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -29,7 +30,7 @@ from dotime.store.runs import chunk_digests
 
 FLOOR_SHARE = 0.1  # of the usual spread of the whole arm
 LOG_TAIL_FROM = 10  # scales
-
+CHUNKS_IN_A_BATCH = 16  # of the file, since every score pays for each batch that it reads
 
 FROM_HISTORY = ("n_observed", "history_mean", "mean", "hold")
 FROM_SUITE = ("scale", "floor", "sparse")  # known only once every episode has been read
@@ -132,11 +133,16 @@ def _write(suite: Admitted, path: Path) -> None:
         remaining = np.stack([np.where(sparse > 0, sparse, scales), floors, sparse > 0])
         waiting.seek(0)
         with pa.ipc.new_file(str(path), _schema(PER_VARIABLE)) as writer:
-            for batch in pa.ipc.open_stream(waiting):
+            for batch in _joined(pa.ipc.open_stream(waiting)):
                 offsets = batch["mean"].offsets
                 own, remaining = np.split(remaining, [offsets[-1].as_py()], axis=1)
                 added = [pa.ListArray.from_arrays(offsets, values) for values in own]
                 writer.write_batch(pa.record_batch([*batch.columns, *added], _schema(PER_VARIABLE)))
+
+
+def _joined(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    while group := list(islice(batches, CHUNKS_IN_A_BATCH)):
+        yield pa.concat_batches(group)
 
 
 def _schema(per_variable: tuple[str, ...]) -> pa.Schema:

@@ -28,16 +28,16 @@ def chunk_digests(chunk: Chunk) -> Array:
     contents = _as_bytes(responses)
     is_telling = have_enough_distinct(responses)
 
-    vague = np.flatnonzero(~is_telling).tolist()
-    if vague:
-        x_obs = chunk.grids("x_obs")
+    vague = np.flatnonzero(~is_telling)
+    if len(vague):
+        slots, x_obs, levels = vague.tolist(), chunk.grids("x_obs"), rows.levels.take(vague)
         parts = (
-            [x_obs[slot] for slot in vague],
-            [x_int[slot] for slot in vague],
-            [onsets[slot : slot + 1] for slot in vague],
-            [rows.levels[slot] for slot in vague],
+            _canonical([x_obs[slot] for slot in slots]),
+            _canonical([x_int[slot] for slot in slots]),
+            Ragged(float32_bits(onsets[vague]), np.ones(len(vague), np.int64)),
+            levels.like(float32_bits(levels.values)),
         )
-        for slot, *own in zip(vague, *(_as_bytes(_canonical(part)) for part in parts), strict=True):
+        for slot, *own in zip(slots, *map(_as_bytes, parts), strict=True):
             contents[slot] = b"".join(own)
 
     n_rows = np.where(is_telling, rows.length - onsets, rows.length).tolist()
@@ -58,7 +58,7 @@ def float32_bits(values: Array) -> Array:
 
 def _canonical(arrays: list[Array]) -> Ragged:
     sizes = np.array([array.size for array in arrays], np.int64)
-    return Ragged(float32_bits(np.concatenate([array.ravel() for array in arrays])), sizes)
+    return Ragged(float32_bits(np.concatenate(arrays, axis=None)), sizes)
 
 
 def _as_bytes(bits: Ragged) -> list[bytes]:
