@@ -23,7 +23,7 @@ import dotime
 
 EPISODE = 7777
 ENGINES = ("query", "connect", "scan")
-QUERY_SECONDS = 1.5  # a query is repeated for about this long, at least 3 and at most 25 times
+QUERY_SECONDS = 1.5  # after a first run, a query is repeated for about this long, up to 25 times
 ALLOWANCE = 0.005  # seconds, added to both times before they are divided
 KEYS = ["suite", "episode"]
 
@@ -276,7 +276,7 @@ def main(folder, export, engine, clock=time.perf_counter):
         else:
             assert_frame_equal(answer, expected, check_row_order=False, check_dtypes=False)
         turns, start = [], time.perf_counter()
-        while len(turns) < 3 or (len(turns) < 25 and time.perf_counter() - start < QUERY_SECONDS):
+        while len(turns) < 25 and time.perf_counter() - start < QUERY_SECONDS:
             turns.append((timed(ours, clock), timed(floor, clock)))
         print(json.dumps([name, *map(statistics.median, zip(*turns, strict=True))]), flush=True)
 
