@@ -333,17 +333,18 @@ def _graphs(shown: Shown, var_names: list[tuple[str, ...]]) -> Iterator[dict[str
     triples = stored.flatten().flatten().to_numpy().reshape(-1, 3)
     edges = Ragged(triples, stored.value_lengths().fill_null(0).to_numpy())
 
-    def graph(slot: int) -> dict[str, Any] | None:
+    def graph(slot: int, nodes: list[str], hidden: list[int]) -> dict[str, Any] | None:
         if not is_shown[slot]:
             return None
+        names = var_names[slot]
         return {
-            "columns": list(var_names[slot]),
-            "latent": rows.node_names[slot][len(var_names[slot]) :].tolist(),
-            "hidden": rows.hidden[slot].tolist(),
+            "columns": list(names),
+            "latent": nodes[len(names) :],
+            "hidden": hidden,
             "edges": edges[slot].tolist(),
         }
 
-    return map(graph, range(len(var_names)))
+    return map(graph, range(len(var_names)), _lists(rows.node_names), _lists(rows.hidden))
 
 
 def _past_and_future(problem: Problem) -> tuple[dict[str, ArrayOrTensor], dict[str, ArrayOrTensor]]:
