@@ -59,6 +59,13 @@ def test_a_users_table_is_never_replaced_or_hidden(suite, theirs):
     assert own.sql(f"FROM {name}").fetchall() == [(7,)]
 
 
+def test_a_users_table_of_results_survives(demo):
+    own = duckdb.connect()
+    own.execute("CREATE TABLE dotime_results AS SELECT 7")
+    dotime.connect(demo, results=dotime.evaluate("Mean", demo[:5]), connection=own)
+    assert (count(own, "results"), own.sql("FROM dotime_results").fetchall()) == (5, [(7,)])
+
+
 @pytest.mark.parametrize("read_only", [False, True])
 def test_a_users_database_file_is_left_as_it_was(suite, tmp_path, read_only):
     with duckdb.connect(tmp_path / "own.duckdb") as own:

@@ -18,6 +18,9 @@ from dotime.views.source import VIEWS, Source, current
 
 ResultsFrame: TypeAlias = pl.DataFrame | None
 
+# Helper tables replace those of an earlier call, so no table of the user's may have such a name.
+_HELPER_PREFIX = "__dotime_helper_"
+
 
 @plain_interrupts()
 def open_connection(
@@ -43,7 +46,7 @@ def add_to_connection(
         # The views read disposable files, so they must not be saved in a database file.
         in_memory = "SELECT path IS NULL AND NOT readonly FROM duckdb_databases()"
         row = connection.execute(f"{in_memory} WHERE database_name = current_database()").fetchall()
-        _add_views(connection, sources, results, "dotime_", is_temporary=not row[0][0])
+        _add_views(connection, sources, results, _HELPER_PREFIX, is_temporary=not row[0][0])
     except duckdb.Error as error:
         raise UsageError(f"cannot add the views to this connection: {error}") from None
 
