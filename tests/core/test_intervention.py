@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from dotime import DataError, InterventionSpec
+from dotime.core.intervention import spelled_out
 
 
 def profile(name, **params):
@@ -43,3 +44,9 @@ def test_each_target_can_have_its_own_values_and_a_window_can_have_gaps():
 def test_values_of_the_wrong_shape_are_refused():
     with pytest.raises(DataError, match=r"shape \(3,\) fit neither"):
         InterventionSpec([0], [1, 2], "time_varying", np.ones(3))(1)
+
+
+@pytest.mark.parametrize("times", [[2], [2, 3, 4]])
+def test_a_spelled_out_intervention_is_the_same_however_it_was_stored(times):
+    spec = spelled_out(InterventionSpec([0], times, "hard", 1.0, last_step=4))
+    assert (spec.times, spec.last_step) == ([2, 3, 4], None)

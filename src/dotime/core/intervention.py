@@ -5,7 +5,7 @@ store.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
@@ -264,7 +264,7 @@ def spelled_out(spec: InterventionSpec, first_step: int = 0) -> InterventionSpec
     """
     times = list(spec.steps)
     if not first_step and times == spec.times:
-        return spec
+        return spec if spec.last_step is None else replace(spec, last_step=None)
     times = [step - first_step for step in times if step >= first_step]
     values = spec.values
     has_a_value_a_step = bool(first_step) if callable(values) else np.ndim(values) > 0
