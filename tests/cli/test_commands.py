@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 import dotime
 from dotime.cli import main
+from dotime.interfere.discovery import GROUP_BYTES
 from tests.support import ROOT, row, run_python, write_release
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -213,6 +214,8 @@ def test_import_and_help_load_no_engine():
 
 @pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(benchmark_folder):
+    with (benchmark_folder / "High" / "A.json").open("a") as file:
+        file.write(" " * GROUP_BYTES)  # makes a second part, since a job of one step gets no bar
     command = [sys.executable, "-m", "dotime", "convert", benchmark_folder, "--overwrite"]
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
