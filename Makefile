@@ -1,6 +1,10 @@
 # Each target sets up what it needs in .venv, from Python 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+# There is one worker a core, so BLAS needs no threads of its own. With worksteal, a worker takes a
+# run of neighbouring tests, so a module's fixtures are seldom built twice.
+WORKERS ?= logical
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test quick lint docs new-python
 
@@ -9,10 +13,10 @@ demo: .venv/has-package
 	$(BIN)/dotime evaluate demo --model VARX --model AR1 --model Mean --both-arms --format markdown
 
 test: .venv/has-test
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 quick: .venv/has-test
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
