@@ -1,4 +1,4 @@
-"""Statistics of each variable's history, from which scales and baselines are made.
+"""This module computes statistics of each variable's history, for the scales and baselines.
 
 The arrays here have a column for each variable of each episode of a chunk, and a row for each step.
 A cell that was not observed is NaN.
@@ -13,18 +13,20 @@ from dotime.core.ragged import Array
 from dotime.store.chunk import Chunk
 from dotime.store.index import Columns, history_rows
 
-# A spread under this share of the largest value is rounding noise. Sums drift by several units of
-# the last place.
+# A spread below this share of the largest value is rounding error. The limits allow for sums that
+# drift by several units in the last place.
 FLOAT32_NOISE, FLOAT64_NOISE = 1e-6, 1e-12
 
 
 class Histories(NamedTuple):
-    """An entry for each variable of each episode of a chunk. All are 0 if none was observed."""
+    """Statistics for each variable of each episode in a chunk. They are 0 if it was not
+    observed.
+    """
 
     n_observed: Array
     history_mean: Array  # of the observed values
-    mean: Array  # the baseline Mean's prediction, which counts the filled values too
-    hold: Array  # the baseline AR1's
+    mean: Array  # the Mean baseline's prediction, which includes filled-in values
+    hold: Array  # the AR1 baseline's prediction
     spread: Array
 
 
@@ -48,9 +50,10 @@ def histories(chunk: Chunk) -> Histories:
 
 
 def history_ends(rows: Columns, n_history: Array) -> Array:
-    """When each history ends. Windows that slide along one series differ only on their clocks.
+    """Return the time at which each history ends.
 
-    An episode with no intervention and no query is all history, and counts as ending last.
+    Times are used because windows that slide along one series have the same number of rows. An
+    episode with no intervention and no query is all history, and counts as ending last.
     """
     times: Array = n_history.astype(np.float64)
     is_untreated = rows.onset_step < 0
@@ -62,7 +65,7 @@ def history_ends(rows: Columns, n_history: Array) -> Array:
 
 
 def history_columns(chunk: Chunk) -> tuple[Array, Array]:
-    """The histories, and the number of rows in each column's."""
+    """Return the histories, and the number of history rows in each column."""
     rows = chunk.rows
     n_rows = history_rows(rows)
     ends = n_rows - (rows.state_at_onset.sizes > 0)
@@ -78,7 +81,7 @@ def history_columns(chunk: Chunk) -> tuple[Array, Array]:
 
 
 def arm_columns(chunk: Chunk) -> Array:
-    """The intervened arms, or the observational one where there is no other."""
+    """Return each episode's interventional arm, or its observational arm if it has only that."""
     grids = chunk.grids("x_int")
     lacking = np.flatnonzero(chunk.rows.absent_arm == "int")
     if len(lacking):
@@ -88,7 +91,7 @@ def arm_columns(chunk: Chunk) -> Array:
 
 
 def _observed(chunk: Chunk, slots: Array) -> list[Array]:
-    """The arm from which each of these episodes' history comes, with its mask applied."""
+    """Return the arm that each episode's history comes from, with unobserved cells as NaN."""
     is_plan = (chunk.rows.absent_arm == "obs").tolist()
     x_obs = chunk.grids("x_obs") if not all(is_plan) else []
     x_int = chunk.grids("x_int") if any(is_plan) else []
@@ -115,20 +118,20 @@ def _side_by_side(grids: list[Array], chunk: Chunk) -> Array:
 
 
 def spreads(values: Array) -> Array:
-    """Each column's standard deviation. 0 if it has no value, or varies only by rounding."""
+    """Return each column's standard deviation, or 0 if it is empty or varies only by rounding."""
     is_known = np.isfinite(values)
     is_whole = is_known.all()
     known = values if is_whole else np.where(is_known, values, 0)
     counts = len(values) if is_whole else is_known.sum(axis=0).clip(min=1)
     largest = abs(known).max(axis=0).astype(np.float64)
-    # As shares of the largest value, whose squares neither overflow nor vanish.
+    # Divide by the largest value, so that the squares neither overflow nor underflow.
     shares = known / np.where(largest > 0, largest, 1)
     shares -= column_sums(shares) / counts
     if not is_whole:
         shares *= is_known
     shares *= shares
     spread = np.sqrt(column_sums(shares) / counts)
-    # The values tell their precision, whatever type the suite stores them in.
+    # Infer the precision from the values, since float32 data may be stored as float64.
     unsure = np.flatnonzero((spread > 0) & (spread <= FLOAT32_NOISE))
     is_float32 = (known[:, unsure].astype(np.float32) == known[:, unsure]).all(axis=0)
     spread[unsure[is_float32 | (spread[unsure] <= FLOAT64_NOISE)]] = 0
@@ -136,7 +139,7 @@ def spreads(values: Array) -> Array:
 
 
 def column_sums(values: Array) -> Array:
-    """Of each column, from top to bottom, so that its rounding does not depend on the chunk."""
-    if values.shape[1] == 1:  # NumPy would add a lone column in pairs
+    """Sum each column from top to bottom, so that its rounding does not depend on the chunk."""
+    if values.shape[1] == 1:  # NumPy would use pairwise summation for a single column
         return np.asarray(values.cumsum(axis=0, dtype=np.float64)[-1])
     return np.asarray(values.sum(axis=0, dtype=np.float64))

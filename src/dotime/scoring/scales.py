@@ -1,9 +1,9 @@
-"""What predictions are measured against: a derived file, made in one pass over a stored suite.
+"""This module computes the scales that errors are divided by, and caches them for each suite.
 
-A scale must not depend on what is selected, or one prediction would have several scores.
-Nor may one answer set it, or a large answer would lower its own weight. So it is the spread of a
-unit's histories so far, with a floor for flat ones that comes from all episodes of the structure.
-Sparse variables have a rule of their own, in `sparse.py`.
+A scale must not depend on which episodes are selected, or one prediction would have several scores.
+It must not depend on one answer either, or a large answer would lower its own weight. So the scale
+is the mean spread of the unit's histories so far. Flat histories get a floor, which comes from all
+the episodes of the same structure. Sparse variables follow another rule, in `sparse.py`.
 """
 
 from collections.abc import Iterator
@@ -28,8 +28,8 @@ from dotime.store.index import Columns, history_rows
 from dotime.store.reader import open_reader
 from dotime.store.runs import chunk_digests
 
-FLOOR_SHARE = 0.1  # of the usual spread of the whole arm
-LOG_TAIL_FROM = 10  # scales
+FLOOR_SHARE = 0.1  # the floor, as a share of the median spread of a whole arm
+LOG_TAIL_FROM = 10  # beyond this many scales, distances grow logarithmically
 CHUNKS_IN_A_BATCH = 16  # of the file, since every score pays for each batch that it reads
 
 FROM_HISTORY = ("n_observed", "history_mean", "mean", "hold")
@@ -39,7 +39,7 @@ PER_EPISODE = ("run_digest", *INPUT_DIGESTS)
 
 
 class Scales:
-    """A suite's file of scales, which is made if need be."""
+    """Reads a suite's file of scales, and computes it first if it is not in the cache."""
 
     def __init__(self, suite: Admitted) -> None:
         path = derive(suite.root, f"scales/{suite.key}-plans.arrow", partial(_write, suite))
@@ -48,7 +48,7 @@ class Scales:
         self._starts = np.cumsum([0, *map(len, self._batches)])
 
     def at(self, episodes: Array, variables: Array) -> dict[str, Array]:
-        """Each of `PER_VARIABLE`, for pairs of an episode and a variable, in order of episode."""
+        """Return the `PER_VARIABLE` columns for (episode, variable) pairs, sorted by episode."""
         columns = {name: np.empty(len(episodes)) for name in PER_VARIABLE}
         for batch, rows, own in self._parts(episodes):
             positions = batch["scale"].offsets.to_numpy()[rows] + variables[own]
@@ -57,7 +57,9 @@ class Scales:
         return columns | {"sparse": columns["sparse"] > 0}
 
     def digests(self, episodes: Array) -> dict[str, Array]:
-        """Each of `PER_EPISODE`, for ids in order. A run has one `run_digest` in any suite."""
+        """Return the `PER_EPISODE` digests for sorted ids. `run_digest` is the same in any
+        suite.
+        """
         columns = {name: np.empty(len(episodes), np.uint64) for name in PER_EPISODE}
         for batch, rows, own in self._parts(episodes):
             for name, digests in columns.items():
@@ -65,7 +67,7 @@ class Scales:
         return columns
 
     def _parts(self, episodes: Array) -> Iterator[tuple[pa.RecordBatch, Array, slice]]:
-        """Each batch that has some of the episodes, their rows in it, and their places."""
+        """Yield each batch that has some of the episodes, their rows in it, and their slice."""
         bounds = episodes.searchsorted(self._starts)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             own = slice(bounds[number], bounds[number + 1])
@@ -73,23 +75,23 @@ class Scales:
 
 
 def in_scales(distance: Array, scale: Array, is_sparse: Array) -> Array:
-    """The distance over the scale, with a log tail, so that no exploding run outweighs the rest.
+    """Divide distances by their scales, with a log tail so that no exploding run dominates.
 
-    It rises with the distance, so a true median or quantile is still the best prediction.
-    A sparse variable has no tail, which would discount its rare events.
+    The result increases with the distance, so the true median or quantile is still the best
+    prediction. A sparse variable gets no log tail, since that would discount its rare events.
     """
     distance, scale = np.broadcast_arrays(distance, scale)
     with np.errstate(over="ignore"):
         scaled: Array = distance / scale
     far = (abs(scaled) > LOG_TAIL_FROM) & ~is_sparse
-    # A difference of logs, since the quotient may have overflowed.
+    # Subtract logarithms, since the quotient may have overflowed.
     log_ratio = np.log(abs(distance[far])) - np.log(LOG_TAIL_FROM * scale[far])
     scaled[far] = np.sign(distance[far]) * LOG_TAIL_FROM * (1 + log_ratio)
     return scaled
 
 
 def on_scale(queries: pl.DataFrame, name: str) -> Array:
-    """A column of values as places on their queries' scales. A null is NaN."""
+    """Return a column as scaled distances from each query's history mean. Nulls become NaN."""
     centres = queries["history_mean"]
     has_no_tail = queries["sparse"].fill_null(False) | centres.is_null()
     distances = (queries[name] - centres.fill_null(0)).to_numpy()
@@ -97,13 +99,16 @@ def on_scale(queries: pl.DataFrame, name: str) -> Array:
 
 
 def floored(spread: Array, floor: Array) -> Array:
-    """The scale for a spread of history. It is 1 for a variable that never varies."""
+    """Return the larger of the spread and its floor, or 1 for a variable that never varies."""
     scales = np.maximum(spread, floor)
     return np.where(scales > 0, scales, 1)
 
 
 def _write(suite: Admitted, path: Path) -> None:
-    """The scales are known only after the pass, so until then the rest waits on disk."""
+    """Write the file of scales in one pass over the suite.
+
+    The scales are known only at the end, so the other columns wait in a temporary file.
+    """
     reader = open_reader(suite, suite.index)
     n_episodes, numbering = suite.starts[-1], _Numbering()
     in_history, in_arm, after_onset = [], [], []
@@ -151,7 +156,7 @@ def _schema(per_variable: tuple[str, ...]) -> pa.Schema:
 
 
 def _batch(chunk: Chunk, found: Histories, are_alone: bool) -> pa.RecordBatch:
-    """Episodes that are alone in their units have no other plan, so their inputs are not hashed."""
+    """Return a chunk's columns. Inputs are not hashed if each episode is alone in its unit."""
     zeros = dict.fromkeys(INPUT_DIGESTS, np.zeros(len(chunk), np.uint64))
     columns = {"run_digest": chunk_digests(chunk), **(zeros if are_alone else input_digests(chunk))}
     for name in FROM_HISTORY:
@@ -160,7 +165,7 @@ def _batch(chunk: Chunk, found: Histories, are_alone: bool) -> pa.RecordBatch:
 
 
 class _Numbering:
-    """Says which variables of different episodes are one: by name, or else by position."""
+    """Numbers variables so that they match across episodes, by name or else by position."""
 
     def __init__(self) -> None:
         self._numbers: dict[str | int, int] = {}
@@ -179,11 +184,11 @@ class _Numbering:
         self._parts.append(np.array(numbers, np.int32))
 
     def variables(self) -> Array:
-        """The number of each variable of each episode."""
+        """Return the number of each variable of each episode."""
         return np.concatenate(self._parts)
 
     def groups(self, labels: Array, n_vars: Array) -> Array:
-        """For each variable of each episode, a number for it together with the episode's label."""
+        """Return, for each variable of each episode, a number for the pair (label, variable)."""
         pairs = labels.repeat(n_vars) * len(self._numbers) + self.variables()
         return np.unique(pairs, return_inverse=True)[1]
 
@@ -196,11 +201,14 @@ class _Numbering:
 def _scales_and_floors(
     index: Columns, numbering: _Numbering, in_history: Array, in_arm: Array
 ) -> tuple[Array, Array]:
-    """From the spreads of each episode's variables. A history's is NaN if it does not count."""
+    """Compute the scales and floors from the spreads of each episode's variables.
+
+    `in_history` is NaN for a history that does not count.
+    """
     units, structures = (label_numbers(index, name) for name in ("unit", "structure"))
     by_unit = numbering.groups(units * (structures.max() + 1) + structures, index.n_vars)
-    # Among histories that end at one time, as where the clock counts from the onset, a longer one
-    # may still hold the answers of a shorter one.
+    # Break ties in time by length. Histories can end at the same time, as when the clock counts
+    # from the onset, and a longer one may still hold the answers of a shorter one.
     n_history = history_rows(index)
     times = np.unique(history_ends(index, n_history), return_inverse=True)[1]
     ends = np.unique(times * (n_history.max() + 1) + n_history, return_inverse=True)[1]
@@ -212,20 +220,20 @@ def _scales_and_floors(
 
 
 def label_numbers(rows: Columns, name: str) -> Array:
-    """A column of text as numbers from 0, which are equal where the texts are."""
+    """Number the distinct values of a text column from 0, and return each row's number."""
     encoded = rows.arrow(name).fill_null("").dictionary_encode()
     return np.asarray(encoded.indices.to_numpy(), np.int64)
 
 
 def _means_so_far(groups: Array, ends: Array, values: Array) -> Array:
-    """For each value, the mean of those in its group that end no later. NaN does not count."""
+    """Return, for each value, the mean of those in its group that end no later, ignoring NaN."""
     n_ends = ends.max() + 1
     pairs, pair_of_value = np.unique(groups * n_ends + ends, return_inverse=True)
     is_known, group_of_pair = ~np.isnan(values), pairs // n_ends
     counts = np.bincount(pair_of_value, is_known)
     totals = np.bincount(pair_of_value, np.where(is_known, values, 0))
-    # Running sums within each group, by doubling the reach. Differences of one running sum over
-    # all groups would lose a small variable beside a large one.
+    # Compute running sums within each group by doubling the reach. Taking differences of one
+    # running sum over all groups would lose a small variable's precision next to a large one.
     reach = 1
     while (is_same := group_of_pair[reach:] == group_of_pair[:-reach]).any():
         for sums in (counts, totals):
@@ -235,7 +243,7 @@ def _means_so_far(groups: Array, ends: Array, values: Array) -> Array:
 
 
 def _positive_medians(groups: Array, values: Array) -> Array:
-    """For each group, the median of its values over 0, or 0 if it has none."""
+    """Return the median of each group's positive values, or 0 if it has none."""
     is_positive = values > 0
     counts = np.bincount(groups[is_positive], minlength=groups.max() + 1)
     ordered = values[is_positive][np.lexsort([values[is_positive], groups[is_positive]])]
