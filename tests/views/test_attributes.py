@@ -164,3 +164,19 @@ def test_a_csvs_attributes_get_their_types(tmp_path, demo, separator, mark):
         "note": [f"1{mark}5", "unknown", "2"],
         "seed": [str(2**64), "1", "2"],
     }
+
+
+@pytest.mark.parametrize(
+    "sql",
+    ["SELECT Age FROM episodes", "SELECT e.age FROM episodes e", "FROM queries WHERE age > 1"],
+)
+def test_an_attribute_sought_in_another_view_is_pointed_to(tmp_path, sql):
+    suite = suite_with(tmp_path, {"age": 41})
+    with pytest.raises(dotime.UsageError, match="JOIN attributes USING"):
+        suite.query(sql)
+
+
+def test_an_unknown_column_is_not_called_an_attribute(tmp_path):
+    with pytest.raises(dotime.UsageError, match="weight") as caught:
+        suite_with(tmp_path, {"age": 41}).query("SELECT weight FROM episodes")
+    assert "attributes" not in str(caught.value)

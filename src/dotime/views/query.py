@@ -122,9 +122,27 @@ def _catalog_for(
             catalog.last_sql = sql
             yield catalog
         except duckdb.Error as error:
-            raise UsageError(str(error)) from None
+            raise UsageError(f"{error}{_attribute_hint(catalog, error)}") from None
         is_small = time.process_time() - start <= SMALL_QUERY_CPU_SECONDS
         catalog.is_reusable = may_reuse and (is_small or release_memory(catalog.connection))
+
+
+def _attribute_hint(catalog: Catalog, error: duckdb.Error) -> str:
+    """Say where to find a column that a query lacks, if it is one of the user's attributes."""
+    missing = re.search(r'(?:Referenced column|not have a column named) "([^"]+)"', str(error))
+    if missing is None or missing[1].lower() in ("suite", "episode"):
+        return ""
+    try:
+        catalog.add(["attributes"])
+        columns = catalog.connection.sql("FROM attributes").columns
+    except duckdb.Error:  # the user's script may have replaced the view or failed a transaction
+        return ""
+    if missing[1].lower() not in map(str.lower, columns):
+        return ""
+    return (
+        f"\n{missing[1]!r} is a column of the view attributes. "
+        "To use it, add JOIN attributes USING (suite, episode)"
+    )
 
 
 def _run_script(catalog: Catalog, sql: str, params: Params) -> duckdb.DuckDBPyRelation | None:
