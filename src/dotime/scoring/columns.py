@@ -45,7 +45,7 @@ def with_errors(queries: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_pairs_of_arms(queries: pl.DataFrame, episodes: pl.DataFrame) -> pl.DataFrame:
-    """With `both_arms`, give a query that is in no contrast its own, with its untreated arm."""
+    """Pair each query that is in no contrast with its untreated arm, if that was predicted."""
     if "obs_prediction" not in queries:
         return queries
     contrast = col("contrast").fill_null(pl.when(HAS_UNTREATED_ARM).then(pl.int_range(pl.len())))

@@ -19,9 +19,7 @@ FLOAT32_NOISE, FLOAT64_NOISE = 1e-6, 1e-12
 
 
 class Histories(NamedTuple):
-    """Statistics for each variable of each episode in a chunk. They are 0 if it was not
-    observed.
-    """
+    """Statistics for each variable of each episode in a chunk, or 0 if it was not observed."""
 
     n_observed: Array
     history_mean: Array  # of the observed values

@@ -57,9 +57,7 @@ class Scales:
         return columns | {"sparse": columns["sparse"] > 0}
 
     def digests(self, episodes: Array) -> dict[str, Array]:
-        """Return the `PER_EPISODE` digests for sorted ids. `run_digest` is the same in any
-        suite.
-        """
+        """Return the `PER_EPISODE` digests for sorted ids. A run's digest is suite-independent."""
         columns = {name: np.empty(len(episodes), np.uint64) for name in PER_EPISODE}
         for batch, rows, own in self._parts(episodes):
             for name, digests in columns.items():
