@@ -9,16 +9,17 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic_core import from_json
 
 from dotime.core.attribute_names import column_names
 from dotime.errors import DataError, NotFoundError
 from dotime.files import require_local
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
 
 FORMAT_VERSION = 4
 METADATA_KEY = "dotime_results"
@@ -31,8 +32,12 @@ def checksum(content: bytes) -> bytes:
     return b"dotime-sha256:" + hashlib.sha256(content).hexdigest().encode()
 
 
-def open_results(path: Path) -> tuple[pq.ParquetFile, dict[str, Any], int]:
+def open_results(path: Path) -> tuple["ParquetFile", dict[str, Any], int]:
     """Check the file, and return it with the record of its run and its format's version."""
+    # Imported here, because every query imports this module and most need no pyarrow.
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     if not path.is_file():
         require_local(path)
         raise NotFoundError(f"{path}: no such file")
