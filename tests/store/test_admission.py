@@ -3,7 +3,6 @@ import os
 import pickle
 import shutil
 
-import duckdb
 import pytest
 
 import dotime
@@ -112,10 +111,12 @@ def test_a_damaged_shard_is_refused(folder, damage, message, opened_before):
 def test_a_replaced_suite_is_read_afresh_and_its_old_handles_refuse(folder):
     old = dotime.open_suite(folder)
     reference, frame = pickle.dumps(old), old.scan("effects")
+    each_view = [f"FROM {view} ORDER BY ALL" for view in ("episodes", "observations", "effects")]
+    before = [old.query(sql).rows() for sql in each_view]
     with dotime.connect(old) as connection:
         write_release(folder, [row(9), row(8)], [row(7), row(6)])
-        with pytest.raises(duckdb.Error, match="changed after it was opened"):
-            connection.sql("SELECT avg(effect) FROM effects").fetchall()
+        # A connection reads copies, so it keeps the old suite whole and mixes in nothing new.
+        assert [connection.sql(sql).fetchall() for sql in each_view] == before
     assert dotime.open_suite(folder)[0].scm_id == 9
     for use in (lambda: old[0], lambda: pickle.loads(reference), frame.collect):
         with pytest.raises(dotime.DataError, match="replaced after it was opened"):
