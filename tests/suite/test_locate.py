@@ -114,3 +114,10 @@ def test_a_name_never_means_a_cached_version_older_than_the_registrys(cache, mon
     with pytest.raises(dotime.NotFoundError, match=f"@1.2.0, or name the cached {name}@1.1.0"):
         dotime.query(COVERED, suites=name)
     assert dotime.query(COVERED).rows() == [(f"{name}@1.1.0", 1)]
+
+
+def test_loading_a_folder_by_name_points_to_open_suite(cache, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_release(tmp_path / "saved", [row()])
+    with pytest.raises(dotime.NotFoundError, match=r"open_suite\('saved'\)"):
+        dotime.load_benchmark("saved")

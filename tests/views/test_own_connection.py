@@ -123,6 +123,13 @@ def test_a_database_file_appears_whole_or_not_at_all(suite, tmp_path, monkeypatc
         assert count(database) == 60
 
 
+@pytest.mark.parametrize("name", ["bench.duckdb", "bench.DuckDB"])
+def test_a_parquet_folder_is_not_named_like_a_database(suite, tmp_path, name):
+    with pytest.raises(dotime.UsageError, match="--to duckdb"):
+        dotime.export(suite, tmp_path / name)
+    assert not (tmp_path / name).exists()
+
+
 def test_only_a_database_file_takes_several_suites_and_none_is_overwritten(suite, tmp_path):
     with pytest.raises(dotime.UsageError, match="takes one suite"):
         dotime.export([suite, "demo"], tmp_path / "tidy")

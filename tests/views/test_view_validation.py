@@ -162,3 +162,12 @@ def test_the_command_checks_views_only_when_asked(tmp_path):
 def test_a_suite_that_does_not_decode_is_reported_without_its_views(tmp_path):
     report = dotime.validate(write_release(tmp_path, [row(metadata_json="{")]), views=True)
     assert "Invalid JSON" in report.failures[0].rule
+
+
+def test_a_views_file_must_be_parquet(demo, tmp_path):
+    rows = demo.query("FROM queries")
+    rows.write_parquet(tmp_path / "rows.pq")
+    rows.write_csv(tmp_path / "rows.csv")
+    assert dotime.validate(tmp_path / "rows.pq", view="queries").rows_checked == {"queries": 200}
+    with pytest.raises(dotime.UsageError, match=r"rows\.csv is not a Parquet file"):
+        dotime.validate(tmp_path / "rows.csv", view="queries")

@@ -73,6 +73,11 @@ def export(
     require_utf8(folder)
     if url is not None and to != "hub":
         raise UsageError('url goes in the Croissant file, which only an export to "hub" has')
+    if to == "parquet" and folder.suffix.lower() == ".duckdb":
+        raise UsageError(
+            f"{folder} would be a folder of Parquet files. To write a database, "
+            'use --to duckdb (to="duckdb")'
+        )
     if to == "duckdb":
         _export_database(
             suite, folder, listed(views) or VIEWS, cache_dir, storage_options, overwrite=overwrite

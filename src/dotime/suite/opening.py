@@ -1,8 +1,10 @@
 """Provides `load_benchmark` and `open_suite`, which open one suite by name or by path."""
 
-from dotime.errors import wrong_kind
+import os
+
+from dotime.errors import NotFoundError, wrong_kind
 from dotime.files import StrPath
-from dotime.format.manifest import folder_name
+from dotime.format.manifest import MANIFEST, folder_name
 from dotime.format.suite_folder import missing_files
 from dotime.places import Folder, StorageOptions, is_url
 from dotime.published.registry import find_release, get_release, releases
@@ -66,6 +68,11 @@ def load_benchmark(
     else:
         found = locate.find_cached(name, version, root)
         if found is None:
+            if os.path.isfile(os.path.join(name, MANIFEST)):
+                raise NotFoundError(
+                    f"{name!r} is a folder, and load_benchmark takes a suite's name. "
+                    f"Use dotime.open_suite({name!r})"
+                )
             raise locate.not_cached(name, version, root)
         folder = found
     return suite_over(locate.admit_whole(Folder(folder), root, repair=repair))

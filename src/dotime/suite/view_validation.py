@@ -19,6 +19,7 @@ from dotime.format.manifest import MANIFEST
 from dotime.format.report import Report
 from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.progress import progress
+from dotime.tables.file_kinds import is_parquet_name, is_table_name
 from dotime.tables.frames import column, lazy_frame
 from dotime.views.scans import scan
 from dotime.views.source import Source
@@ -54,7 +55,12 @@ def _with_integers_restored(rows: pl.DataFrame, view: str) -> pl.DataFrame:
 
 def view_files(path: Path, view: str | None) -> dict[str, Path]:
     """Return the file for each view if the path is an export or a view's file, or else {}."""
-    if view and path.suffix.lower() == ".parquet" and path.is_file():
+    if view and is_table_name(path) and path.is_file():
+        if not is_parquet_name(path):
+            raise UsageError(
+                f"{path} is not a Parquet file. To validate another kind of table, read it into a "
+                "Polars or pandas frame and pass that to dotime.validate"
+            )
         return {view: path}
     files = _exported_views(path)
     if files and view and view not in files:
