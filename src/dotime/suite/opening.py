@@ -1,6 +1,7 @@
 """Provides `load_benchmark` and `open_suite`, which open one suite by name or by path."""
 
 import os
+from pathlib import Path
 
 from dotime.errors import NotFoundError, wrong_kind
 from dotime.files import StrPath
@@ -68,7 +69,8 @@ def load_benchmark(
     else:
         found = locate.find_cached(name, version, root)
         if found is None:
-            if os.path.isfile(os.path.join(name, MANIFEST)):
+            # Path.is_file would raise an error for a name that is too long to be a path.
+            if os.path.isfile(Path(name, MANIFEST)):  # noqa: PTH113
                 raise NotFoundError(
                     f"{name!r} is a folder, and load_benchmark takes a suite's name. "
                     f"Use dotime.open_suite({name!r})"
