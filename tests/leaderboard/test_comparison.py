@@ -53,3 +53,9 @@ def test_results_of_different_runs_are_refused(demo, tmp_path):
         "Mean #1",
         "Mean #2",
     ]
+
+
+def test_a_metric_that_cannot_rank_is_not_called_unknown():
+    runs = [dotime.evaluate(model, "demo") for model in ("Mean", "AR1")]
+    with pytest.raises(dotime.NotFoundError, match="r2 cannot rank models; choose from scaled_mae"):
+        dotime.compare(runs, metric="r2")

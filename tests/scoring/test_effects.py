@@ -121,12 +121,22 @@ def test_a_failure_predicts_no_effect():
     assert plans.by("failed")["effect_skill"].to_list()[1] == 0
 
 
+def test_a_model_that_uses_the_dose_of_the_untreated_arm_is_told_why_it_fails():
+    with pytest.raises(dotime.ModelError, match="has no targets, and its dose is NaN"):
+        dotime.evaluate(lambda p: p.intervention(p.onset), trial(), both_arms=True)
+
+
 def test_there_is_no_value_without_a_contrast_or_an_effect():
     one_arm = dotime.evaluate(linear(1), trial(arms=1), both_arms=True)
     own_noise = trial(episodes={"shared_noise": False})
-    for results in (one_arm, dotime.evaluate(linear(1), own_noise, both_arms=True)):
+    for results, cause in [
+        (one_arm, "no scored query has a true value both with and without"),
+        (dotime.evaluate(linear(1), own_noise, both_arms=True), "the arms do not share their"),
+    ]:
         assert "effect_skill" not in results.pooled
-        assert "effect_skill" not in repr(results)
+        assert f"no effect_skill: {cause}" in repr(results)
+        with pytest.raises(dotime.NotFoundError, match=cause):
+            results.by(metric="effect_sign")
     runs = [dotime.evaluate(linear(s), trial(effect=1e-9), both_arms=True) for s in (0, 1)]
     assert np.isnan(runs[1].pooled["effect_skill"])
     assert "no effect_skill: the interventions have no effect" in repr(runs[1])

@@ -79,8 +79,8 @@ EPISODE_COLUMNS = {
     "diverged": Column(bool, "True if the simulation blew up and an arm was stored as zeros."),
     "shared_noise": Column(
         bool,
-        "True if both arms were run with the same noise, as the author declared or as identical "
-        "values before the onset show. NULL if that is unknown.",
+        "True if both arms were run with the same noise, as the author declared or as their "
+        "values show. NULL if that is unknown.",
         nullable=True,
     ),
     "self_query": Column(

@@ -94,6 +94,11 @@ def _shared_metric(suite: SuiteEntries, name: str, ranks: bool) -> Metric:
         if (metric.sign if ranks else metric.has_interval)
         and all(other in run._metrics for run in runs)
     ]
+    if name not in usable and name in runs[0]._metrics and not lacking:
+        job = "rank models" if ranks else "be a column of a leaderboard"
+        raise NotFoundError(
+            f"on {suite.label}: {name} cannot {job}; choose from {', '.join(usable)}"
+        )
     if name not in usable:
         raise NotFoundError(f"on {suite.label}: {unknown('metric', name, usable)}")
     for one, other in combinations(runs, 2):

@@ -200,7 +200,7 @@ def interval_notes(table: pl.DataFrame) -> list[str]:
         if is_raw and lows.count():
             notes.append("A raw error's interval is too narrow if a few units dominate the error.")
         elif is_raw and "model" in table:
-            notes.append("No intervals: those of a raw error would be too narrow.")
+            notes.append("No intervals for raw errors, because they would be too narrow.")
         elif "n_units" in table and (is_missing := lows.is_null() & values.is_finite()).any():
             has_enough_units = (table["n_units"].filter(is_missing) >= MIN_UNITS).any()
             events = f", or a sparse outcome has under {MIN_EVENTS} events" * has_enough_units

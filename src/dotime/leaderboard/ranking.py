@@ -92,9 +92,6 @@ def compare(
             divided by the Mean baseline's. Each ratio is clipped to [0.01, 100]. The table then
             also has `mean_rank` and a column for each suite, and `metric` says what those columns
             hold.
-        `ci_high`). On one suite the score is the metric. On several it is `skill`: 1 minus the
-        geometric mean of the model's metric over Mean's, each ratio clipped to [0.01, 100]; then
-        `mean_rank` and a column for each suite follow, and `metric` says what those columns hold.
 
         The other metrics follow the score, each with its interval. `effect_skill` is included
         whenever all the results have it. On several suites it is the mean over the suites that have

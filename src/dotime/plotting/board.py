@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from dotime.errors import UsageError
+from dotime.errors import UsageError, first_few
 from dotime.leaderboard.paper_table import (
     SIDES,
     interval_notes,
@@ -146,7 +146,7 @@ def _shown(board: pl.DataFrame) -> PlottedMetric:
     if not metric or not {"model", *columns} <= set(board.columns):
         raise UsageError(
             "plot takes a frame from compare, with the model, the metric and its interval; "
-            f"this one has {', '.join(board.columns)}"
+            f"this one has {first_few(board.columns, 8)}"
         )
     return PlottedMetric(metric, columns)
 

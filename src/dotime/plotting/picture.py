@@ -75,7 +75,8 @@ def plot(
     if not isinstance(episode, BenchmarkSuite | str | os.PathLike | pl.DataFrame):
         raise UsageError(
             "plot takes an episode, a suite or a frame from compare, "
-            f"not a {type(episode).__name__}"
+            f"not a {type(episode).__name__}; to draw results, use plot(compare(one, other)) or "
+            "plot(episode, results)"
         )
     if any(option is not None for option in (predictions, variables, history)):
         raise UsageError("predictions, variables and history are for one episode, such as suite[0]")

@@ -34,7 +34,7 @@ from dotime.scoring.results_file import (
     write_results,
 )
 from dotime.scoring.submission import submission
-from dotime.scoring.summary import html_summary, summary
+from dotime.scoring.summary import html_summary, summary, why_no_pairs_of_arms
 from dotime.scoring.sums import Rows, UnitSums
 
 IS_ANSWERED_SELF_QUERY = col("self_query").fill_null(False) & col("y_true").is_not_null()
@@ -357,6 +357,8 @@ class Results:
             cause = f"an earlier release did not record a unit's plans; {SCORE_AGAIN}"
         elif of_arms and not has_both_arms:
             cause = "it was scored without both_arms=True"
+        elif name in ("effect_skill", "effect_sign"):
+            cause = why_no_pairs_of_arms(self)
         elif name.endswith(("pinball", "coverage")):
             cause = "it did not give the quantiles that this needs"
         elif metric and metric.stage:

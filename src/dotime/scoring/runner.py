@@ -144,7 +144,9 @@ class Runner:
         """Return the cause of a failure if it is to be recorded, and otherwise raise."""
         adapter.raise_if_interrupted(error)
         cause = f"{type(error).__name__}{adapter.failure_context(arm)}: {error}"
-        if cause.endswith(NOT_FINITE) and not self.observed_future:
+        if cause.endswith(NOT_FINITE) and arm == "obs":
+            cause += "; in this arm the intervention has no targets, and its dose is NaN"
+        elif cause.endswith(NOT_FINITE) and not self.observed_future:
             cause += "; x_obs is NaN from the onset on, unless observed_future=True"
         if self.record_errors or (len(ids) == 1 and self._is_excused(ids[0])):
             return cause.encode(errors="replace").decode()

@@ -8,7 +8,7 @@ from polars import col
 from dotime.core.notebook import html_table
 from dotime.errors import first_few
 from dotime.scoring.bootstrap import MIN_UNITS
-from dotime.scoring.contrasts import HAS_UNTREATED_ARM
+from dotime.scoring.contrasts import HAS_UNTREATED_ARM, SHOWS_EFFECT
 from dotime.scoring.events import MIN_EVENTS
 from dotime.scoring.results_file import SCALE_VERSION, Record
 
@@ -111,6 +111,8 @@ def _effects(results: "Results") -> list[str]:
         return [f"effect_skill is of the {n_members:,} queries in a contrast"] * is_partial
     if run.observed_future or run.factual or run.scale is None:
         return []
+    if "obs_prediction" in results._queries:
+        return [f"no effect_skill: {why_no_pairs_of_arms(results)}"]
     if not results._table.select(HAS_UNTREATED_ARM.any()).collect().item():
         return []
     table = ", with a column obs_prediction in the table" if run.self_reported else ""
@@ -118,6 +120,14 @@ def _effects(results: "Results") -> list[str]:
         "these scores mix forecasting with effects; to score only the effect (effect_skill), "
         f"pass both_arms=True (--both-arms){table}"
     ]
+
+
+def why_no_pairs_of_arms(results: "Results") -> str:
+    """Say why results that were scored with `both_arms` have no effects to score."""
+    has_both_values = SHOWS_EFFECT & col("y_obs").is_not_null() & col("onset_step").is_not_null()
+    if results._table.select((has_both_values & ~col("shared_noise")).any()).collect().item():
+        return "the arms do not share their noise, so their difference is not the effect"
+    return "no scored query has a true value both with and without the intervention"
 
 
 def _too_few_events(results: "Results") -> list[str]:
