@@ -25,6 +25,15 @@ def test_episodes_that_a_users_tables_may_not_have_come_back(demo, tmp_path):
     assert_survives(dotime.BenchmarkSuite(demo.meta, episodes), tmp_path)
 
 
+def test_answers_that_differ_from_their_cells_by_rounding_come_back(demo, tmp_path):
+    episodes = [replace(one, y_true=one.y_true.astype(float) * (1 + 2e-7)) for one in demo[:3]]
+    suite = dotime.BenchmarkSuite(demo.meta, episodes)
+    back = dotime.convert(dotime.export(suite, tmp_path / "tidy"))
+    answers = "SELECT y_true FROM queries ORDER BY episode, query"
+    assert back.query(answers).equals(suite.query(answers))
+    assert [one.y_true.tolist() for one in back] == [one.y_true.tolist() for one in suite]
+
+
 def test_no_unit_is_inferred_anew(demo, tmp_path):
     twins = dotime.BenchmarkSuite(demo.meta, [demo[0], demo[0]])
     back = dotime.convert(dotime.export(twins, tmp_path / "tidy"))

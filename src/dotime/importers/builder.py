@@ -47,6 +47,9 @@ def build_rows(slab: Slab, known: Survey) -> RowBatches:
     steps, variables = slab.steps_and_variables(asked)
     y_obs = x_obs.ravel()[asked.values]
     y_true = np.where(asked.each(has_int), x_int.ravel()[asked.values], y_obs)
+    if known.is_export and slab.y_true is not None:
+        # A stored answer may differ from its cell by rounding, and must come back as it was.
+        y_true = np.where(np.isnan(slab.y_true), y_true, slab.y_true)
     interventions, own_schedules = _interventions(slab, known)
 
     facts = {

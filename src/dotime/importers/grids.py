@@ -408,4 +408,5 @@ def _with_queries(
         cause = "y_true is not the observations' value there; correct one, or drop y_true"
         rows.refuse(is_other, cause)
     queries = Ragged(cells, np.bincount(rows.episode, minlength=len(slab)))
-    return replace(slab, queries=queries, y_obs=y_obs if "y_obs" in rows.frame else None)
+    clean_y_obs = y_obs if "y_obs" in rows.frame else None
+    return replace(slab, queries=queries, y_true=y_true, y_obs=clean_y_obs)

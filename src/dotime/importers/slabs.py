@@ -38,6 +38,7 @@ class Slab:
     doses: Array  # for each driven cell: what it is set to, or what a soft intervention adds
     types: pa.Array  # each episode's type of intervention, or null if it is not stated
     queries: Ragged | None  # cells, in the order in which they are asked
+    y_true: Array | None = None  # for each query: the answer as it was given, or NaN
     y_obs: Array | None = None  # for each query: the clean value, if x_obs is a noisy reading
     edges: Ragged | None = None  # each episode's own graph, as rows of (source, target, lag)
 

@@ -35,6 +35,10 @@ class Survey:
     keeps_time: Array | None
     notes: dict[str, Any]  # for the manifest
 
+    @property
+    def is_export(self) -> bool:
+        return self.keeps_time is None
+
     def of(self, slab: Slab) -> "Survey":
         own = slab.episodes
         targets, has_arms = self.default_targets[own], self.has_arms[own]
