@@ -65,6 +65,18 @@ def test_a_last_step_with_fewer_episodes_than_ranks_borrows_from_the_one_before(
     assert steps == [list(range(12)), [12, 13, 14, 15, 16, 17, 18, 19, 20], [21, 22, 23, 24]]
 
 
+@pytest.mark.parametrize("n_episodes", range(24, 32))
+def test_changing_ranks_at_the_last_step_loses_no_episode_silently(demo, caplog, n_episodes):
+    suite = demo[:n_episodes]
+    earlier = [steps_of(suite, 12, world_size)[:-1] for world_size in (1, 2, 3, 4, 6)]
+    assert not caplog.records
+    for world_size in (1, 2, 3, 4, 6):
+        caplog.clear()
+        (last,) = steps_of(suite, 12, world_size, start=len(earlier[0]))
+        may_lose = any(len({*np.concatenate(done), *last}) < n_episodes for done in earlier)
+        assert len(caplog.records) == may_lose
+
+
 def test_a_seed_gives_the_order_that_it_always_gave(demo):
     order = np.random.default_rng(3).permutation(200).tolist()
     assert ids_of(demo, 150, shuffle=True, seed=3) == [order[:150], order[150:]]

@@ -8,6 +8,8 @@ For a remote suite each rank takes its own shards and reads a few at a time, so 
 shard once and never needs room for all of them. That order depends on the number of ranks.
 """
 
+import logging
+
 import numpy as np
 
 from dotime.core.numbers import flag, generator, whole_number
@@ -52,7 +54,25 @@ def plan_epoch(
     bounds = _batch_bounds(len(order), len(source.episodes), size, world_size, drop_last=drop_last)
     if start >= len(bounds):
         raise UsageError(f"start is {start}, but this rank's epoch has {len(bounds) - 1} batches")
+    is_at_last_step = 0 < start == len(bounds) - 2
+    if is_at_last_step and rank == 0 and not (drop_last or source.stored.is_remote):
+        _warn_of_deferred_episodes(len(source.episodes), size * world_size, world_size)
     return order[bounds[start] : bounds[-1]], [bound - bounds[start] for bound in bounds[start:]]
+
+
+def _warn_of_deferred_episodes(n_episodes: int, global_batch: int, world_size: int) -> None:
+    """Warn if more ranks would have kept some episodes of the step before for the last step.
+
+    A resumed epoch cannot tell how many ranks ran before it, so it cannot read those episodes.
+    """
+    n_in_last_step = max((n_episodes - 1) % global_batch + 1, world_size)
+    # Ranks with batches of 1 never defer an episode.
+    if any(global_batch % ranks == 0 for ranks in range(n_in_last_step + 1, global_batch // 2 + 1)):
+        logging.getLogger("dotime").warning(
+            "This resumes at the epoch's last step. If the epoch began with world_size above %d, "
+            "finish it with that world_size, or it skips episodes that those ranks kept for now",
+            n_in_last_step,
+        )
 
 
 def _batch_bounds(
