@@ -9,12 +9,9 @@ from contextlib import contextmanager
 def progress(
     label: str, total: int, unit: str, *, wait: float = 0
 ) -> Iterator[Callable[[int], object]]:
-    """Yield a function that advances the bar, which appears after `wait` seconds.
-
-    A job of one step gets no bar.
-    """
+    """Yield a function that advances the bar, which appears after `wait` seconds."""
     is_watched = (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    if total == 1 or not is_watched:
+    if not is_watched:
         yield lambda _: None
         return
     from tqdm import tqdm

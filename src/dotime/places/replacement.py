@@ -96,7 +96,8 @@ def publish(
         except BaseException:
             _finish_replacement(destination)
             raise
-        _move_index(staged, destination)
+        with cleaning_up(destination):
+            _move_index(staged, destination)
         with cleaning_up(destination):
             for shard in manifest.shards:  # Do this first, since unlinking changes the stamps.
                 (staged / shard.file).unlink()

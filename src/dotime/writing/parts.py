@@ -51,11 +51,12 @@ class Parts:
     workers: int = 1
     executor: Any = None
     strict: bool = True  # as in `checked_shards`
+    shows_progress: bool = True
 
     @classmethod
     def single(cls, content: Content, notes: Notes, *, strict: bool = True) -> Self:
         """Return one part of any size, whose episodes are read as they are written."""
-        return cls([lambda: content], notes, strict=strict)
+        return cls([lambda: content], notes, strict=strict, shows_progress=False)
 
     def check(self) -> None:
         whole_number("workers", self.workers, 1)

@@ -6,10 +6,11 @@ manifest is written last. So the writer never holds more than a few shards.
 
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dotime.errors import UsageError
+from dotime.errors import StorageError, UsageError
 from dotime.format.manifest import (
     CARRIED_INDEX,
     MANIFEST,
@@ -48,7 +49,8 @@ def write_suite(parts: Parts, destination: Destination, header: Mapping[str, Any
     parts.check()
     destination.check(header["name"])
     notes_of_parts: list[Notes] = []
-    with progress(f"Writing {header['name']}", len(parts.values), "parts") as advance:
+    bar = progress(f"Writing {header['name']}", len(parts.values), "parts")
+    with bar if parts.shows_progress else nullcontext(lambda _: None) as advance:
 
         def finish_part(notes: Notes) -> None:
             notes_of_parts.append(notes)
@@ -113,7 +115,10 @@ def _put_in_place(draft: Draft, manifest: Manifest, destination: Destination) ->
     destination.check(manifest.name)  # writing may have taken long
     manifest, stamps = draft.publish(overwrite=destination.overwrite)
     if index is None:
-        opened = admit(place, root, repair=repair)
+        try:
+            opened = admit(place, root, repair=repair)
+        except StorageError as error:
+            raise StorageError(f"{place} was written, but cannot be opened: {error}") from None
     else:
         md5s = [str(shard.md5) for shard in manifest.shards]
         counts = [shard.n_episodes or 0 for shard in manifest.shards]
