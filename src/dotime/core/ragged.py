@@ -81,7 +81,10 @@ class Ragged:
 
     def like(self, values: Array) -> "Ragged":
         """Make a Ragged with the same row sizes and other values."""
-        return Ragged(values, self.sizes)
+        other = Ragged.__new__(Ragged)  # This saves adding up the sizes again.
+        other.values, other.sizes = values, self.sizes
+        other.offsets, other.starts = self.offsets, self.starts
+        return other
 
     def take(self, rows: Array) -> "Ragged":
         positions = spans(self.starts[rows], self.sizes[rows])
@@ -105,7 +108,12 @@ class Ragged:
 
     def contains(self, other: "Ragged") -> Array:
         """Say for each index in `other` whether it occurs in the same row of this Ragged."""
-        return np.isin(other.rows << 32 | other.values, self.rows << 32 | self.values)
+        if not len(self.values):
+            return np.zeros(len(other.values), bool)
+        # Both are nearly in order already, so this is several times quicker than `np.isin`.
+        own, wanted = np.sort(self.rows << 32 | self.values), other.rows << 32 | other.values
+        found: Array = own.take(own.searchsorted(wanted), mode="clip") == wanted
+        return found
 
     def tuples(self) -> list[tuple[Any, ...]]:
         values, bounds = tuple(self.values.tolist()), self._bounds

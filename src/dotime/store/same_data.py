@@ -82,14 +82,24 @@ def _series_digests(values: Array, onsets: Array, n_rows: Array, n_vars: Array |
 
     `values` is a flattened arm, and `onsets` has the cell that follows each of the histories.
     """
-    back = np.arange(1, RECENT_ROWS + 1)
-    # A shorter history repeats its first row.
-    cells = onsets[:, None] - np.minimum(back, n_rows[:, None]) * np.reshape(n_vars, (-1, 1))
+    # Each history is a column, since NumPy is slow along short rows.
+    cells = onsets - np.arange(1, RECENT_ROWS + 1)[:, None] * n_vars
+    np.maximum(cells, onsets - n_rows * n_vars, out=cells)  # a shorter one repeats its first row
     bits = float32_bits(values.take(cells, mode="clip"))
-    digests = scrambled(bits @ _weights(RECENT_ROWS) + n_rows.astype(np.uint64))
-    bits.sort(axis=1)
-    n_distinct = 1 + np.count_nonzero(bits[:, 1:] != bits[:, :-1], axis=1)
-    return np.where(n_distinct >= MIN_DISTINCT_VALUES, digests, np.uint64(0))
+    digests = scrambled(np.einsum("i,ij", _weights(RECENT_ROWS), bits) + n_rows.astype(np.uint64))
+    is_in_doubt = _have_repeats(bits[:MIN_DISTINCT_VALUES])
+    in_order = np.sort(bits.T[is_in_doubt])
+    n_distinct = 1 + np.count_nonzero(in_order[:, 1:] != in_order[:, :-1], axis=1)
+    digests[is_in_doubt] *= n_distinct >= MIN_DISTINCT_VALUES
+    return digests
+
+
+def _have_repeats(columns: Array) -> Array:
+    """Flag the short columns that hold a value twice. It is quicker than counting their values."""
+    found = np.zeros(columns.shape[1], bool)
+    for row in range(1, len(columns)):
+        found |= (columns[:row] == columns[row]).any(axis=0)
+    return found
 
 
 class HistoryRows(NamedTuple):
@@ -344,9 +354,14 @@ def _arm_or_the_other(arm: Ragged, other: Ragged, is_absent: Array) -> Ragged:
 
 def _ends_varied(arm: Ragged, n_cells: Array) -> Array:
     """Check whether each episode's first `n_cells` end with enough distinct values."""
-    n_last = np.minimum(n_cells, FIRST_LOOK)
-    cells = spans(arm.starts + n_cells - n_last, n_last)
-    return have_enough_distinct(cells.like(float32_bits(arm.values[cells.values])))
+    ends, is_varied = arm.starts + n_cells, n_cells >= MIN_DISTINCT_VALUES
+    own = np.flatnonzero(is_varied)
+    last_few = arm.values[ends[own] - np.arange(1, MIN_DISTINCT_VALUES + 1)[:, None]]
+    own = own[_have_repeats(float32_bits(last_few))]
+    n_last = np.minimum(n_cells[own], FIRST_LOOK)
+    cells = spans(ends[own] - n_last, n_last)
+    is_varied[own] = have_enough_distinct(cells.like(float32_bits(arm.values[cells.values])))
+    return is_varied
 
 
 class _Milestones(NamedTuple):
@@ -566,21 +581,26 @@ def _byte_digests(values: Array, starts: Array, ends: Array) -> Array:
 
 
 def _are_in(keys: Array, others: Array) -> Array:
+    if len(others) > 4 * len(keys):  # A hash table is slow to fill, so fill it with the fewer.
+        others = others[_are_in(others, keys)]
     found: Array = pc.is_in(pa.array(keys), pa.array(others)).to_numpy(zero_copy_only=False)
     return found.copy()
 
 
 def _first_equal(keys: Array) -> Array:
     """For each key, find the position at which it first occurs."""
-    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
-    found: Array = firsts[groups]
+    # Most keys occur once, and sorting to see that is several times quicker than `np.unique`.
+    found, repeated = np.arange(len(keys)), np.flatnonzero(_is_repeated(keys))
+    _, firsts, groups = np.unique(keys[repeated], return_index=True, return_inverse=True)
+    found[repeated] = repeated[firsts[groups]]
     return found
 
 
 def _is_repeated(keys: Array) -> Array:
     """For each key, tell whether another equals it."""
     in_order = np.sort(keys)
-    return _are_in(keys, in_order[1:][in_order[1:] == in_order[:-1]])
+    repeats = in_order[1:][in_order[1:] == in_order[:-1]]
+    return _are_in(keys, repeats) if len(repeats) else np.zeros(len(keys), bool)
 
 
 def _count_distinct(values: Array, groups: Array) -> Array:
