@@ -232,7 +232,7 @@ def test_a_query_with_no_history_is_scored_apart_from_the_rest_of_its_episode(tm
     errors = abs(x[:, -1, 1:] - x[:, 5, 1:])
     assert results.pooled["mae"] == pytest.approx(np.nanmean(errors))
     assert (results.pooled["n"], results.pooled["n_queries_without_history"]) == (13, 3)
-    assert "3 queries with no history scored apart" in repr(results)
+    assert "3 queries with no history scored separately" in repr(results)
     assert results.by("no_history").select("no_history", "n").rows() == [(False, 13), (True, 3)]
     parts = [scaled_mae("AR1", suite[odd::2]) for odd in (0, 1)]
     assert results.by("odd")["scaled_mae"].to_list() == pytest.approx(parts)

@@ -119,13 +119,13 @@ def _shared_metric(suite: SuiteEntries, name: str, ranks: bool) -> Metric:
 def _check_skill(suite: SuiteEntries, metric: Metric) -> None:
     if metric.sign <= 0 or metric.stage:
         raise UsageError(
-            f"skill is a ratio to an error of Mean, which {metric.name} is not; "
+            f"skill divides a model's error by Mean's, but {metric.name} is not such an error; "
             "compare one suite at a time, or choose another metric"
         )
     if all(run.run.scale is None for run in suite.runs):
         raise UsageError(
             f"skill needs Mean's error on {suite.label}, which results of an earlier release do "
-            "not hold; add any model scored there by this one, or compare one suite at a time"
+            "not hold; score any model there with this release, or compare one suite at a time"
         )
 
 

@@ -26,7 +26,7 @@ PRINTED_COUNTS = {
     "n_without_history": "episodes with no history left out",
     "n_without_truth": "queries with no true value left out",
     "n_without_queries": "episodes have no query",
-    "n_failed": "episodes failed, and score the baseline's error and a miss",
+    "n_failed": "episodes failed; each gets the baseline's error, and a miss on direction",
 }
 
 
@@ -108,7 +108,9 @@ def _effects(results: "Results") -> list[str]:
             return ["no effect_skill: the interventions have no effect on the scored queries"]
         n_members = results._queries["contrast"].count()
         is_partial = n_members < pooled["n"]
-        return [f"effect_skill is of the {n_members:,} queries in a contrast"] * is_partial
+        return [
+            f"effect_skill covers only the {n_members:,} queries that are in a contrast"
+        ] * is_partial
     if run.observed_future or run.factual or run.scale is None:
         return []
     if "obs_prediction" in results._queries:
@@ -162,10 +164,10 @@ def _without_history(results: "Results") -> list[str]:
     if not count:
         return []
     if results._queries.select((col("no_history") & ~col("scored")).any()).item():
-        return [f"{count:,} queries with no history scored apart: see by('no_history')"]
+        return [f"{count:,} queries with no history scored separately: see by('no_history')"]
     is_all = count == results.pooled["n"]
     which = "no query has a history" if is_all else f"{count:,} queries have no history"
-    return [f"{which}: nothing tells a model the level, and Mean and AR1 predict 0"]
+    return [f"{which}: a model cannot know the level, and Mean and AR1 predict 0"]
 
 
 def _set_apart(results: "Results") -> list[str]:
@@ -175,7 +177,7 @@ def _set_apart(results: "Results") -> list[str]:
         lines.append(f"{run.n_unscored_cells:,} predicted cells not scored: no query asks for them")
     if pooled["n_self_queries"] and not run.is_published_protocol:
         n_apart, rmse = pooled["n_self_queries"], results.self_queries["rmse"]
-        lines.append(f"{n_apart:,} self-queries scored apart: rmse {rmse:.4g}")
+        lines.append(f"{n_apart:,} self-queries scored separately: rmse {rmse:.4g}")
     printed = [name for name in ("dir_acc_effect", "effect_rmse") if name in results.headline]
     n_shared, n_episodes = results._episodes["shared_noise"].sum(), len(results._episodes)
     if printed and run.known_pairs_only and n_shared < n_episodes:
