@@ -34,7 +34,7 @@ def test_markdown_keeps_names_as_text_and_marks_them(board):
     }
     shown = [float(number) for number in re.findall(r"[\d.]+", rows[0][2])]
     assert shown == pytest.approx(board.row(0)[2:5], abs=0.005)
-    assert all(note in notes for note in ("† Self-reported", "‡ In sample", "No rank"))
+    assert all(note in notes for note in ("† Self-reported", "‡ In sample", "An unranked model"))
 
 
 @pytest.mark.slow
