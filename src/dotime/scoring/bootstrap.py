@@ -186,12 +186,13 @@ def spread_over_groups(variance: Floats, influences: Floats, shares: Floats, see
     """Resample the groups that `grouped` made. All the scores may use one row of `shares`."""
     counts = _counts(influences.shape[1], seed)
     with np.errstate(all="ignore"):
-        size = shares @ counts
-        deviations = influences @ counts / size
-        # In a resample, each group's influence is reduced by its share of the deviation.
-        squares = influences**2 @ counts
-        squares -= 2 * deviations * ((influences * shares) @ counts)
-        squares += deviations**2 * (shares**2 @ counts)
+        # One product for all five sums, since most of its time goes on reading the counts.
+        terms = [shares, shares**2, influences, influences**2, influences * shares]
+        ends = np.cumsum([len(term) for term in terms[:-1]])
+        size, share_squares, pulls, squares, products = np.split(np.vstack(terms) @ counts, ends)
+        deviations = pulls / size
+        # In a resample, each group's influence falls by its share of the deviation.
+        squares = squares - 2 * deviations * products + deviations**2 * share_squares
         smallest = SMALLEST_ERROR_SHARE**2 * variance[:, None]
         return Spread(variance, deviations, np.maximum(squares / size**2, smallest))
 

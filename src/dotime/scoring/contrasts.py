@@ -25,14 +25,22 @@ HAS_UNTREATED_ARM = (
     & col("onset_step").is_not_null()
     & col("shared_noise").fill_null(True)
 )
-# True for an episode that may be a different individual from those that share its unit and history.
-# If other units have the same history too (say, one with no events), sharing it proves little. If
-# the unit also has several histories or repeats a plan, it may be a hospital whose patients got
-# doses chosen for them. The expression needs the columns of `input_digests`.
-MAY_BE_ANOTHER_INDIVIDUAL = (col("unit").n_unique().over("history_digest") > 1) & (
-    (col("history_digest").n_unique().over("unit", "onset_step") > 1)
-    | pl.struct("unit", "history_digest", "plan_digest").is_duplicated().any().over("unit")
-)
+
+
+def may_be_another_individual(episodes: pl.DataFrame) -> pl.Series:
+    """Flag episodes that may be a different individual from those with their unit and history.
+
+    If other units have the same history too (say, one with no events), sharing it proves little. If
+    the unit also has several histories or repeats a plan, it may be a hospital whose patients got
+    doses chosen for them. `episodes` must have their `input_digests`.
+    """
+    is_common = episodes.select(col("unit").n_unique().over("history_digest") > 1).to_series()
+    if not is_common.any():
+        return is_common
+    has_several_histories = col("history_digest").n_unique().over("unit", "onset_step") > 1
+    is_repeated = pl.struct("unit", "history_digest", "plan_digest").is_duplicated()
+    may_be_a_group = has_several_histories | is_repeated.any().over("unit")
+    return is_common & episodes.select(may_be_a_group).to_series()
 
 
 def contrasts_of_plans(
@@ -46,7 +54,7 @@ def contrasts_of_plans(
     """
     if not episodes["history_digest"].max():
         return pl.repeat(None, len(queries), dtype=pl.Int64, eager=True)
-    is_plan = col("planned").fill_null(~MAY_BE_ANOTHER_INDIVIDUAL)
+    is_plan = col("planned").fill_null(~may_be_another_individual(episodes))
     starts = episodes.select(
         "diverged",
         "plan_digest",

@@ -12,7 +12,7 @@ from dotime.core.numbers import scrambled
 from dotime.core.ragged import Array
 from dotime.errors import UsageError, first_few
 from dotime.inputs.treatments import Treatments
-from dotime.scoring.contrasts import MAY_BE_ANOTHER_INDIVIDUAL, numbered
+from dotime.scoring.contrasts import may_be_another_individual, numbered
 from dotime.scoring.input_digests import dose_digests
 from dotime.scoring.scales import Scales
 from dotime.store.index import Columns
@@ -96,7 +96,7 @@ def _has_another_plan(index: Columns, scales: Scales, ids: Array) -> Array:
     rows = pl.DataFrame(
         {"unit": units[members], "onset_step": index.onset_step[members], **digests}
     )
-    is_kept = ~rows.select(MAY_BE_ANOTHER_INDIVIDUAL).to_series().to_numpy()
+    is_kept = ~may_be_another_individual(rows).to_numpy()
     is_kept &= np.isin(starts[members], starts[ids])
     members, digests = members[is_kept], {name: own[is_kept] for name, own in digests.items()}
     if not len(members):

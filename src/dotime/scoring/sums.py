@@ -143,8 +143,12 @@ def _added(
         term.fill_null(strategy="zero").alias(str(place))
         for place, term in enumerate(distinct.values())
     )
-    sums = {
-        key: np.bincount(pair_of_row, column.to_numpy(), n_pairs)
-        for key, column in zip(distinct, columns, strict=True)
-    }
+    sizes = np.bincount(pair_of_row, minlength=n_pairs)
+
+    def summed(column: pl.Series) -> Array:
+        if column.dtype == pl.Boolean and column.sum() in (0, len(column)):  # as most counts are
+            return sizes * column.any()
+        return np.bincount(pair_of_row, column.to_numpy(), n_pairs)
+
+    sums = dict(zip(distinct, map(summed, columns), strict=True))
     return {name: np.array([sums[term.meta] for term in own], float) for name, own in terms.items()}
