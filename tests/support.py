@@ -18,7 +18,7 @@ from polars.testing import assert_frame_equal
 from dotime import BenchmarkSuite, Episode, InterventionSpec, SuiteMetadata
 from dotime.core.intervention import SineIntervention, TrajectoryIntervention
 from dotime.format.contracts import VIEW_CONTRACTS
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("DOTIME_TEST_DATA", ROOT.parent / "shared" / "data"))

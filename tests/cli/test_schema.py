@@ -7,7 +7,7 @@ import dotime
 from dotime.cli import main
 from dotime.format.contracts import VIEW_CONTRACTS
 from dotime.format.view_columns import VIEW_COLUMNS
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 from tests.support import run_python
 
 

@@ -11,7 +11,6 @@ from dotime.format import shards
 from dotime.store import indexing
 from dotime.store.derived import DECODING_VERSION
 from dotime.views.engine import sql_file
-from dotime.views.source import KEPT_VIEWS
 from tests.support import (
     ROOT,
     arms,
@@ -24,6 +23,7 @@ from tests.support import (
 )
 
 # When this test fails, raise DECODING_VERSION and add its digest. Never change an old one.
+CACHED_VIEWS = ("queries", "interventions", "variables", "edges")
 DIGESTS = {
     2: "7a735bc894234fda",
     3: "d094f46ce0901160",
@@ -49,7 +49,7 @@ def test_the_index_does_not_change_while_the_decoding_version_stays(tmp_path):
     ]
     content = [pq.read_table(dotime.open_suite(f).source.index).to_pylist() for f in folders]
     text = json.dumps(
-        [content, [sql_file(view).format(index="stored.index") for view in KEPT_VIEWS]]
+        [content, [sql_file(view).format(index="stored.index") for view in CACHED_VIEWS]]
     )
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == DIGESTS[DECODING_VERSION]
 

@@ -9,7 +9,7 @@ import pytest
 import dotime
 from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.views.definitions import Definitions
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 from tests.support import assert_same_rows, row, write_release
 
 SETTINGS = "SELECT name, value FROM duckdb_settings()"

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dotime
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 from tests.support import assert_engines_agree, assert_same_rows, row, write_release
 
 

@@ -10,7 +10,7 @@ import dotime
 from dotime.cli import main
 from dotime.format.contracts import VIEW_CONTRACTS
 from dotime.suite import view_validation
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 from tests.support import random_suite, row, write_release
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 
 import dotime
 from dotime.format.contracts import VIEW_CONTRACTS
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 from tests.support import (
     assert_engines_agree,
     assert_same_rows,

@@ -12,10 +12,10 @@ from dotime.files import human_size
 
 if TYPE_CHECKING:
     from dotime.published.registry import Release
-    from dotime.views.source import Source
+    from dotime.views.selection import Selection
 
 
-def announce(source: "Source") -> None:
+def announce(source: "Selection") -> None:
     """Print the suite's name, its number of episodes and its caveats to standard error."""
     stored = source.stored
     unofficial = " (not the published shards)" if stored.release and not stored.official else ""

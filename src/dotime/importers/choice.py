@@ -19,7 +19,7 @@ from dotime.tables.file_kinds import (
     refuse_foreign,
     table_stem,
 )
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 
 if TYPE_CHECKING:
     from dotime.writing.parts import Parts

@@ -102,7 +102,7 @@ def _as_it_was_asked(saved: Results, suite: BenchmarkSuite) -> BenchmarkSuite:
     if not source.episodes:
         raise _other_data(saved, suite, "they share no episode")
     suite = suite_over(replace(source, history=run.history, graph=run.graph))
-    if run.queries and not source.questions:
+    if run.queries and not source.override:
         is_selected = col("episode").is_in(pl.Series(source.episodes).implode())
         cells = saved._queries.drop_nulls("query").filter(is_selected).select(CELL_COLUMNS)
         return suite.with_queries(cells.with_columns(suite=pl.lit(source.label)))

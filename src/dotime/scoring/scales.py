@@ -21,7 +21,7 @@ from dotime.progress import progress
 from dotime.scoring.histories import Histories, arm_columns, histories, history_ends, spreads
 from dotime.scoring.input_digests import INPUT_DIGESTS, input_digests
 from dotime.scoring.sparse import outcomes, sparse_scales
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 from dotime.store.chunk import Chunk
 from dotime.store.derived import derive
 from dotime.store.index import Columns, history_rows
@@ -41,7 +41,7 @@ PER_EPISODE = ("run_digest", *INPUT_DIGESTS)
 class Scales:
     """Reads a suite's file of scales, and computes it first if it is not in the cache."""
 
-    def __init__(self, suite: Admitted) -> None:
+    def __init__(self, suite: OpenedSuite) -> None:
         path = derive(suite.root, f"scales/{suite.key}-plans.arrow", partial(_write, suite))
         with pa.memory_map(str(path)) as file:
             self._batches = pa.ipc.open_file(file).read_all().to_batches()
@@ -102,7 +102,7 @@ def floored(spread: Array, floor: Array) -> Array:
     return np.where(scales > 0, scales, 1)
 
 
-def _write(suite: Admitted, path: Path) -> None:
+def _write(suite: OpenedSuite, path: Path) -> None:
     """Write the file of scales in one pass over the suite.
 
     The scales are known only at the end, so the other columns wait in a temporary file.

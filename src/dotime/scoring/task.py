@@ -177,7 +177,7 @@ class Task:
         return {
             "fingerprint": self.source.stored.fingerprint,
             "selection": digest(sorted(self.source.episodes), kept)[:16],
-            "queries": self.source.questions.digest if self.source.questions else None,
+            "queries": self.source.override.digest if self.source.override else None,
         }
 
     @property
@@ -236,7 +236,7 @@ class Task:
             graph=source.graph,
             variables=self._variable_names(),
             sparse_variables=self._sparse_names(),
-            whole_suite=has_every_episode and not source.questions,
+            whole_suite=has_every_episode and not source.override,
             official=source.stored.official,
             levels=predictions.levels,
             factual=self._is_factual,
@@ -258,7 +258,7 @@ class Task:
         """Add each query's scale and history statistics, such as the Mean baseline's prediction."""
         episodes, variables = queries["episode"].to_numpy(), queries["var"].to_numpy()
         columns = self._scales.at(episodes, variables)
-        if self.source.questions:
+        if self.source.override:
             self._end_histories_at_queries(columns, episodes)
         del columns["floor"]
         return queries.with_columns(**columns)

@@ -102,7 +102,7 @@ def predict(
             "fingerprint": source.stored.fingerprint,
             "repaired": source.stored.repaired,
             "selection": digest(ids.tolist())[:16],
-            "queries": source.questions.digest if source.questions else None,
+            "queries": source.override.digest if source.override else None,
             **about_model,
         }
 

@@ -88,7 +88,7 @@ class Findings(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Admitted:
+class OpenedSuite:
     """An opened suite: its manifest, its verified shards and the path of its index."""
 
     folder: Place
@@ -164,7 +164,7 @@ class Admitted:
     def shard_of(self, episode: int) -> int:
         return bisect_right(self.starts, episode) - 1
 
-    def current(self, shard: int | None = None) -> "Admitted":
+    def current(self, shard: int | None = None) -> "OpenedSuite":
         """Check that the suite's files, or just one shard, are unchanged, and return the suite.
 
         If their stamps changed, it is opened again. That raises DataError if the data is different.
@@ -175,7 +175,7 @@ class Admitted:
         return replace(again, temporary=self.temporary)
 
     @contextmanager
-    def reading(self, shard: int | None = None) -> Iterator["Admitted"]:
+    def reading(self, shard: int | None = None) -> Iterator["OpenedSuite"]:
         """Yield `current()`. If the block fails because the suite was replaced, say so."""
         suite = self.current(shard)
         try:
@@ -203,11 +203,11 @@ class Admitted:
         return self.folder.is_shard_unchanged(self.manifest, self.stamps, shard)
 
 
-def admit(folder: Place, root: Path, *, repair: bool = True) -> Admitted:
+def admit(folder: Place, root: Path, *, repair: bool = True) -> OpenedSuite:
     return folder.read_consistently(lambda: _admit(folder, root, repair, manifest_at(folder, root)))
 
 
-def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) -> Admitted:
+def readmit(folder: Place, root: Path | None, repair: bool, fingerprint: str) -> OpenedSuite:
     """Reopen a suite, perhaps in another process. Raise DataError if its data has changed."""
     root = root or cache_root()
     known = _cached_manifest(folder, root)
@@ -230,7 +230,7 @@ def manifest_at(folder: Place, root: Path) -> Manifest:
     return manifest
 
 
-def _admit(folder: Place, root: Path, repair: bool, manifest: Manifest) -> Admitted:
+def _admit(folder: Place, root: Path, repair: bool, manifest: Manifest) -> OpenedSuite:
     stamps = folder.stamps(manifest)
     for receipt in _read_cached(root, _receipt_name(folder, repair)):
         recorded = json.loads(receipt)
@@ -238,14 +238,14 @@ def _admit(folder: Place, root: Path, repair: bool, manifest: Manifest) -> Admit
             found = Findings(**recorded["findings"])
             found = found._replace(index_path=Path(found.index_path))
             if is_sound(found.index_path):
-                return Admitted(folder, root, repair, manifest, stamps, *found)
+                return OpenedSuite(folder, root, repair, manifest, stamps, *found)
     files = shard_files(folder, manifest, root)
     return record_admission(files, repair, stamps, first_open(files, repair=repair))
 
 
 def record_admission(
     files: ShardFiles, repair: bool, stamps: list[list[int]], found: Findings
-) -> Admitted:
+) -> OpenedSuite:
     """Write a receipt for the findings and the files' stamps, and return the opened suite."""
     receipt = {
         "manifest": digest(files.manifest.document),
@@ -253,7 +253,7 @@ def record_admission(
         "findings": found._asdict(),
     }
     write_if_room(files.root, _receipt_name(files.place, repair), json.dumps(receipt, default=str))
-    return Admitted(files.place, files.root, repair, files.manifest, stamps, *found)
+    return OpenedSuite(files.place, files.root, repair, files.manifest, stamps, *found)
 
 
 def first_open(

@@ -25,7 +25,7 @@ from pydantic_core import from_json
 from dotime.core.episode import Episode
 from dotime.core.ragged import Array
 from dotime.format.shards import read_batches
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 from dotime.store.chunk import Block, Chunk, as_copied, narrowed
 from dotime.store.derived import DERIVED, REMOTE, derive, is_sound, mark_used
 from dotime.store.index import QUERY_COLUMNS, Columns, IndexFile
@@ -68,13 +68,13 @@ class _Window:
         return Chunk(self._rows.take(self._first_rows[numbers] + rows), places, dtype)
 
 
-def open_reader(suite: Admitted, index: Path) -> "EpisodeReader":
+def open_reader(suite: OpenedSuite, index: Path) -> "EpisodeReader":
     """Open a reader. `index` is the suite's own, or one in which some queries were replaced."""
     return (RemoteReader if suite.is_remote else EpisodeReader)(suite, index)
 
 
 class EpisodeReader:
-    def __init__(self, suite: Admitted, index: Path) -> None:
+    def __init__(self, suite: OpenedSuite, index: Path) -> None:
         self.suite, self.dtype = suite, suite.dtype
         self._stored = IndexFile(suite.index)
         self._asked = self._stored if index == suite.index else IndexFile(index)
@@ -237,7 +237,7 @@ class _Visits(NamedTuple):
 class RemoteReader(EpisodeReader):
     """Reads a remote suite within the cache limit, and refuses a job that would exceed it."""
 
-    def __init__(self, suite: Admitted, index: Path) -> None:
+    def __init__(self, suite: OpenedSuite, index: Path) -> None:
         super().__init__(suite, index)
         assert isinstance(suite.files, RemoteShardFiles)
         self._files = suite.files

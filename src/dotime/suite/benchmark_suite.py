@@ -32,7 +32,7 @@ from dotime.suite.epochs import plan_epoch
 from dotime.suite.locate import SuiteLike, source_of
 from dotime.suite.splits import assign_parts, checked_shares
 from dotime.tables.keys import Names, episode_names
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 if TYPE_CHECKING:
     import polars as pl
@@ -67,13 +67,13 @@ class BenchmarkSuite:
         BenchmarkSuite(demo@1.0.0, 2 episodes, float32)
     """
 
-    source: Source
+    source: Selection
     format: str = "numpy"
 
     def __init__(self, meta: SuiteMetadata, episodes: Iterable[Episode]) -> None:
         from dotime.suite.saving import store_episodes
 
-        self.source, self.meta = Source.whole(store_episodes(meta, episodes)), meta
+        self.source, self.meta = Selection.whole(store_episodes(meta, episodes)), meta
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), {"source": self.source, "format": self.format}
@@ -398,14 +398,14 @@ class BenchmarkSuite:
             >>> asked[0].query_time_idx.tolist()
             [28, 29, 30, 31, 32, 33, 34, 35, 36, 37]
         """
-        from dotime.suite.suite_keys import questions_for  # loads Polars and DuckDB
+        from dotime.suite.suite_keys import override_for  # loads Polars and DuckDB
 
-        questions = questions_for(cells, self.source)
+        override = override_for(cells, self.source)
         if len(self) < self.source.stored.starts[-1]:
-            questions = replace(questions, selection=np.sort(self.ids))
+            override = replace(override, selection=np.sort(self.ids))
         # Build the index here, so that any error is raised now.
-        questions.index_for(self.source.stored.current())
-        suite = self._over(replace(self.source, questions=questions))
+        override.index_for(self.source.stored.current())
+        suite = self._over(replace(self.source, override=override))
         suite.meta = self.meta
         return suite
 
@@ -684,7 +684,7 @@ class BenchmarkSuite:
         place = place_of(path, storage_options)
         source, answers = self.source.current(), flag("answers", answers)
         saved = save_copy(source, self._reader, place, labels, answers=answers, overwrite=overwrite)
-        return self._over(Source.whole(saved))
+        return self._over(Selection.whole(saved))
 
     @cached_property
     def _reader(self) -> EpisodeReader:
@@ -701,7 +701,7 @@ class BenchmarkSuite:
         for chunk in self._reader.chunks(self.ids):
             yield Shown(chunk, observed_future, self.source.limits)
 
-    def _over(self, source: Source) -> Self:
+    def _over(self, source: Selection) -> Self:
         suite = type(self).__new__(type(self))
         suite.source, suite.format = source, self.format
         return suite
@@ -744,7 +744,7 @@ class BenchmarkSuite:
         return episode_names(self.source)
 
 
-def suite_over(source: Source, format: str = "numpy") -> BenchmarkSuite:
+def suite_over(source: Selection, format: str = "numpy") -> BenchmarkSuite:
     """Wrap a selection of stored episodes in a BenchmarkSuite."""
     suite = BenchmarkSuite.__new__(BenchmarkSuite)
     suite.source, suite.format = source, format

@@ -20,7 +20,7 @@ from dotime.store.cache import cache_root
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.suite.saving import SuiteLabels
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 from dotime.writing.destination import Destination
 from dotime.writing.simulated import SimulatedParts
 from dotime.writing.writer import write_suite
@@ -98,7 +98,7 @@ def build(
     )
     destination = Destination(place, cache_root(cache_dir), overwrite)
     stored = write_suite(simulated, destination, labels.header("", version))
-    return suite_over(Source.whole(stored))
+    return suite_over(Selection.whole(stored))
 
 
 def _values(parts: Any) -> Any:

@@ -23,7 +23,7 @@ from dotime.suite.dataset_info import (
 )
 from dotime.version import VERSION
 from dotime.views.query import run_query
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 from dotime.writing.card_files import CARD, CARD_TAG, CROISSANT
 
 MAX_LISTED = 30
@@ -101,7 +101,7 @@ class Contents(NamedTuple):
     structures: list[str]
 
 
-def contents_of(source: Source) -> Contents:
+def contents_of(source: Selection) -> Contents:
     sql = """
         SELECT
             count(*) AS n_episodes,

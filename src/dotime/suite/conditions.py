@@ -11,10 +11,10 @@ from dotime.format.view_columns import KEYS, VIEW_COLUMNS
 from dotime.views.attributes import Attribute, attributes_of
 from dotime.views.query import Params, run_query
 from dotime.views.scans import scan
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 
-def episodes_where(source: Source, condition: pl.Expr | str, params: Params) -> set[int]:
+def episodes_where(source: Selection, condition: pl.Expr | str, params: Params) -> set[int]:
     if not isinstance(condition, str):
         require_polars("a Polars condition")
     attributes = attributes_of([source.current()])

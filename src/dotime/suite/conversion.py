@@ -17,7 +17,7 @@ from dotime.store.cache import cache_root
 from dotime.suite.benchmark_suite import BenchmarkSuite, suite_over
 from dotime.suite.on_demand import DEFAULT_VERSION, default_name
 from dotime.tables.keys import listed
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 from dotime.writing.destination import Destination, temporary_destination
 from dotime.writing.parts import Parts
 from dotime.writing.writer import write_suite
@@ -115,7 +115,7 @@ def convert(
     parts = import_paths(paths, options, skip_bad=flag("skip_bad", skip_bad))
     parts = replace(parts, workers=workers, executor=executor)
     stored = write_suite(parts, destination, {"name": name, "version": version})
-    return suite_over(Source.whole(stored))
+    return suite_over(Selection.whole(stored))
 
 
 def from_frame(
@@ -200,7 +200,7 @@ def from_frame(
     )
     parts = read_tables([observations], options)
     stored = write_suite(parts, temporary_destination(), {"name": name, "version": version})
-    return suite_over(Source.whole(stored))
+    return suite_over(Selection.whole(stored))
 
 
 def from_arrays(
@@ -281,7 +281,7 @@ def from_arrays(
     rows = read_arrays(arguments | {"episodes": episodes, "static": static})
     parts = Parts.single(rows, {})
     stored = write_suite(parts, temporary_destination(), {"name": name, "version": version})
-    return suite_over(Source.whole(stored))
+    return suite_over(Selection.whole(stored))
 
 
 def _given(**arguments: Any) -> dict[str, Any]:

@@ -15,13 +15,13 @@ import numpy as np
 from dotime.core.numbers import flag, generator, whole_number
 from dotime.core.ragged import Array
 from dotime.errors import UsageError
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 MIXED_SHARDS = 8
 
 
 def plan_epoch(
-    source: Source,
+    source: Selection,
     size: int,
     *,
     shuffle: bool,

@@ -13,18 +13,18 @@ from dotime.interfere.episodes import write_files
 from dotime.places import StorageOptions, place_of
 from dotime.store.cache import cache_root
 from dotime.suite.hub import write_upload
-from dotime.suite.locate import SuiteLike, Suites, sources_of
+from dotime.suite.locate import SuiteLike, SuitesLike, sources_of
 from dotime.suite.opening import as_suite
 from dotime.suite.protection import refuse_overwrite
 from dotime.tables.keys import listed
 from dotime.views.export import write_database, write_parquet
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 
 FORMATS = ("parquet", "duckdb", "interfere", "hub")
 
 
 def export(
-    suite: Suites,
+    suite: SuitesLike,
     out: StrPath,
     *,
     to: Literal["parquet", "duckdb", "interfere", "hub"] = "parquet",
@@ -119,7 +119,7 @@ def export(
 
 
 def _export_database(
-    suites: Suites,
+    suites: SuitesLike,
     file: Path,
     views: Sequence[str],
     cache_dir: StrPath | None,

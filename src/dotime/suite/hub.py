@@ -19,13 +19,13 @@ from dotime.format.shards import md5_of
 from dotime.places import Folder
 from dotime.places.replacement import publish
 from dotime.progress import progress
-from dotime.store.admission import Admitted, forget
+from dotime.store.admission import OpenedSuite, forget
 from dotime.store.indexing import copy_carried_index
 from dotime.suite.benchmark_suite import BenchmarkSuite
 from dotime.suite.cards import contents_of, write_card
 from dotime.suite.croissant import check_address, write_croissant
 from dotime.suite.dataset_info import SHARDS
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 from dotime.writing.card_files import CARD, CROISSANT
 from dotime.writing.destination import Destination
 
@@ -86,7 +86,7 @@ def _advise(folder: Path, to_fill: list[str], *, has_address: bool) -> None:
         )
 
 
-def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> None:
+def _check_destination(folder: Path, original: OpenedSuite, *, overwrite: bool) -> None:
     """Refuse to replace anything but an earlier export. Another suite may be the only copy."""
     destination = Destination(Folder(folder), original.root, overwrite=True, replaces_cards=True)
     destination.check(original.manifest.name)
@@ -111,20 +111,20 @@ def _check_destination(folder: Path, original: Admitted, *, overwrite: bool) -> 
         raise UsageError(f"{folder}: hosts would mistake {first_few(strays)} for shards; move them")
 
 
-def _can_be_copied(source: Source) -> bool:
+def _can_be_copied(source: Selection) -> bool:
     """Tell whether the stored files hold exactly this selection, with every fact explicit.
 
     A copy keeps the suite's fingerprint, so the author's results compare with everybody else's.
     """
     stored = source.stored
-    if source != Source.whole(stored) or not stored.manifest.dotime:
+    if source != Selection.whole(stored) or not stored.manifest.dotime:
         return False
     names = [shard.file for shard in stored.manifest.shards]
     fits_pattern = all(fnmatchcase(name, SHARDS) and "/" not in name for name in names)
     return fits_pattern and not stored.repaired and not stored.misfit
 
 
-def _copy_files(stored: Admitted, folder: Path) -> None:
+def _copy_files(stored: OpenedSuite, folder: Path) -> None:
     folder.mkdir()
     shards = stored.manifest.shards
     with progress("Exporting", len(shards), "shards") as advance:

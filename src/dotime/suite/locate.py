@@ -19,17 +19,17 @@ from dotime.published.registry import available_suites, get_release, release_in,
 from dotime.store import cache
 from dotime.store.admission import admit
 from dotime.suite import on_demand
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 
 class HasSource(Protocol):
     """Stands for BenchmarkSuite, which cannot be imported here because it imports this module."""
 
-    source: Source
+    source: Selection
 
 
 SuiteLike: TypeAlias = "str | os.PathLike[str] | HasSource"
-Suites: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] | None"
+SuitesLike: TypeAlias = "SuiteLike | Iterable[SuiteLike] | Mapping[str, SuiteLike] | None"
 
 
 def find_folder(reference: StrPath, root: Path, options: StorageOptions = None) -> Place:
@@ -75,10 +75,10 @@ def not_cached(name: str, version: str, root: Path) -> NotFoundError:
     return unknown("suite", name, [on_demand.DEMO, *available_suites(), *(s.name for s in local)])
 
 
-def admit_whole(place: Place, root: Path, *, repair: bool = True) -> Source:
+def admit_whole(place: Place, root: Path, *, repair: bool = True) -> Selection:
     """Open a suite. If a downloaded one is damaged, the error says how to fetch it again."""
     try:
-        return Source.whole(admit(place, root, repair=repair))
+        return Selection.whole(admit(place, root, repair=repair))
     except DataError as error:
         folder = place.path
         if folder is None or folder.parent != root:
@@ -106,15 +106,15 @@ def _suite_folder(path: Path, root: Path) -> Path:
     return on_demand.unzipped_suite(path, root) or on_demand.converted_folder(path, root)
 
 
-def source_of(suite: SuiteLike, root: Path, options: StorageOptions = None) -> Source:
+def source_of(suite: SuiteLike, root: Path, options: StorageOptions = None) -> Selection:
     if isinstance(suite, str | os.PathLike):
         return admit_whole(find_folder(suite, root, options), root)
-    if not isinstance(getattr(suite, "source", None), Source):
+    if not isinstance(getattr(suite, "source", None), Selection):
         raise UsageError(f"expected a suite, its name or its path, not {type(suite).__name__}")
     return suite.source
 
 
-def sources_of(suites: Suites, root: Path, options: StorageOptions = None) -> list[Source]:
+def sources_of(suites: SuitesLike, root: Path, options: StorageOptions = None) -> list[Selection]:
     """Open the suites of one query, and give each a distinct label."""
     if suites is None:
         return _all_cached(root)
@@ -133,7 +133,7 @@ def sources_of(suites: Suites, root: Path, options: StorageOptions = None) -> li
     return sources
 
 
-def _all_cached(root: Path) -> list[Source]:
+def _all_cached(root: Path) -> list[Selection]:
     """Open the newest cached version of each suite.
 
     It is labelled name@version if a newer version is published, since the bare name means that one.
@@ -153,9 +153,9 @@ def _all_cached(root: Path) -> list[Source]:
     return sources
 
 
-def _labelled(sources: list[Source]) -> list[Source]:
+def _labelled(sources: list[Selection]) -> list[Selection]:
     versions = Counter(name for name, _ in {(s.label, s.stored.manifest.version) for s in sources})
-    labelled: dict[str, Source] = {}
+    labelled: dict[str, Selection] = {}
     for source in sources:
         if versions[source.label] > 1:
             source = replace(source, label=f"{source.label}@{source.stored.manifest.version}")

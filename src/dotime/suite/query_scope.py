@@ -10,17 +10,17 @@ import polars as pl
 
 from dotime.errors import NotFoundError, UsageError, first_few
 from dotime.places import StorageOptions
-from dotime.suite.locate import Suites, find_cached, source_of, sources_of
+from dotime.suite.locate import SuitesLike, find_cached, source_of, sources_of
 from dotime.views.engine import new_connection
 from dotime.views.query import UserTables, run_query
 from dotime.views.results import GivenResults, Run, results_view, runs_of
-from dotime.views.source import VIEWS, Source
+from dotime.views.selection import VIEWS, Selection
 from dotime.views.syntax import tables_named
 
 
 @dataclass(frozen=True)
 class QueryScope:
-    sources: list[Source]
+    sources: list[Selection]
     results: pl.DataFrame | None = None
     is_whole_cache: bool = False
     # These suites were scored but are not in the cache. If there are any, `sources` is left empty,
@@ -77,7 +77,7 @@ class QueryScope:
 
 
 def query_scope(
-    suites: Suites, results: "GivenResults | None", root: Path, options: StorageOptions = None
+    suites: SuitesLike, results: "GivenResults | None", root: Path, options: StorageOptions = None
 ) -> QueryScope:
     """Return what a query covers: `suites`, or else the scored suites, or else the cache."""
     if results is None:

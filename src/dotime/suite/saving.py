@@ -21,13 +21,13 @@ from dotime.format.writer import RowBatches
 from dotime.places import Place
 from dotime.published import errata
 from dotime.published.registry import SuiteMetadata, find_release
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 from dotime.store.cache import cache_root
 from dotime.store.chunk import Chunk
 from dotime.store.reader import EpisodeReader
 from dotime.suite.exposed_answers import refuse_exposed_answers
 from dotime.suite.withholding import public_episodes, public_manifest
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 from dotime.writing.checking import SOURCE_EPISODE
 from dotime.writing.destination import Destination, temporary_destination
 from dotime.writing.parts import Parts
@@ -54,14 +54,14 @@ class SuiteLabels(NamedTuple):
 
 
 def save_copy(
-    source: Source,
+    source: Selection,
     reader: EpisodeReader,
     place: Place,
     labels: SuiteLabels,
     *,
     answers: bool,
     overwrite: bool,
-) -> Admitted:
+) -> OpenedSuite:
     original = source.stored
     meta, manifest = original.meta, original.manifest
     header = manifest.document | labels.header(meta.name, meta.version)
@@ -88,12 +88,12 @@ def save_copy(
 
 
 def _save_without_answers(
-    source: Source,
+    source: Selection,
     reader: EpisodeReader,
     destination: Destination,
     header: dict[str, Any],
     section: dict[str, Any],
-) -> Admitted:
+) -> OpenedSuite:
     original = source.stored
     ids = sorted(source.episodes)  # a selection may be in the order of its answers
     if not original.manifest.answers_in:
@@ -150,7 +150,7 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield pa.concat_batches(waiting)
 
 
-def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> Admitted:
+def store_episodes(meta: SuiteMetadata, episodes: Iterable[Episode]) -> OpenedSuite:
     if not isinstance(meta, SuiteMetadata):
         raise wrong_kind("meta", "a SuiteMetadata, such as another suite's `meta`", meta)
     if not isinstance(episodes, Iterable):

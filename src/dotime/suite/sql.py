@@ -11,7 +11,7 @@ from dotime.forks import require_polars
 from dotime.format.view_columns import view_named
 from dotime.places import StorageOptions
 from dotime.store.cache import cache_root
-from dotime.suite.locate import Suites
+from dotime.suite.locate import SuitesLike
 from dotime.suite.query_scope import query_scope
 from dotime.views import scans
 from dotime.views.connection import add_to_connection, open_connection
@@ -23,7 +23,7 @@ def query(
     sql: str,
     params: Params = None,
     *,
-    suites: Suites = None,
+    suites: SuitesLike = None,
     tables: UserTables = None,
     results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
@@ -72,7 +72,7 @@ def query(
 def scan(
     view: str = "observations",
     *,
-    suites: Suites = None,
+    suites: SuitesLike = None,
     results: "GivenResults | None" = None,
     cache_dir: StrPath | None = None,
     storage_options: StorageOptions = None,
@@ -113,7 +113,7 @@ def scan(
 
 
 def connect(
-    suites: Suites = None,
+    suites: SuitesLike = None,
     *,
     connection: duckdb.DuckDBPyConnection | None = None,
     results: "GivenResults | None" = None,

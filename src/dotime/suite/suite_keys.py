@@ -14,14 +14,14 @@ from polars import col
 
 from dotime.errors import UsageError
 from dotime.forks import require_polars
-from dotime.store.questions import Questions
+from dotime.store.query_override import QueryOverride
 from dotime.tables.frames import lazy_frame
 from dotime.tables.keys import KeyForm, Names, episode_names, read_keys
 from dotime.tables.spreadsheet import LINE
 from dotime.tables.table import TEXT_TYPES, Table, read_table
 from dotime.views.query import run_query
 from dotime.views.scans import scan
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 # This condition needs rows that have their episode's `length` and `n_vars`.
 INSIDE_EPISODE = col("step").is_between(0, col("length") - 1) & col("var").is_between(
@@ -34,7 +34,7 @@ def is_whole(name: str) -> pl.Expr:
     return (col(name) % 1 == 0) & (col(name).abs() <= 2**53)
 
 
-def episodes_in(frame: pl.DataFrame | pl.LazyFrame, source: Source) -> list[int]:
+def episodes_in(frame: pl.DataFrame | pl.LazyFrame, source: Selection) -> list[int]:
     """Return the ids for a frame's `episode` column, in order and without repeats."""
     require_polars("taking a frame's episodes")
     table = Table("the frame", source.own_rows(lazy_frame(frame, "the frame")))
@@ -119,7 +119,7 @@ def _replaced(rows: pl.DataFrame, key: str, keys: pl.DataFrame, ids: Sequence[in
 KEYS = ("episode", "step", "var")
 
 
-def questions_for(cells: Any, source: Source) -> Questions:
+def override_for(cells: Any, source: Selection) -> QueryOverride:
     """Read the cells for `with_queries`. Each must lie in a selected episode, and be unique."""
     # Path.is_file would fail on SQL that is too long for a name.
     from_sql = isinstance(cells, str) and not os.path.isfile(cells)  # noqa: PTH113
@@ -147,7 +147,7 @@ def questions_for(cells: Any, source: Source) -> Questions:
     )
     _refuse(table, rows.filter(~INSIDE_EPISODE), "is outside its episode")
     _refuse(table, rows.filter(~pl.struct(KEYS).is_first_distinct()), "is a duplicate")
-    return Questions(*(rows[key].to_numpy() for key in KEYS))
+    return QueryOverride(*(rows[key].to_numpy() for key in KEYS))
 
 
 def _refuse(table: Table, faulty: pl.DataFrame, cause: str) -> None:

@@ -41,7 +41,7 @@ from dotime.store.indexing import Decoded, read_summary, reading_threads, write_
 from dotime.store.shard_files import ShardFiles, shard_files
 from dotime.suite.locate import SuiteLike, find_cached, find_folder, source_of
 from dotime.suite.view_validation import check_views, validate_files, validate_frame, view_files
-from dotime.views.source import VIEWS, Source
+from dotime.views.selection import VIEWS, Selection
 from dotime.workers import look_ahead
 
 # Each call to pandera costs as much as checking 50 MB. So it gets many rows at once, with the large
@@ -99,7 +99,7 @@ def validate(
         view_named(view)
     root = cache_root(cache_dir)
     is_reference = isinstance(suite, str | os.PathLike)
-    if not is_reference and not isinstance(getattr(suite, "source", None), Source):
+    if not is_reference and not isinstance(getattr(suite, "source", None), Selection):
         if view is None:
             raise UsageError(
                 f"expected a suite, its name or its path, not {type(suite).__name__}. For a frame, "
@@ -142,7 +142,7 @@ def _validate_suite(suite: SuiteLike, root: Path, options: StorageOptions) -> Re
 
 
 def _validate(
-    place: Place, root: Path, manifest: Manifest, *, repair: bool, part: Source | None
+    place: Place, root: Path, manifest: Manifest, *, repair: bool, part: Selection | None
 ) -> Report:
     """Return a report of the broken rules. Raise DataError if a file cannot be read at all."""
     files, stamps = shard_files(place, manifest, root), place.stamps(manifest)
@@ -164,7 +164,7 @@ def _validate(
         carried = None
     if carried is None:
         record_admission(files, repair, stamps, found)
-    asked = IndexFile(part.current().index) if part and part.questions else index
+    asked = IndexFile(part.current().index) if part and part.override else index
     checks.check_index(asked)
     return checks.report
 
@@ -172,7 +172,7 @@ def _validate(
 class _Checks:
     """Checks shards, possibly in several threads, and collects the failures in one report."""
 
-    def __init__(self, files: ShardFiles, part: Source | None) -> None:
+    def __init__(self, files: ShardFiles, part: Selection | None) -> None:
         manifest, self._files = files.manifest, files
         self._contract = Schema1Rows if manifest.schema_version == "1" else ReleaseRows
         self._starts = [0, *accumulate(files.layout()[0])]

@@ -22,7 +22,7 @@ from dotime.progress import progress
 from dotime.tables.file_kinds import is_parquet_name, is_table_name
 from dotime.tables.frames import column, lazy_frame
 from dotime.views.scans import scan
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 ROWS_A_READ = 50_000
 # Each call to pandera has a large fixed cost, so small batches are joined up to this size.
@@ -106,7 +106,7 @@ def _reading(file: Path) -> Iterator[pl.LazyFrame]:
         raise DataError(f"{file}: this cannot be read as Parquet: {_cause(error)}") from None
 
 
-def check_views(report: Report, source: Source, views: Sequence[str]) -> None:
+def check_views(report: Report, source: Selection, views: Sequence[str]) -> None:
     """Add the faults of the suite's own views to its report."""
     by_shard = groupby(sorted(source.episodes), source.stored.shard_of)
     parts = [replace(source, episodes=_compact(list(episodes))) for _, episodes in by_shard]

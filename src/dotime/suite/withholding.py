@@ -17,7 +17,7 @@ from dotime.core.metadata import read_facts, with_facts, with_state_at_onset
 from dotime.core.ragged import Array
 from dotime.inputs.problem import Problem, problems_in
 from dotime.inputs.visibility import Shown
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 from dotime.store.reader import EpisodeReader
 from dotime.suite.dataset_info import published_original
 
@@ -28,7 +28,7 @@ KEPT_SECTION = ("description", "inputs")
 
 
 def public_manifest(
-    original: Admitted, header: dict[str, Any], section: dict[str, Any]
+    original: OpenedSuite, header: dict[str, Any], section: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the manifest's top-level keys and "dotime" section, with only the safe keys."""
     kept = {key: section[key] for key in KEPT_SECTION if key in section}

@@ -21,7 +21,7 @@ import numpy as np
 
 from dotime.errors import UsageError, first_few, unknown
 from dotime.store.index import IndexFile
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 AnyKey = TypeVar("AnyKey")
 # This says whether the way the keys were given marks them as ids or as names.
@@ -138,7 +138,7 @@ class Names:
         return found
 
 
-def episode_names(source: Source) -> Names:
+def episode_names(source: Selection) -> Names:
     """Return the episode names of the whole stored suite.
 
     Using the whole suite makes a key mean the same episode in every selection.

@@ -21,7 +21,7 @@ from dotime.views.engine import (
     read_parquet,
     sql_file,
 )
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 # Metadata whose keys differ in every episode would otherwise give a column for each episode.
 MAX_ATTRIBUTES = 1_000
@@ -33,7 +33,7 @@ class Attribute(NamedTuple):
     type: str  # in DuckDB
 
 
-def attributes_of(sources: Sequence[Source]) -> list[Attribute]:
+def attributes_of(sources: Sequence[Selection]) -> list[Attribute]:
     """List the view's columns for these suites together, whichever episodes are selected."""
     types: dict[str, set[str]] = {}
     for source in sources:
@@ -50,7 +50,7 @@ def _common_type(types: set[str]) -> str:
     return next(iter(types)) if len(types) == 1 else "VARCHAR"
 
 
-def _stored_types(source: Source) -> Any:
+def _stored_types(source: Selection) -> Any:
     """Return each attribute's key with the types of its values. The result is cached on disk."""
 
     def write(draft: Path) -> None:
@@ -64,7 +64,7 @@ def _stored_types(source: Source) -> Any:
 
 
 @plain_interrupts()
-def _find_types(source: Source) -> list[Any]:
+def _find_types(source: Selection) -> list[Any]:
     index = read_parquet(source.stored.index)
     sql = sql_file("attribute_types").format(index=index, limit=MAX_ATTRIBUTES)
     with new_connection() as connection:

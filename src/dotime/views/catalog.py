@@ -11,7 +11,7 @@ from dotime.interrupts import plain_interrupts
 from dotime.views.cell_tables import CELL_VIEWS
 from dotime.views.definitions import Definitions, add_comments, one_row
 from dotime.views.engine import new_connection
-from dotime.views.source import VIEWS, Source, current
+from dotime.views.selection import VIEWS, Selection, current
 
 _LISTINGS = ("show", "tables", "duckdb_", "pragma", "information_schema", "sqlite_", "pg_")
 
@@ -24,7 +24,7 @@ class Catalog:
     plan.
     """
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[Selection]) -> None:
         self.connection, self._made = new_connection(), set[str]()
         # Its sources are dropped while it is idle, or it would keep temporary suites alive.
         self.definitions = Definitions(self.connection, sources)
@@ -40,7 +40,7 @@ class Catalog:
         """Whether it holds room in the cache or streams a shard, and so must not stay open."""
         return any(cells.claims or cells.streamed for cells in self.definitions.cells)
 
-    def matches(self, sources: Sequence[Source]) -> bool:
+    def matches(self, sources: Sequence[Selection]) -> bool:
         """Return whether these sources, as they are on disk now, would give the same views."""
         return list(map(_identity, sources)) == self._identities
 
@@ -98,7 +98,7 @@ class Catalog:
         self.connection.execute(f"CREATE OR REPLACE VIEW stored.{view} AS {select}")
 
 
-def _identity(source: Source) -> tuple[object, ...]:
+def _identity(source: Selection) -> tuple[object, ...]:
     stored = source.stored
     return source.label, source.key, stored.folder, stored.root, stored.stamps, source.episodes
 
@@ -110,7 +110,7 @@ _lock = threading.RLock()
 
 
 @contextmanager
-def borrowed(sources: Sequence[Source]) -> Iterator[Catalog]:
+def borrowed(sources: Sequence[Selection]) -> Iterator[Catalog]:
     """Yield a catalog for this thread's sole use, from the pool if possible.
 
     It returns to the pool if the block succeeds and sets `is_reusable`. Otherwise it is closed.
@@ -130,14 +130,14 @@ def borrowed(sources: Sequence[Source]) -> Iterator[Catalog]:
             catalog.close()
 
 
-def _new(sources: Sequence[Source]) -> Catalog:
+def _new(sources: Sequence[Selection]) -> Catalog:
     catalog = Catalog(sources)
     # Otherwise a table's name in a user's query could mean one of dotime's Python variables.
     catalog.connection.execute("SET python_enable_replacements = false")
     return catalog
 
 
-def _take(sources: Sequence[Source]) -> Catalog | None:
+def _take(sources: Sequence[Selection]) -> Catalog | None:
     with _lock:
         catalog = next((one for one in reversed(_idle) if one.matches(sources)), None)
         if catalog is None:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from dotime.errors import StorageError
 from dotime.files import size_of
 from dotime.progress import progress
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 from dotime.store.derived import DERIVED, REMOTE, derive_folder, is_sound, mark_used, was_checked
 from dotime.store.quota import Claim, cache_limit, claimed_in
 from dotime.store.shard_files import FETCHES, RemoteShardFiles
@@ -49,7 +49,7 @@ class CellFiles:
     """The copies that one connection or LazyFrame reads. Closing it lets the cache evict them."""
 
     def __init__(
-        self, suite: Admitted, check_interrupt: Callable[[], object] = lambda: None
+        self, suite: OpenedSuite, check_interrupt: Callable[[], object] = lambda: None
     ) -> None:
         self._check_interrupt = check_interrupt  # called after each shard that is prepared
         self.key, self.root, self.is_remote = suite.key, suite.root, suite.is_remote
@@ -77,7 +77,7 @@ class CellFiles:
         in_order = sorted(selects(view, files), key=lambda part: part != first)
         return [Part(table, select, files[table]) for table, select in in_order]
 
-    def prepare(self, suite: Admitted, shards: Iterable[int]) -> None:
+    def prepare(self, suite: OpenedSuite, shards: Iterable[int]) -> None:
         """Check each shard's copy, or make it. Afterwards it is in `folders` or in `streamed`."""
         shards = list(shards)
         if isinstance(suite.files, RemoteShardFiles):
@@ -132,7 +132,7 @@ class CellFiles:
         self._claimed |= wanted
         return [shard for shard in shards if shard in self._claimed]
 
-    def _check_or_make(self, suite: Admitted, shards: list[int]) -> None:
+    def _check_or_make(self, suite: OpenedSuite, shards: list[int]) -> None:
         threads = FETCHES if self.is_remote else min(usable_cores(), MAX_THREADS)
         index = cache(partial(open_index, suite))
         make = partial(self._copy_of, suite, index)
@@ -147,7 +147,7 @@ class CellFiles:
                 self._check_interrupt()
 
     def _copy_of(
-        self, suite: Admitted, index: Callable[[], "IndexFile"], shard: int
+        self, suite: OpenedSuite, index: Callable[[], "IndexFile"], shard: int
     ) -> Path | None:
         """Find or make the shard's copy. Return its folder, or None if there is no room."""
 
@@ -180,7 +180,7 @@ def prefixes(shards: list[int]) -> Iterator[list[int]]:
     yield shards
 
 
-def open_index(suite: Admitted) -> "IndexFile":
+def open_index(suite: OpenedSuite) -> "IndexFile":
     from dotime.store.index import IndexFile
 
     return IndexFile(suite.index)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from dotime.format.view_columns import VIEW_COLUMNS
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 from dotime.views.cell_files import open_index
 from dotime.views.cell_tables import cell_sql, selects
 from dotime.views.cells import cells_of_shard
@@ -17,7 +17,7 @@ _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string
 class CellStream:
     """An Arrow stream of a view's rows in some shards, without `suite`. It can be reread."""
 
-    def __init__(self, suite: Admitted, shards: Sequence[int], view: str) -> None:
+    def __init__(self, suite: OpenedSuite, shards: Sequence[int], view: str) -> None:
         self.suite, self.shards, self.view = suite, shards, view
         columns = VIEW_COLUMNS[view].columns.items()
         self.schema = pa.schema({name: _TYPES[c.kind] for name, c in columns if name != "suite"})

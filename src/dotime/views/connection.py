@@ -14,7 +14,7 @@ from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.interrupts import plain_interrupts
 from dotime.views.definitions import Definitions, add_comments
 from dotime.views.engine import copy_frame, new_connection
-from dotime.views.source import VIEWS, Source, current
+from dotime.views.selection import VIEWS, Selection, current
 
 ResultsFrame: TypeAlias = pl.DataFrame | None
 
@@ -24,7 +24,7 @@ _HELPER_PREFIX = "__dotime_helper_"
 
 @plain_interrupts()
 def open_connection(
-    sources: Sequence[Source], results: ResultsFrame = None
+    sources: Sequence[Selection], results: ResultsFrame = None
 ) -> duckdb.DuckDBPyConnection:
     connection = new_connection()
     _add_views(connection, sources, results, "stored.", is_temporary=False)
@@ -33,7 +33,9 @@ def open_connection(
 
 @plain_interrupts()
 def add_to_connection(
-    connection: duckdb.DuckDBPyConnection, sources: Sequence[Source], results: ResultsFrame = None
+    connection: duckdb.DuckDBPyConnection,
+    sources: Sequence[Selection],
+    results: ResultsFrame = None,
 ) -> None:
     """Add the views to a user's connection, or replace those that an earlier call added."""
     if not isinstance(connection, duckdb.DuckDBPyConnection):
@@ -76,7 +78,7 @@ def _refuse_taken_names(connection: duckdb.DuckDBPyConnection, comments: dict[st
 
 def _add_views(
     connection: duckdb.DuckDBPyConnection,
-    sources: Sequence[Source],
+    sources: Sequence[Selection],
     results: ResultsFrame,
     prefix: str,
     *,

@@ -23,7 +23,7 @@ from dotime.views.engine import (
     read_parquet,
     sql_file,
 )
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 
 class Definitions:
@@ -35,7 +35,7 @@ class Definitions:
     def __init__(
         self,
         connection: duckdb.DuckDBPyConnection,
-        sources: Sequence[Source],
+        sources: Sequence[Selection],
         prefix: str = "stored.",
         *,
         is_temporary: bool = False,
@@ -106,7 +106,7 @@ class Definitions:
                 self.connection.from_arrow(stream).create_view(name)
             yield f"FROM {name}"
 
-    def _cached(self, source: Source, view: str) -> str:
+    def _cached(self, source: Selection, view: str) -> str:
         try:
             return f"FROM {self._read(cached_view(source, view, self.sources))}"
         except StorageError:
@@ -116,7 +116,7 @@ class Definitions:
         self._stamps[path] = stamps_of(path)
         return read_parquet(path)
 
-    def _selection(self, number: int, source: Source) -> str:
+    def _selection(self, number: int, source: Selection) -> str:
         """Write the SQL condition that keeps only the source's episodes."""
         selected = "episode BETWEEN {} AND {}".format(*source.bounds)
         if source.has_gaps:
@@ -149,7 +149,7 @@ def add_comments(
 
 
 @plain_interrupts()
-def cached_view(source: Source, view: str, together: Sequence[Source]) -> Path:
+def cached_view(source: Selection, view: str, together: Sequence[Selection]) -> Path:
     """Return a cached Parquet file of a view's rows for the whole suite, without `suite`.
 
     The rows are ordered by episode.
@@ -170,7 +170,7 @@ def cached_view(source: Source, view: str, together: Sequence[Source]) -> Path:
     return derive(source.stored.root, f"{name}.parquet", write)
 
 
-def _from_index(view: str, index: str, together: Sequence[Source]) -> str:
+def _from_index(view: str, index: str, together: Sequence[Selection]) -> str:
     if view == "attributes":
         return attributes_sql(index, attributes_of(together))
     return sql_file(view).format(index=index)

@@ -14,14 +14,14 @@ from dotime.progress import progress
 from dotime.views.cell_tables import CELL_VIEWS
 from dotime.views.definitions import Definitions, add_comments
 from dotime.views.engine import copy_to_parquet, literal, new_connection, run_writing
-from dotime.views.source import VIEWS, Source, current
+from dotime.views.selection import VIEWS, Selection, current
 
 # The oldest file format that has every type we use, so that older R packages and BI tools open it.
 STORAGE_VERSION = "v1.0.0"
 
 
 def write_parquet(
-    source: Source, folder: Path, views: Sequence[str], footer: dict[str, str] | None
+    source: Selection, folder: Path, views: Sequence[str], footer: dict[str, str] | None
 ) -> None:
     """Write each view into the folder as VIEW.parquet, with `footer` as its metadata."""
     with _exporting([source], views) as (connection, selects):
@@ -32,7 +32,7 @@ def write_parquet(
             copy_to_parquet(connection, f"SELECT {columns} FROM ({select})", file, footer)
 
 
-def write_database(sources: Sequence[Source], file: Path, views: Sequence[str]) -> None:
+def write_database(sources: Sequence[Selection], file: Path, views: Sequence[str]) -> None:
     """Write a DuckDB file with a table of each view. It appears whole or not at all."""
     log = Path(f"{file}.wal")
     if log.exists():  # DuckDB would replay it into the new file
@@ -50,7 +50,7 @@ def write_database(sources: Sequence[Source], file: Path, views: Sequence[str]) 
 
 @contextmanager
 def _exporting(
-    sources: Sequence[Source], views: Sequence[str]
+    sources: Sequence[Selection], views: Sequence[str]
 ) -> Iterator[tuple[duckdb.DuckDBPyConnection, Iterator[tuple[str, str]]]]:
     """Yield a connection, and each view with its SELECT. A progress bar follows the loop."""
     for view in views:

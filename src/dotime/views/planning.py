@@ -16,7 +16,7 @@ import duckdb
 from dotime.views.catalog import Catalog
 from dotime.views.cell_files import prefixes
 from dotime.views.engine import literal, new_connection
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 from dotime.views.syntax import Node
 
 # A filter of only these words means the same when DuckDB prints it and parses it again.
@@ -113,7 +113,9 @@ def _unprepared_scans(
             yield from _unprepared_scans(node["children"], limit if keeps_rows else None)
 
 
-def _shards(connection: duckdb.DuckDBPyConnection, source: Source, filters: list[str]) -> list[int]:
+def _shards(
+    connection: duckdb.DuckDBPyConnection, source: Selection, filters: list[str]
+) -> list[int]:
     """List the source's shards that have an episode which passes these filters."""
     filters = [text.removeprefix("optional: ") for text in filters]
     condition = " AND ".join(f"({text})" for text in filters if _PLAIN_FILTER.fullmatch(text))

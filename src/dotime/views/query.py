@@ -15,7 +15,7 @@ from dotime.interrupts import stoppable
 from dotime.views.catalog import Catalog, borrowed
 from dotime.views.engine import copy_frame, identifier, release_memory
 from dotime.views.planning import prepare_cells_for
-from dotime.views.source import VIEWS, Source
+from dotime.views.selection import VIEWS, Selection
 from dotime.views.syntax import only_reads, with_group_by_all
 
 Params: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
@@ -29,7 +29,7 @@ SMALL_QUERY_CPU_SECONDS = 0.1
 
 
 def run_query(
-    sources: Sequence[Source],
+    sources: Sequence[Selection],
     sql: str,
     params: Params,
     tables: UserTables,
@@ -56,7 +56,7 @@ def run_query(
 
 
 def stream_query(
-    sources: Sequence[Source],
+    sources: Sequence[Selection],
     sql: str,
     params: Params,
     check_files: CheckFiles = None,
@@ -100,7 +100,7 @@ def _pieces(catalog: Catalog, sql: str, params: Params) -> Iterator[pl.DataFrame
 
 @contextmanager
 def _catalog_for(
-    sources: Sequence[Source], sql: str, params: Params, *, reuse: bool
+    sources: Sequence[Selection], sql: str, params: Params, *, reuse: bool
 ) -> Iterator[Catalog]:
     """Yield a catalog with the views that a query names, for this thread's sole use.
 

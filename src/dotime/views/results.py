@@ -19,7 +19,7 @@ from dotime.format.results_table import (
     results_files,
     with_attributes,
 )
-from dotime.views.source import Source
+from dotime.views.selection import Selection
 
 
 class Scored(Protocol):
@@ -80,7 +80,7 @@ def _read(path: Path) -> Run:
     return Run(record["suite"], record["fingerprint"], with_attributes(rows))
 
 
-def results_view(runs: Sequence[Run], sources: Sequence[Source]) -> pl.DataFrame:
+def results_view(runs: Sequence[Run], sources: Sequence[Selection]) -> pl.DataFrame:
     """Concatenate the runs' rows. A column that a run lacks is null in its rows."""
     versions = Counter(suite.rpartition("@")[0] for suite in {run.suite for run in runs})
     parts = []
@@ -92,7 +92,7 @@ def results_view(runs: Sequence[Run], sources: Sequence[Source]) -> pl.DataFrame
     return pl.concat(parts, how="diagonal_relaxed")
 
 
-def _label(run: Run, own_label: str, sources: Sequence[Source]) -> pl.Expr:
+def _label(run: Run, own_label: str, sources: Sequence[Selection]) -> pl.Expr:
     """Find the label that the run's suite has in the other views, by matching its fingerprint."""
     same = [source for source in sources if source.stored.fingerprint == run.fingerprint]
     if len(same) == 1:

@@ -19,7 +19,7 @@ from dotime.views.cell_files import CellFiles, Part, prefixes
 from dotime.views.cell_tables import CELL_VIEWS
 from dotime.views.definitions import cached_view
 from dotime.views.query import run_query
-from dotime.views.source import VIEWS, Source, current
+from dotime.views.selection import VIEWS, Selection, current
 
 KEY_NAMES = ("suite", "episode")
 
@@ -27,7 +27,7 @@ _expression = cache(pl.sql_expr)
 _collections = count()
 
 
-def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyFrame:
+def scan(source: Selection, view: str, together: Sequence[Selection] = ()) -> pl.LazyFrame:
     """Scan one suite's view, with the columns that it has when scanned `together` with others."""
     if view not in VIEWS:
         raise unknown("view", view, VIEWS)
@@ -47,18 +47,18 @@ def scan(source: Source, view: str, together: Sequence[Source] = ()) -> pl.LazyF
         return run_query(together, f"FROM {view} WHERE suite = ?", [source.label], None).lazy()
 
 
-def scan_index(source: Source) -> pl.LazyFrame:
+def scan_index(source: Selection) -> pl.LazyFrame:
     return _scan_file(source, source.index)
 
 
-def _scan_file(source: Source, path: Path) -> pl.LazyFrame:
+def _scan_file(source: Selection, path: Path) -> pl.LazyFrame:
     rows = _selected(source, pl.scan_parquet(path, glob=False, hive_partitioning=False))
     if source.stored.temporary:
         rows = _before_reading(rows, source.stored.current)  # This keeps the temporary files alive.
     return rows.select(pl.lit(source.label).alias("suite"), pl.all())
 
 
-def _selected(source: Source, rows: pl.LazyFrame) -> pl.LazyFrame:
+def _selected(source: Selection, rows: pl.LazyFrame) -> pl.LazyFrame:
     if len(source.episodes) < source.stored.starts[-1]:
         rows = rows.filter(col("episode").is_between(*source.bounds))
     if source.has_gaps:
@@ -84,7 +84,7 @@ class _CellScan(LazyFrameResolver):
     Polars calls `resolve_lazyframe` each time that the frame is collected.
     """
 
-    def __init__(self, source: Source, view: str) -> None:
+    def __init__(self, source: Selection, view: str) -> None:
         self.source, self.view = source, view
         self._cells, self._lock = CellFiles(source.stored, _raise_if_interrupted), Lock()
 
@@ -115,7 +115,7 @@ class _CellScan(LazyFrameResolver):
             version_key=str(next(_collections)), applied_filters=set(range(len(filters)))
         )
 
-    def _first_rows(self, source: Source, limit: int) -> pl.LazyFrame:
+    def _first_rows(self, source: Selection, limit: int) -> pl.LazyFrame:
         """Prepare ever more of the first shards, until they hold the view's first rows."""
         for shards in prefixes(source.shards):
             self._cells.prepare(source.stored, shards)
@@ -125,7 +125,11 @@ class _CellScan(LazyFrameResolver):
         return self._rows(source, shards, [], None).head(limit)
 
     def _rows(
-        self, source: Source, shards: list[int], conditions: list[pl.Expr], wanted: list[str] | None
+        self,
+        source: Selection,
+        shards: list[int],
+        conditions: list[pl.Expr],
+        wanted: list[str] | None,
     ) -> pl.LazyFrame:
         """Scan the rows of these shards that meet the conditions. `wanted` lists the columns."""
         self._cells.prepare(source.stored, shards)
@@ -169,7 +173,7 @@ def _reads_only(condition: pl.Expr, names: Sequence[str]) -> bool:
     return bool(read) and set(read) <= set(names)
 
 
-def _shards(source: Source, conditions: list[pl.Expr]) -> list[int]:
+def _shards(source: Selection, conditions: list[pl.Expr]) -> list[int]:
     """List the source's shards that have an episode which meets these conditions."""
     on_keys = [condition for condition in conditions if _reads_only(condition, KEY_NAMES)]
     if not on_keys:
@@ -199,7 +203,7 @@ def _undecided_conditions(
     return [condition for condition in conditions if not _reads_only(condition, names)]
 
 
-def _has_rows(source: Source, part: Part, n_rows: int) -> bool:
+def _has_rows(source: Selection, part: Part, n_rows: int) -> bool:
     """Whether the part has at least so many rows of the source's episodes."""
     if source.has_whole_shards:
         return part.n_rows >= n_rows
@@ -221,7 +225,7 @@ def _scan_part(part: Part) -> pl.LazyFrame:
     )
 
 
-def _streamed(source: Source, shards: list[int], view: str) -> pl.LazyFrame:
+def _streamed(source: Selection, shards: list[int], view: str) -> pl.LazyFrame:
     from dotime.views.cell_stream import CellStream
 
     stream = CellStream(source.stored, shards, view)

@@ -26,8 +26,8 @@ from dotime.format.writer import (
 from dotime.places import Draft
 from dotime.progress import progress
 from dotime.store.admission import (
-    Admitted,
     Findings,
+    OpenedSuite,
     admit,
     carried_key,
     index_key,
@@ -41,7 +41,7 @@ from dotime.writing.destination import Destination
 from dotime.writing.parts import Notes, Parts, WrittenShard
 
 
-def write_suite(parts: Parts, destination: Destination, header: Mapping[str, Any]) -> Admitted:
+def write_suite(parts: Parts, destination: Destination, header: Mapping[str, Any]) -> OpenedSuite:
     """Write the parts as one suite, put it in place, and open it.
 
     `header` has the suite's name and version, and any other keys for the top of its manifest.
@@ -102,7 +102,7 @@ def _write_manifest(
     return manifest
 
 
-def _put_in_place(draft: Draft, manifest: Manifest, destination: Destination) -> Admitted:
+def _put_in_place(draft: Draft, manifest: Manifest, destination: Destination) -> OpenedSuite:
     """Publish the draft, and open it without reading its shards again."""
     place, root, repair = destination.place, destination.root, destination.repair
     own_index = draft.folder / CARRIED_INDEX

@@ -18,7 +18,7 @@ from dotime.core.metadata import (
 from dotime.core.query_rows import self_queries
 from dotime.core.ragged import Array, Ragged
 from dotime.errors import UsageError
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 from dotime.store.decoding import query_columns
 from dotime.store.derived import derive
 from dotime.store.index import INDEX, QUERY_COLUMNS, Columns, IndexFile, with_column
@@ -27,7 +27,7 @@ from dotime.store.reader import EpisodeReader, open_reader
 
 
 @dataclass(frozen=True, eq=False)
-class Questions:
+class QueryOverride:
     """Queries that replace a suite's own.
 
     They are distinct and within range, and are sorted by episode, step and variable.
@@ -48,12 +48,12 @@ class Questions:
         """The text that tells this index from others of the same suite."""
         return self.digest if self.selection is None else self.digest + _digest(self.selection)
 
-    def index_for(self, suite: Admitted) -> Path:
+    def index_for(self, suite: OpenedSuite) -> Path:
         """Return the path of the index, building it if necessary."""
         name = f"index/{suite.key}-{self.key}.parquet"
         return derive(suite.root, name, partial(self._write, suite))
 
-    def _write(self, suite: Admitted, path: Path) -> None:
+    def _write(self, suite: OpenedSuite, path: Path) -> None:
         stored, reader = IndexFile(suite.index), open_reader(suite, suite.index)
         selection = np.arange(suite.starts[-1]) if self.selection is None else self.selection
         counts = np.bincount(np.searchsorted(selection, self.episode), minlength=len(selection))

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from dotime.core.input_limits import InputLimits
 from dotime.errors import UsageError, first_few
-from dotime.store.admission import Admitted
+from dotime.store.admission import OpenedSuite
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from dotime.store.questions import Questions
+    from dotime.store.query_override import QueryOverride
 
 VIEWS = (
     "observations",
@@ -27,22 +27,22 @@ VIEWS = (
     "attributes",
     "suites",
 )
-# These views come from the index alone. They are cached as files, which both engines read.
-KEPT_VIEWS = ("queries", "interventions", "variables", "edges")
 
 
 @dataclass(frozen=True)
-class Source:
+class Selection:
+    """Some episodes of an opened suite. A BenchmarkSuite holds one as its `source` of rows."""
+
     label: str  # the `suite` column
-    stored: Admitted
+    stored: OpenedSuite
     episodes: Sequence[int]  # distinct, in any order
-    questions: "Questions | None" = None  # asked instead of the stored queries
+    override: "QueryOverride | None" = None  # asked instead of the stored queries
     # What a model is shown. Views, scales and the score's baselines do not depend on these.
     history: int | None = None  # only this many last rows of history, or all of them
     graph: bool = True  # the graph and the structure's name
 
     @classmethod
-    def whole(cls, stored: Admitted) -> Self:
+    def whole(cls, stored: OpenedSuite) -> Self:
         limits = InputLimits(**stored.manifest.dotime.get("inputs") or {})  # as it was saved
         episodes = range(stored.starts[-1])
         return cls(
@@ -54,22 +54,20 @@ class Source:
         return InputLimits(self.history, self.graph)
 
     def current(self) -> Self:
-        """Check that the suite's files are unchanged since they were verified, and return the
-        source.
-        """
+        """Return this selection, after checking that the suite's files have not changed."""
         return self._over(self.stored.current())
 
-    def _over(self, stored: Admitted) -> Self:
+    def _over(self, stored: OpenedSuite) -> Self:
         return self if stored is self.stored else replace(self, stored=stored)
 
     @property
     def index(self) -> Path:
-        return self.questions.index_for(self.stored) if self.questions else self.stored.index
+        return self.override.index_for(self.stored) if self.override else self.stored.index
 
     @property
     def key(self) -> str:
         """The cache key of the index, and of the views that are made from it."""
-        return f"{self.stored.key}-{self.questions.key}" if self.questions else self.stored.key
+        return f"{self.stored.key}-{self.override.key}" if self.override else self.stored.key
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
@@ -129,7 +127,7 @@ class Source:
 
 
 @contextmanager
-def current(sources: Sequence[Source]) -> Iterator[list[Source]]:
+def current(sources: Sequence[Selection]) -> Iterator[list[Selection]]:
     """Yield the sources after checking their files. A replaced suite raises a clear error."""
     with ExitStack() as stack:
         yield [one._over(stack.enter_context(one.stored.reading())) for one in sources]
