@@ -1,6 +1,8 @@
 """The tidy copies of shards: made only where a query needs them, and never changing an answer."""
 
 import errno
+import hashlib
+import json
 import pickle
 import shutil
 from collections import namedtuple
@@ -12,9 +14,9 @@ import pytest
 
 import dotime
 from dotime.files import size_of
-from dotime.store.derived import distrust_earlier_checks
+from dotime.store.derived import DECODING_VERSION, distrust_earlier_checks
 from dotime.views import cells, planning
-from dotime.views.source import VIEWS
+from dotime.views.selection import VIEWS
 from tests.support import (
     assert_engines_agree,
     assert_same_rows,
@@ -266,7 +268,7 @@ def test_a_cache_that_fills_up_is_left_clean(suite, cache, monkeypatch):
 def test_every_view_is_answered_where_no_file_can_be_written(suite):
     code = """
         import resource, signal, sys, dotime
-        from dotime.views.source import VIEWS
+        from dotime.views.selection import VIEWS
         suite = dotime.open_suite(sys.argv[1])
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))
@@ -318,3 +320,15 @@ def test_an_effect_is_null_where_it_overflows_or_the_run_diverged(tmp_path, cach
     assert counts.rows() == [(0, False, True), (1, True, True), (2, False, True)]
     assert_engines_agree(suite)
     assert_values_match_arrays(suite)
+
+
+def test_the_layout_of_the_copies_changes_only_with_the_decoding_version(tmp_path, cache):
+    """If this fails, raise DECODING_VERSION, or caches will keep copies in the old layout."""
+    x = np.arange(30.0).reshape(10, 3)
+    clock = {"obs_times": [2.0**step for step in range(10)], "obs_mask": [True, False] * 15}
+    rows = [row(0, x=(x, x)), row(1, x=(x, x + 1), **clock)]
+    dotime.open_suite(write_release(tmp_path, rows)).query("FROM observations")
+    files = sorted(cache.glob(".derived/cells/*/*.parquet"))
+    content = [(file.name, pl.read_parquet(file).to_dict(as_series=False)) for file in files]
+    digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+    assert digest == {5: "56c426c3d8b41346"}[DECODING_VERSION]
