@@ -57,7 +57,6 @@ def test_its_parameters_are_explained(name):
     assert parameters <= set(re.findall(r"^ +\**(\w+):", text, re.M))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n for n, thing in PUBLIC.items() if ">>>" in (thing.__doc__ or "")]
 )

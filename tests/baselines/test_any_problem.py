@@ -39,7 +39,6 @@ def model_called(name):
     return dotime.baselines.Chronos2(os.environ["DOTIME_CHRONOS_WEIGHTS"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("observed_future", [False, True])
 def test_random_episodes(model, observed_future):
     for seed in range(2):
@@ -50,7 +49,6 @@ def test_random_episodes(model, observed_future):
             assert_sound(model.predict(replace(problem, intervention=NOTHING)), problem)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", HISTORIES)
 def test_degenerate_histories(model, kind):
     onset = len(HISTORIES[kind])
@@ -61,13 +59,11 @@ def test_degenerate_histories(model, kind):
         assert_sound(model.predict(problem), problem)
 
 
-@pytest.mark.slow
 def test_interfere_files(model, benchmark_folder, tmp_path):
     for problem in dotime.convert(benchmark_folder, out=tmp_path / "suite").problems():
         assert_sound(model.predict(problem), problem)
 
 
-@pytest.mark.slow
 def test_a_users_table(model):
     cells = [(e, s, v) for e in "ab" for s in range(12) for v in ("dose", "size")]
     rows = pl.DataFrame(cells, ["episode", "time", "var"], orient="row")

@@ -45,6 +45,7 @@ def fitted():
     return Regressor(Ridge(), lags=2).fit(suite_of(*two_drugs()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Regressor", "VARX", "VAR-OLS", "NaiveOLS", "AR1"])
 def test_the_clocks_unit_and_origin_do_not_matter(name, fitted):
     model, (x, driven, hours) = fitted if name == "Regressor" else name, two_drugs(1, n=10)
@@ -62,6 +63,7 @@ def test_a_regressor_learns_the_same_in_any_unit_of_time(onset):
     assert other == pytest.approx(one)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Regressor", "VARX", "VAR-OLS"])
 def test_the_order_of_columns_does_not_matter(name, fitted):
     model, arrays = fitted if name == "Regressor" else name, two_drugs(1, n=10)
@@ -69,6 +71,7 @@ def test_the_order_of_columns_does_not_matter(name, fitted):
     assert reordered == pytest.approx(predictions(model, suite_of(*arrays)))
 
 
+@pytest.mark.slow
 def test_unnamed_columns_may_be_in_any_order_that_training_and_test_share():
     def in_order(order):
         train, test = (suite_of(*two_drugs(seed, n=40), order, named=False) for seed in (0, 1))
@@ -89,6 +92,7 @@ def test_back_door_finds_the_outcome_in_any_column():
     assert last == pytest.approx(predictions("NaiveOLS", suite_of(*arrays)))  # no mediator is held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_history", [1, 0], ids=["seen before", "first doses"])
 @pytest.mark.parametrize("together", [True, False])
 def test_every_treatment_counts(in_history, together):
@@ -101,6 +105,7 @@ def test_every_treatment_counts(in_history, together):
     assert own < 0.25 * blind
 
 
+@pytest.mark.slow
 def test_a_regressor_learns_the_untreated_arm():
     def trial(seed):
         """Everyone gets the same dose, which adds 1. Both arms rise by 3 of their own accord."""

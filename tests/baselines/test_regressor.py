@@ -103,6 +103,7 @@ def test_static_attributes_are_matched_by_name(demo):
         model.predict(next(with_static(demo[:1], age=["old"], weight=[1]).problems()))
 
 
+@pytest.mark.slow
 def test_a_static_attribute_may_mix_text_and_numbers(demo):
     suite = with_static(demo, ward=[7, "B", None, 7.0] * 50)
     assert suite.features(1)["static_ward"][:4].to_list() == ["7", "B", None, "7"]

@@ -76,6 +76,7 @@ def test_the_observational_future_is_not_used():
     np.testing.assert_equal(predict(shown), predict(problem))
 
 
+@pytest.mark.slow
 def test_the_interval_covers_four_in_five():
     rng, inside = np.random.default_rng(1), []
     for _ in range(150):

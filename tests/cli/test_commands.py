@@ -94,7 +94,6 @@ def test_text_stays_text_in_a_spreadsheet_and_a_terminal():
     assert r"\x1b[2J" in run(*query).stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

@@ -9,8 +9,6 @@ import dotime
 from tests.cli import test_commands
 from tests.support import snapshot
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def _suites(demo, tmp_path, monkeypatch):
@@ -28,6 +26,7 @@ def rows(command):
     return json.loads(run(f"{command} --format json").stdout)
 
 
+@pytest.mark.slow
 def test_several_runs_are_ranked_saved_and_read_back():
     command = "evaluate ./a ./b ./a -m Zero -m AR1 --seed 0 --seed 1 --save runs --checkpoint kept"
     board = rows(command)
@@ -43,6 +42,7 @@ def test_several_runs_are_ranked_saved_and_read_back():
         assert Path(file).read_text() == run(f"compare runs --format {format}").stdout == text
 
 
+@pytest.mark.slow
 def test_any_names_give_distinct_files_inside_the_folder():
     names = ["../x", "X", "x", "模型", "y" * 400]
     run("evaluate ./a --save runs " + " ".join(f"-m Mean --name {name}" for name in names))
@@ -50,6 +50,7 @@ def test_any_names_give_distinct_files_inside_the_folder():
     assert {row["model"] for row in rows("compare runs")} == set(names)
 
 
+@pytest.mark.slow
 def test_two_classes_of_one_name_stay_apart():
     for number in (1, 2):
         Path(f"net{number}.py").write_text(f"class Net:\n def predict(self, _): return {number}")
@@ -57,12 +58,14 @@ def test_two_classes_of_one_name_stay_apart():
     assert {row["model"] for row in board} == {"Net", "net2:Net"}
 
 
+@pytest.mark.slow
 def test_finished_runs_outlive_a_later_failure():
     failed = run("evaluate ./a ./b -m Mean -m math:sqrt --save runs", status=1)
     assert (failed.stdout, "Mean on b@" in failed.stderr) == ("", True)
     assert [row["skill"] for row in rows("compare runs")] == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -94,6 +97,7 @@ def test_a_link_in_the_folder_does_not_overwrite_a_suite(tmp_path):
     assert "a file of a suite" in run(command, status=2).stderr
 
 
+@pytest.mark.slow
 def test_one_self_reported_run_is_marked_in_every_format():
     run("query 'SELECT episode, 1 AS prediction FROM queries' -s ./a -o p.csv")
     marks = {"table": "self-reported", "csv": "true,false", "json": '"self_reported":true'}
@@ -102,6 +106,7 @@ def test_one_self_reported_run_is_marked_in_every_format():
             assert mark in run(f"score p.csv ./a --save runs --format {format} {by}").stdout
 
 
+@pytest.mark.slow
 def test_a_submission_is_printed_or_written():
     run("evaluate ./a -m Mean --protocol published --save r.parquet")
     run("submission r.parquet -o s.json")
@@ -111,6 +116,7 @@ def test_a_submission_is_printed_or_written():
     )
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_only_the_marks_that_some_model_has():
     run("evaluate ./a -m Mean -m AR1 --save runs")
     assert "observed_future" not in run("compare runs").stdout

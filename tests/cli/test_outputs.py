@@ -27,7 +27,6 @@ def _files(demo, tmp_path, monkeypatch, benchmark_folder):
     Path("tidy/edges.parquet").symlink_to("../mine/shard-0000.parquet")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -137,7 +136,6 @@ def test_episode_names_survive_a_query_into_score(file):
     assert (scores["n"], scores["mae"]) == (len(NAMES), 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", ["table", "csv", "json", "markdown", "latex"])
 @pytest.mark.parametrize("value", ["'=x'", "1.5", "DATE '2024-01-31'", "[{'*': 1, '^a.*$': 2}]"])
 def test_a_column_named_like_a_pattern_is_printed_as_any_other(format, value):

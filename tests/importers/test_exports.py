@@ -10,9 +10,10 @@ import dotime
 from tests.importers.round_trip import assert_survives
 from tests.simulators import make
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
+pytestmark = pytest.mark.usefixtures("cache")
 
 
+@pytest.mark.slow
 def test_episodes_that_a_users_tables_may_not_have_come_back(demo, tmp_path):
     untreated, unknown_shift, empty, unsorted = demo[:4]
     doses = np.array([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
@@ -25,6 +26,7 @@ def test_episodes_that_a_users_tables_may_not_have_come_back(demo, tmp_path):
     assert_survives(dotime.BenchmarkSuite(demo.meta, episodes), tmp_path)
 
 
+@pytest.mark.slow
 def test_answers_that_differ_from_their_cells_by_rounding_come_back(demo, tmp_path):
     episodes = [replace(one, y_true=one.y_true.astype(float) * (1 + 2e-7)) for one in demo[:3]]
     suite = dotime.BenchmarkSuite(demo.meta, episodes)
@@ -34,6 +36,7 @@ def test_answers_that_differ_from_their_cells_by_rounding_come_back(demo, tmp_pa
     assert [one.y_true.tolist() for one in back] == [one.y_true.tolist() for one in suite]
 
 
+@pytest.mark.slow
 def test_no_unit_is_inferred_anew(demo, tmp_path):
     twins = dotime.BenchmarkSuite(demo.meta, [demo[0], demo[0]])
     back = dotime.convert(dotime.export(twins, tmp_path / "tidy"))
@@ -48,6 +51,7 @@ def test_edited_labels_overrule_the_metadata(demo, tmp_path):
     assert {(one.tier, one.shared_noise, one.unit) for one in facts} == {(0, False, "ward")}
 
 
+@pytest.mark.slow
 def test_an_attribute_in_the_metadata_can_be_made_static(tmp_path):
     suite = dotime.from_arrays(**make(0), episodes={"age": np.arange(40)})
     views = ["observations", "interventions", "queries", "episodes"]

@@ -144,7 +144,6 @@ def test_an_exported_selection_and_scenarios_come_back(benchmark_folder, tmp_pat
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observations", "interventions", "message"),
     [

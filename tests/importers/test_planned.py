@@ -71,6 +71,7 @@ def test_a_build(tmp_path):
     assert planned(built) == DECLARED * 2
 
 
+@pytest.mark.slow
 def test_copies_and_exports_keep_it(tmp_path):
     suite = dotime.from_arrays(**arrays(episodes={"planned": DECLARED}))
     assert planned(suite.save(tmp_path / "copy")) == DECLARED
@@ -80,6 +81,7 @@ def test_copies_and_exports_keep_it(tmp_path):
     assert [episode.metadata for episode in back] == [episode.metadata for episode in suite]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [

@@ -12,7 +12,7 @@ from dotime.cli import main
 from tests.importers.round_trip import assert_survives
 from tests.support import assert_same_views
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
+pytestmark = pytest.mark.usefixtures("cache")
 
 AGES = {"episode": ["007", "b", "c"], "age": [41.5, 60.0, None], "site": ["01", "02", "01"]}
 DOSES = {"episode": AGES["episode"], "var": "dose", "start": 2}
@@ -53,6 +53,7 @@ class LeastSquares:
         return np.nan_to_num(features) @ self.weights
 
 
+@pytest.mark.slow
 def test_factual_runs_have_no_other_arm_no_effect_and_nothing_to_score(tmp_path):
     suite = dotime.from_frame(OBSERVED.drop("regime", "plan"))
     assert suite.query("SELECT DISTINCT regime FROM observations").item() == "obs"
@@ -65,6 +66,7 @@ def test_factual_runs_have_no_other_arm_no_effect_and_nothing_to_score(tmp_path)
     assert_survives(suite, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [False, True])
 def test_queries_of_a_factual_run_are_forecasts_with_no_effect(tmp_path, later):
     asked = {"episode": AGES["episode"], "var": "level", "step": 3}
@@ -77,6 +79,7 @@ def test_queries_of_a_factual_run_are_forecasts_with_no_effect(tmp_path, later):
     assert_survives(suite, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_plan_alone_shows_its_history_and_drivers_and_nothing_later(tmp_path):
     suite = dotime.from_frame(PLANNED, DOSES, drivers="rain")
     assert suite.query("SELECT DISTINCT regime FROM observations").item() == "int"
@@ -98,6 +101,7 @@ def test_a_plot_draws_the_one_arm(rows):
     assert not any(np.isnan(np.asarray(line.get_ydata(), float)).all() for line in lines)
 
 
+@pytest.mark.slow
 def test_only_an_export_may_mix_episodes_with_and_without_an_arm(tmp_path):
     kinds = [(OBSERVED,), (PLANNED, DOSES), (wide(), DOSES)]
     episodes = [dotime.from_frame(*tables)[at] for at, tables in enumerate(kinds)]
@@ -107,6 +111,7 @@ def test_only_an_export_may_mix_episodes_with_and_without_an_arm(tmp_path):
             dotime.from_frame(wide().remove(episode="b", regime=regime), DOSES)
 
 
+@pytest.mark.slow
 def test_each_plan_is_an_episode_and_rows_without_a_plan_hold_for_all(tmp_path):
     queries = {"episode": "b", "var": "level", "time": [4, 3], "plan": [None, "low"]}
     suite = dotime.from_frame(PLANS, DOSES, queries)
@@ -146,6 +151,7 @@ def test_no_plan_is_asked_about_a_variable_that_another_plan_treats():
     assert dotime.from_frame(PLANS, doses).query("SELECT DISTINCT var FROM queries").item() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hard", "soft"])
 def test_two_drugs_on_schedules_of_their_own(tmp_path, kind):
     schedule = [("dose", 2), ("dose", 4), ("rain", 3)]
@@ -164,6 +170,7 @@ def test_two_drugs_on_schedules_of_their_own(tmp_path, kind):
     assert_survives(suite, tmp_path)
 
 
+@pytest.mark.slow
 def test_wide_long_and_indexed_tables_agree_under_the_users_names():
     expected = dotime.from_frame(long(PLANS), DOSES)
     names = {"episode": "Patient ID", "time": "day", "plan": "arm"}
@@ -192,6 +199,7 @@ def test_only_static_attributes_reach_a_model_with_their_types(tmp_path, place, 
     assert set(next(iter(suite.batches(3)))["static"]) == {"age", "site"}
 
 
+@pytest.mark.slow
 def test_a_wide_column_with_one_value_an_episode_is_no_variable_unless_it_is_named(tmp_path):
     rows = wide().with_columns(died=col("episode") == "b", zero=0)
     for (episode,), own in rows.partition_by("episode", as_dict=True).items():
@@ -205,6 +213,7 @@ def test_a_wide_column_with_one_value_an_episode_is_no_variable_unless_it_is_nam
     assert dotime.from_frame(at_the_end, DOSES)[0].n_vars == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arms", ["both", "plans", "plans alone"])
 def test_an_outcome_for_each_arm_or_plan_never_gets_into_the_history(arms):
     rows = {"both": wide(), "plans": PLANS, "plans alone": PLANS.filter(regime="int")}[arms]
@@ -227,6 +236,7 @@ def test_a_wide_csv_may_have_any_letter_case_and_gaps_in_a_static_column(tmp_pat
     assert next(iter(suite.problems())).static == {"age": 41.5}
 
 
+@pytest.mark.slow
 def test_statics_reach_features_and_a_regressor(tmp_path):
     episodes = AGES | {"age": [41.5, 60, 7], "outcome": [1, 2, 3]}
     suite = dotime.from_frame(PLANS, DOSES, episodes=episodes, static=["age", "site"])
@@ -294,6 +304,7 @@ def test_slips_are_refused(arguments, message):
         dotime.from_frame(**{"observations": PLANS, "interventions": DOSES} | arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_plans_keep_their_values_and_survive(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -321,6 +332,7 @@ def test_random_plans_keep_their_values_and_survive(tmp_path, seed):
     assert_survives(suite, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_final_outcome_is_withheld_from_a_long_table_as_from_a_wide_one():
     rows = PLANNED.with_columns(final=col("level").last().over("episode"))
     expected = dotime.from_frame(rows, DOSES)
@@ -333,6 +345,7 @@ def test_a_final_outcome_is_withheld_from_a_long_table_as_from_a_wide_one():
             dotime.from_frame(table, DOSES, targets="final")
 
 
+@pytest.mark.slow
 def test_the_labels_of_a_long_table_have_their_effect_but_for_a_unit_of_measurement():
     is_b = col("episode") == "b"
     rows = long(PLANNED).with_columns(diverged=is_b, structure=pl.lit("chain"))

@@ -33,7 +33,6 @@ def assert_same_batch(found, expected):
         assert getattr(found[key], "dtype", None) == getattr(value, "dtype", None), key
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("observed_future", [False, True])
 @pytest.mark.parametrize(
     "changes",

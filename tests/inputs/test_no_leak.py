@@ -169,7 +169,6 @@ def test_with_one_arm_the_doses_up_to_the_last_query_are_shown():
         np.testing.assert_array_equal(*doses)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "suite", ["random", "table", "interfere", "one arm", *SAMPLES], indirect=True, ids=short_name
 )

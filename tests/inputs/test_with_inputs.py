@@ -15,7 +15,6 @@ def rows_of_history(problem):
     return np.full(len(problem.query_target), float(len(problem.history)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("history", [0, 1, 3, 99])
 @pytest.mark.parametrize("observed_future", [False, True])
 def test_a_problem_is_the_whole_one_without_its_first_rows(history, observed_future):

@@ -56,7 +56,6 @@ def test_a_file_is_an_episode(benchmark_folder):
     assert both.item() == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

@@ -11,7 +11,6 @@ from tests.support import interfere_document, write_json
 pytestmark = pytest.mark.usefixtures("cache")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".json", ".zip"])
 @pytest.mark.parametrize("item", [b"[0]", b"[]", b"{}", b"0.5", b'"ab"', b"[[[[[]]]]]"])
 def test_many_tiny_items_are_refused_before_they_are_built(tmp_path, suffix, item):
@@ -52,7 +51,6 @@ def test_a_compression_that_cannot_be_unpacked_in_bounded_memory_is_refused(tmp_
         dotime.convert(tmp_path / "a.zip")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shape", ['"%s"', '["%s"]', '[["%s"]]', '[[["%s"]]]'])
 def test_a_long_text_among_the_numbers_is_not_copied_into_the_error(tmp_path, shape):
     text = shape % ("\U0001f600" + "\x7f" * (5 << 20))

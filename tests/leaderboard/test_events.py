@@ -26,6 +26,7 @@ def has_interval(results):
     return not np.isnan(results.pooled[f"{results.default_metric}_ci_low"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coding", [(0, 1), (1, 0), (1, 2), (0, 0.001)], ids=str)
 @pytest.mark.parametrize("n_events", [0, 14, 15])
 def test_an_interval_needs_15_events(n_events, coding):
@@ -39,6 +40,7 @@ def test_an_interval_needs_15_events(n_events, coding):
     assert ("under 15 events" in dotime.format_table(board)) != is_enough
 
 
+@pytest.mark.slow
 def test_an_interval_is_twice_as_wide_at_the_limit_and_usual_from_25_events():
     def widening(n_events):
         """Each width over the textbook's, which comes from the standard error of the risk."""
@@ -69,6 +71,7 @@ def test_a_model_that_seldom_misses_has_an_interval_only_beside_one_that_does():
     assert pairs["versus"].to_list() == ["blind", "blind"]
 
 
+@pytest.mark.slow
 def test_each_cell_and_each_suite_needs_its_own_events():
     suite = with_answers(np.concatenate([first(20), 3 * first(4)]))
     cells = scored(suite, np.full(2 * N, 0.2)).by(col("episode") >= N)
@@ -77,6 +80,7 @@ def test_each_cell_and_each_suite_needs_its_own_events():
     assert board["ci_low"].to_list() == [None]
 
 
+@pytest.mark.slow
 def test_a_common_event_does_not_vouch_for_a_rare_one():
     def results(n_rare):
         x = np.random.default_rng(0).normal(size=(N, 6, 3))

@@ -9,8 +9,6 @@ import dotime
 from tests.leaderboard.trials import scored, trial
 from tests.support import ROOT
 
-pytestmark = pytest.mark.slow
-
 ENDS = ["ci_low", "ci_high", "difference_ci_low", "difference_ci_high"]
 
 
@@ -49,6 +47,7 @@ def test_a_models_interval_is_the_one_that_its_results_have(demo, protocol):
     assert board.filter(model="AR1")[ENDS[:2]].row(0) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_critical_value_of_differences_grows_with_the_table(demo):
     runs = [noisy(demo, f"m{number}", 0) for number in range(8)]
     errors = {
@@ -76,6 +75,7 @@ def test_the_critical_value_of_differences_grows_with_the_table(demo):
     assert np.mean(many) == pytest.approx(3.03, abs=0.2)
 
 
+@pytest.mark.slow
 def test_a_near_copy_of_one_model_does_not_hide_a_difference():
     rng = np.random.default_rng(0)
     dose, outcome = 1.5 * rng.normal(size=3000), rng.normal(size=(3000, 12))
@@ -86,6 +86,7 @@ def test_a_near_copy_of_one_model_does_not_hide_a_difference():
     assert (board.filter(model="blind")["difference_ci_low"] > 0).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_spread_of_seeds_is_in_the_intervals(demo):
     def seeds(name, sizes):
         return [off_by(demo, size, name=name, seed=seed) for seed, size in enumerate(sizes)]
@@ -99,6 +100,7 @@ def test_the_spread_of_seeds_is_in_the_intervals(demo):
     assert width(lucky, "a") > 4 * width(steady, "a")
 
 
+@pytest.mark.slow
 def test_seeds_that_gave_the_same_predictions_all_count(demo):
     runs = [off_by(demo, size, name="m", seed=seed) for seed, size in enumerate([0.1, 1, 1, 1, 1])]
     scores = [run.pooled["scaled_mae"] for run in runs]
@@ -117,6 +119,7 @@ def test_a_model_that_ignores_its_seed_scores_as_with_one(demo):
     assert [thrice[end] for end in ENDS] == pytest.approx([once[end] for end in ENDS])
 
 
+@pytest.mark.slow
 def test_unnamed_models_are_never_averaged(demo):
     def runs(suite):
         return [dotime.evaluate(lambda _, n=seed: [n], suite, seed=seed) for seed in (0, 1)]
@@ -130,6 +133,7 @@ def skill_width(*suites):
     return width(dotime.compare(dotime.evaluate("AR1", suite) for suite in suites), "AR1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", ["runs", "units"])
 def test_copies_of_a_suite_are_no_more_certain_than_it_is(shared):
     if shared == "runs":  # under other names, and with other noise in their histories
@@ -140,6 +144,7 @@ def test_copies_of_a_suite_are_no_more_certain_than_it_is(shared):
     assert skill_width(*copies) == pytest.approx(skill_width(*copies[:2]), rel=0.1)
 
 
+@pytest.mark.slow
 def test_names_do_not_chain_units_that_runs_pair_otherwise():
     shifted = [f"u{(n + 1) % 40}" for n in range(40)]
     alike, renamed = (walks(units=units, noise=0.1, name="b") for units in (None, shifted))
@@ -147,6 +152,7 @@ def test_names_do_not_chain_units_that_runs_pair_otherwise():
     assert skill_width(first, renamed) == pytest.approx(skill_width(first, alike), rel=0.1)
 
 
+@pytest.mark.slow
 def test_no_interval_under_five_units_or_for_a_raw_error(demo):
     def board(*suites, **options):
         runs = (dotime.evaluate(name, suite) for name in ("Mean", "AR1") for suite in suites)
@@ -160,6 +166,7 @@ def test_no_interval_under_five_units_or_for_a_raw_error(demo):
     assert five[ENDS].null_count().row(0) == (0,) * 4
 
 
+@pytest.mark.slow
 def test_scores_that_differ_by_rounding_tie(demo):
     narrow = float(np.float32(0.3))
     for errors in ((0.3, 0.1 + 0.2, narrow), (0.0, 1e-15, -1e-16)):
@@ -169,6 +176,7 @@ def test_scores_that_differ_by_rounding_tie(demo):
     assert dotime.compare({"a": off_by(demo, 0.3), "b": off_by(demo, 0.30001)})["rank"][1] == 2
 
 
+@pytest.mark.slow
 def test_predictions_that_are_anothers_are_marked(demo):
     first, second = demo[:20], demo[20:50]
 
@@ -186,6 +194,7 @@ def test_predictions_that_are_anothers_are_marked(demo):
     assert dotime.compare(mirrored, metric="mae")["same_as"].to_list() == [None, None, "a"]
 
 
+@pytest.mark.slow
 def test_a_clipped_ratio_is_marked(demo):
     suites = demo[:20], demo[20:50]
     runs = {"exact": [off_by(suites[0], 0.0), off_by(suites[1], 0.5)]}
@@ -195,6 +204,7 @@ def test_a_clipped_ratio_is_marked(demo):
     assert "was clipped to" in dotime.format_table(board)
 
 
+@pytest.mark.slow
 def test_one_model_with_different_inputs_has_a_row_for_each(demo):
     suites = [demo, demo.with_inputs(history=5), demo.with_inputs(graph=False)]
     runs = [dotime.evaluate("VARX", suite, seed=seed) for seed, suite in enumerate(suites)]
@@ -215,6 +225,7 @@ def test_results_with_an_earlier_scale_are_refused_with_the_remedy():
     assert dotime.compare({"old": old, "new": again}, metric="mae")["mae"].n_unique() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["*", "^a.*$"])
 def test_names_like_patterns_stay_names(name):
     x = np.random.default_rng(0).normal(size=(12, 9, 2))
@@ -229,6 +240,7 @@ def test_names_like_patterns_stay_names(name):
     assert dotime.format_table(board).count("\n|") == 3
 
 
+@pytest.mark.slow
 def test_a_table_over_suites_counts_the_units_of_the_smallest(demo):
     runs = [dotime.evaluate(m, s) for m in ("AR1", "Mean") for s in (demo[:6], demo[6:])]
     for board in (dotime.compare(runs), dotime.compare(runs, pairwise=True)):

@@ -51,6 +51,7 @@ def test_options_that_do_not_go_together_are_refused(command, message):
     assert message in plot(command, status=2)
 
 
+@pytest.mark.slow
 def test_an_episode_is_drawn_with_several_models(demo):
     for name in ("AR1", "Mean"):
         dotime.evaluate(name, demo[:2]).save(f"{name}.parquet")

@@ -131,6 +131,7 @@ def test_several_models_each_have_a_name_and_a_colour(demo, tmp_path):
     assert axes.get_ylim()[1] > 7
 
 
+@pytest.mark.slow
 def test_models_are_named_by_a_dict_or_numbered(demo):
     mean = dotime.evaluate("Mean", demo[:2])
     assert legend(dotime.plot(demo[0], [mean, mean]))[-2:] == ["Mean #1", "Mean #2"]

@@ -11,8 +11,6 @@ from dotime.scoring.scales import Scales
 from tests.scoring.models import log_tail
 from tests.support import random_suite
 
-pytestmark = pytest.mark.slow
-
 ONSET = 10
 
 
@@ -49,6 +47,7 @@ def caption(figure):
     return figure.get_supxlabel().replace("\n", " ")
 
 
+@pytest.mark.slow
 def test_sizes_do_not_cancel_and_ignore_scale_doses_and_drivers():
     suite = paired(
         [2, -2, 3, -3],
@@ -65,6 +64,7 @@ def test_sizes_do_not_cancel_and_ignore_scale_doses_and_drivers():
     assert "noise" not in caption(figure)
 
 
+@pytest.mark.slow
 def test_the_demo_agrees_with_its_arrays(demo):
     sizes, scales = {}, dotime.evaluate("Mean", demo).queries["scale"]
     for episode in demo:
@@ -77,6 +77,7 @@ def test_the_demo_agrees_with_its_arrays(demo):
     assert means(dotime.plot("demo")) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_diverged_episodes_and_self_queries_are_left_out_and_counted(demo):
     first, second, *others = demo[:6]
     first.metadata["diverged"] = True
@@ -91,6 +92,7 @@ def test_diverged_episodes_and_self_queries_are_left_out_and_counted(demo):
         dotime.plot(dotime.BenchmarkSuite(demo.meta, [first]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_units", [30, 600])
 def test_intervals_count_units_and_not_their_copies(n_units):
     effects = np.random.default_rng(0).uniform(1, 3, n_units)
@@ -99,6 +101,7 @@ def test_intervals_count_units_and_not_their_copies(n_units):
     assert high - low == pytest.approx(2 * 1.96 * effects.std() / n_units**0.5, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_few_units_have_no_interval_and_show_their_episodes():
     figure = dotime.plot(paired([1, 2, 3, 1, 2, 3], unit=[0, 0, 0, 1, 1, 1]))
     assert np.isnan(marks(figure, "interval")).all()
@@ -106,24 +109,28 @@ def test_a_few_units_have_no_interval_and_show_their_episodes():
     assert "no interval" in caption(figure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("explosion", [1e9, 1e200])
 def test_one_unstable_run_does_not_carry_the_mean(explosion):
     (mean,) = means(dotime.plot(paired([1] * 99 + [explosion]))).values()
     assert mean == pytest.approx(0.99 + 0.1 * (1 + np.log(explosion / 10)))
 
 
+@pytest.mark.slow
 def test_noise_that_the_arms_do_not_share_is_shown():
     figure = dotime.plot(paired([0, 0], noise=0.5))
     assert marks(figure, "noise") == marks(figure, "mean") == [[0.5]]
     assert "do not share their noise" in caption(figure)
 
 
+@pytest.mark.slow
 def test_the_variant_stands_in_for_the_structure():
     figure = dotime.plot(paired([1, 2], variant=["low", "high"]))
     assert means(figure) == {"high (1)": 2, "low (1)": 1}
     assert figure.axes[0].get_title("left").endswith("by variant")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "n_rows"), [(60, 60), (90, 80)])
 def test_many_structures_of_any_name_share_one_line(n, n_rows):
     figure = dotime.plot(paired([2] * n, structure=[rf"$\bad_{i}$" for i in range(n)]))
@@ -133,6 +140,7 @@ def test_many_structures_of_any_name_share_one_line(n, n_rows):
     assert len(figure.axes[1].lines) == 1
 
 
+@pytest.mark.slow
 def test_a_suite_that_asks_only_about_doses_shows_its_other_variables():
     suite = paired([2, 4]).with_queries("SELECT episode, 0 AS var, 12 AS step FROM episodes")
     figure = dotime.plot(suite)
@@ -140,6 +148,7 @@ def test_a_suite_that_asks_only_about_doses_shows_its_other_variables():
     assert figure.axes[0].get_title("left") == "Effect from the onset on"
 
 
+@pytest.mark.slow
 def test_one_arm_shows_values_while_half_of_the_episodes_last():
     runs = np.arange(3.0)[:, None, None] + np.zeros((3, 9, 2))
     suite = dotime.from_arrays(x_obs=runs, length=[2, 4, 9], var_names=["volume", r"$\bad$"])
@@ -150,6 +159,7 @@ def test_one_arm_shows_values_while_half_of_the_episodes_last():
     assert "values, not effects" in caption(figure)
 
 
+@pytest.mark.slow
 def test_plans_are_aligned_on_their_onsets():
     driven = np.arange(8)[:, None] >= np.array([3, 5])[:, None, None]
     runs = np.dstack([driven * 7.0, driven])
@@ -173,6 +183,7 @@ def test_what_cannot_be_drawn_is_refused(demo):
             dotime.plot(*arguments)
 
 
+@pytest.mark.slow
 def test_reading_in_parts_changes_nothing(demo, monkeypatch):
     def numbers():
         figure = dotime.plot(demo.take(range(199, 0, -3)))
@@ -183,6 +194,7 @@ def test_reading_in_parts_changes_nothing(demo, monkeypatch):
     np.testing.assert_allclose(numbers(), whole)
 
 
+@pytest.mark.slow
 def test_a_part_with_no_effect_does_not_stop_the_others(demo, monkeypatch):
     episodes = list(demo[:4])
     episodes[0].metadata["diverged"] = episodes[1].metadata["diverged"] = True
@@ -191,6 +203,7 @@ def test_a_part_with_no_effect_does_not_stop_the_others(demo, monkeypatch):
     assert means(dotime.plot(suite)) == means(dotime.plot(demo[2:4]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_lines_agree_with_the_views(seed):
     suite, _ = random_suite(seed, 60)

@@ -11,8 +11,6 @@ from dotime.published.registry import get_release
 from tests.published.server import Services, register
 from tests.support import assert_same_views, row, snapshot, write_release
 
-pytestmark = pytest.mark.slow
-
 CONCEPT, DOI, WIDE = "10.5281/zenodo.500", "10.5281/zenodo.77", "dot-Wide-v1"
 
 
@@ -45,6 +43,7 @@ def test_any_suite_arrives_by_its_doi_once(upload, cache, doi, form):
     assert len(services.asked("zenodo", "shard-0000.parquet")) == 1
 
 
+@pytest.mark.slow
 def test_an_exported_suite_arrives_by_its_doi_and_opens_as_a_zip(upload, demo, tmp_path):
     mine = demo[:9].save(tmp_path / "mine", name="mine")
     folder = dotime.export(mine, tmp_path / "exported", to="hub")
@@ -69,6 +68,7 @@ def test_the_publishers_next_version_becomes_what_its_name_means(upload):
     assert dotime.load_benchmark(WIDE).meta.version == "1.1.0"
 
 
+@pytest.mark.slow
 def test_the_publishers_next_version_can_be_submitted_but_a_namesake_cannot(
     upload, cache, tmp_path
 ):

@@ -44,8 +44,6 @@ from tests.support import (
     write_release,
 )
 
-pytestmark = pytest.mark.slow
-
 NAME, FIRST, LAST = "dot-Wide-v1", "shard-0000.parquet", "shard-0001.parquet"
 FOLDER, SHARD_HOST = f"{NAME}-1.0.0", {"zenodo": "zenodo", "hf": "cdn"}
 TOKEN = "hf_verySecretToken"
@@ -105,6 +103,7 @@ def test_the_registry_has_ten_versions():
     assert len(dotime.available_suites()) == 8
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("source", ["zenodo", "hf"])
 def test_the_real_suite_arrives_by_either_route(serve, source):
@@ -298,6 +297,7 @@ def test_the_token_goes_to_the_mirror_alone(services, cache, monkeypatch, caplog
     assert "Signature" not in shown
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_clear_error(services, cache):
     """The kernel refuses the writes, by way of a limit on file size."""
     code = f"""
@@ -322,6 +322,7 @@ def start_and_stall(services, cache, code=LOAD):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_download_resumes_and_finished_shards_stay(
     services, cache, files, monkeypatch, stop
@@ -339,6 +340,7 @@ def test_a_stopped_download_resumes_and_finished_shards_stay(
     assert "Range" in services.asked("zenodo", LAST)[1].headers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("force", [False, True])
 def test_a_kill_before_any_change_to_the_disk_leaves_a_whole_suite_or_none(
     services, cache, files, tmp_path, force
@@ -398,6 +400,7 @@ def test_a_download_finishes_though_another_process_deletes_its_part(services, t
     assert len(services.asked("zenodo", FIRST)) == 2
 
 
+@pytest.mark.slow
 def test_kills_leave_one_part_of_a_shard_and_lose_no_progress(services, cache, files, monkeypatch):
     monkeypatch.setenv("DOTIME_TIMEOUT", "600")
     pool = cache / ".downloads" / FOLDER
@@ -420,6 +423,7 @@ FLOCKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flock", FLOCKS)
 def test_seven_processes_finish_when_the_one_downloading_is_killed(services, cache, files, flock):
     ready = "import dotime.writing.download; print('ready', flush=True)"
@@ -479,6 +483,7 @@ def test_a_proxy_from_the_environment_is_used_after_redirects_too(
     assert {r.headers["Proxy-Authorization"] for r in services.requests} == {"Basic YTpi"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 @pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
 def test_a_ca_from_the_environment_is_trusted(serve, cache, files, tmp_path, monkeypatch, variable):

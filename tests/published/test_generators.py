@@ -19,8 +19,6 @@ from tests.support import (
     write_release,
 )
 
-pytestmark = pytest.mark.slow
-
 SCRIPT_KEYS = {"scheme": "perepisode", "config_hash": "0123", "seed": 20264719}
 SAMPLES = sorted(path.name for path in SHARED.glob("samples/dot-*"))
 
@@ -72,6 +70,7 @@ def test_the_generator_decides_and_info_says_so(tmp_path, manifest, expected):
     assert ("does not know" in info(folder)) == (manifest.get("generator") == "their-next")
 
 
+@pytest.mark.slow
 def test_a_cached_index_is_not_used_for_another_generator(tmp_path):
     folder = write_release(tmp_path, rows_with_placeholders())
     for generator, expected in (
@@ -114,6 +113,7 @@ def test_families_are_given_only_where_the_seed_tells_them(tmp_path, settings, b
     assert found == [family(scm_id) if bounds else None for scm_id in range(40)]
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_published_suite_means_the_same_under_another_name(tmp_path, sample):

@@ -15,8 +15,6 @@ from tests.support import (
     write_release,
 )
 
-pytestmark = pytest.mark.slow
-
 CLOCK = np.array([1, 2, 4, 5, 9, 10, 12, 17, 18, 21.0])
 QUERY_TIME = {"step": 7.0, "index/T": 0.7, "index/(T-1)": 7 / 9, "time/span": 16 / 20}
 
@@ -39,6 +37,7 @@ def column(suite, name, view="episodes"):
     return suite.scan(view).collect()[name].to_list()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("registered", [True, False])
 @pytest.mark.parametrize(
     ("name", "encoding"),
@@ -57,6 +56,7 @@ def test_a_query_row_follows_the_suites_encoding(opened, name, encoding, registe
     assert column(suite, "effect") == [1]
 
 
+@pytest.mark.slow
 def test_y_true_settles_an_encoding_and_otherwise_it_is_an_error(opened):
     assert opened(row(step=9, metadata={}, query_time=[1.0]))[0].query_time_idx == [9]
     assert opened(row(step=1, metadata={}, query_time=[1.0]))[0].query_time_idx == [1]
@@ -64,6 +64,7 @@ def test_y_true_settles_an_encoding_and_otherwise_it_is_an_error(opened):
         opened(row(x=(np.ones((10, 3)),) * 2, metadata={}, query_time=[1.0]))
 
 
+@pytest.mark.slow
 def test_the_effect_uses_the_latent_level_and_never_y_causal_effect(opened):
     level = arms()[1][7, 2]
     metadata = {"query_time_idx": [7], "y_causal_effect": [99]}
@@ -73,6 +74,7 @@ def test_the_effect_uses_the_latent_level_and_never_y_causal_effect(opened):
     assert exact.rows() == [(0, True), (1, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("published", [True, False])
 def test_zeros_are_placeholders_only_under_a_published_name(opened, published):
     x_obs, x_int = arms()
@@ -94,6 +96,7 @@ def test_zeros_are_placeholders_only_under_a_published_name(opened, published):
     assert not suite[0].x_int.any()
 
 
+@pytest.mark.slow
 def test_metadata_marks_placeholders_under_any_name(opened):
     x_obs, x_int = arms()
     suite = opened(
@@ -116,6 +119,7 @@ def identifiability(*, faulty):
     return cells, x_obs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [True, False])
 def test_identifiability_1_0_0_is_repaired_exactly_once(opened, tmp_path, faulty):
     cells, x_obs = identifiability(faulty=faulty)
@@ -127,6 +131,7 @@ def test_identifiability_1_0_0_is_repaired_exactly_once(opened, tmp_path, faulty
         assert column(version, "effect") == [1]
 
 
+@pytest.mark.slow
 def test_an_unrepaired_copy_remembers_its_repair(opened, tmp_path):
     cells, x_obs = identifiability(faulty=True)
     as_stored = opened(cells, name="dot-Identifiability-v1", repair=False)
@@ -134,6 +139,7 @@ def test_an_unrepaired_copy_remembers_its_repair(opened, tmp_path):
     np.testing.assert_array_equal(dotime.open_suite(tmp_path / "copy")[0].x_obs, x_obs)
 
 
+@pytest.mark.slow
 def test_shared_noise_is_unknown_without_history_or_with_a_zeroed_arm(opened):
     x_obs, x_int = arms()
     x_obs[0, 0] = x_int[0, 0] = np.nan
@@ -150,6 +156,7 @@ def test_shared_noise_is_unknown_without_history_or_with_a_zeroed_arm(opened):
     assert column(suite, "shared_noise") == [True, False, False, None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "last"), [("dot-Continuous-v1", 7), ("dot-Observed-v1", 5)])
 def test_a_continuous_window_lasts_while_the_target_is_held(opened, name, last):
     x_obs, x_int = arms()
@@ -160,6 +167,7 @@ def test_a_continuous_window_lasts_while_the_target_is_held(opened, name, last):
     assert sum(column(suite, "in_window", "effects")) == 3 * (last - 4)
 
 
+@pytest.mark.slow
 def test_self_queries_units_variants_and_aliases(opened):
     metadata = {"query_time_idx": [7], "latent_row": 4, "obs_cell": "snr3", "graph": "free text"}
     suite = opened(row(var=0, structure="rct_no_confounding"), row(metadata=metadata, scm_id=-1))
@@ -171,6 +179,7 @@ def test_self_queries_units_variants_and_aliases(opened):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "edges"),
     [
@@ -185,6 +194,7 @@ def test_a_published_structure_fixes_the_graph(opened, name, edges):
     assert found.rows() == edges
 
 
+@pytest.mark.slow
 def test_latent_nodes_have_a_name_and_no_column_and_drivers_a_role(opened):
     graph = {"columns": ["a", "d", "y"], "latent": ["u"], "edges": [[3, 2, 2]]}
     driver = {"column": 1, "observed": True, "known_future": True}
@@ -200,6 +210,7 @@ def test_latent_nodes_have_a_name_and_no_column_and_drivers_a_role(opened):
     assert json.loads(column(suite, "metadata")[0])["graph"] == graph
 
 
+@pytest.mark.slow
 def test_a_masked_cell_is_missing_even_if_it_holds_a_number(opened):
     mask = np.ones((10, 3), bool)
     mask[7, 2] = False

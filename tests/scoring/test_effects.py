@@ -55,6 +55,7 @@ def by_definition(queries):
     return 1 - errors / sizes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("doses", "arms", "both_arms"),
     [((1.0,), 2, True), ((0.0, 1, 30), 1, False), ((1.0, 2), 2, False), ((1.0, 2, 30), 2, True)],
@@ -83,6 +84,7 @@ def test_a_model_that_ignores_the_intervention_gets_exactly_0(model, doses):
     assert [pooled[f"effect_sign{end}"] for end in ends] == [0.5, 0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_the_right_effect_wins_however_bad_the_forecast():
     suite = trial(60)
     queries = suite.query("SELECT episode, y_true, y_obs, effect FROM queries")
@@ -98,6 +100,7 @@ def test_the_right_effect_wins_however_bad_the_forecast():
     assert board["effect_skill"][0] > 0.95 > 0 > board["effect_skill"][1]
 
 
+@pytest.mark.slow
 def test_effect_sign_counts_effects_of_a_tenth_of_the_scale():
     results = dotime.evaluate(linear(1), trial(40, (0.01, 1, -0.3), effect=1), both_arms=True)
     wrong = results.queries.select(
@@ -109,6 +112,7 @@ def test_effect_sign_counts_effects_of_a_tenth_of_the_scale():
     assert scored.pooled["effect_sign"] == pytest.approx(1 - (large["dose"] < 0).mean() / 2)
 
 
+@pytest.mark.slow
 def test_a_failure_predicts_no_effect():
     def fragile(problem):
         return linear(1)(problem) + 0 / (problem.id % 3 or not problem.intervention.targets)
@@ -126,6 +130,7 @@ def test_a_model_that_uses_the_dose_of_the_untreated_arm_is_told_why_it_fails():
         dotime.evaluate(lambda p: p.intervention(p.onset), trial(), both_arms=True)
 
 
+@pytest.mark.slow
 def test_there_is_no_value_without_a_contrast_or_an_effect():
     one_arm = dotime.evaluate(linear(1), trial(arms=1), both_arms=True)
     own_noise = trial(episodes={"shared_noise": False})
@@ -161,6 +166,7 @@ def contrasts(x, dose, **more):
     return dotime.evaluate("Zero", suite).queries["contrast"].to_list()
 
 
+@pytest.mark.slow
 def test_a_contrast_differs_in_nothing_but_the_intervention():
     x = RNG(0).integers(3, size=(1, LENGTH, 3)).repeat(3, axis=0).astype(float)
     doses, apart = [1, 2, 3], [0, 0, None]
@@ -188,6 +194,7 @@ def test_an_episode_with_no_intervention_is_a_plan():
     assert dotime.evaluate("Mean", asked).queries["contrast"].to_list() == [0, 1, 0, 1]
 
 
+@pytest.mark.slow
 def test_self_queries_are_in_no_contrast_under_either_protocol():
     sql = "SELECT episode, unnest([0, 1]) AS var, 7 AS step FROM episodes"
     suite = trial(doses=(1.0, 2)).with_queries(sql)
@@ -250,6 +257,7 @@ def test_over_suites_it_is_the_mean_of_those_that_have_a_value():
     assert by_suite["effect_skill_suites"].to_list() == [None, None, "strong", "weak"]
 
 
+@pytest.mark.slow
 def test_tables_and_plots_show_it():
     pytest.importorskip("matplotlib")
     runs = [dotime.evaluate(linear(s), trial(doses=(1.0, 2)), both_arms=True) for s in (1, 0)]
@@ -274,6 +282,7 @@ def without_events(doses, n_units, **episodes):
     return dotime.from_arrays(x_int=x, driven=driven, targets=[1], episodes=episodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n_units", "stated", "are_plans"),
     [
@@ -304,6 +313,7 @@ def paired_events(n=80):
     return dotime.from_arrays(x_obs, x_int, driven, targets=[1], episodes={"shared_noise": True})
 
 
+@pytest.mark.slow
 def test_the_summary_prints_no_measure_of_effects_that_misleads():
     constant = dotime.evaluate(lambda _: 0.5, paired_events())
     assert constant.pooled["dir_acc_effect"] == 1
@@ -312,6 +322,7 @@ def test_the_summary_prints_no_measure_of_effects_that_misleads():
     assert [name for name in factual.headline if "effect" in name] == []
 
 
+@pytest.mark.slow
 def test_a_sparse_outcome_has_no_win_rate_since_no_event_wins_most_units():
     def runs(suite):
         return {"true risk": dotime.evaluate(lambda _: 0.3, suite)}, dotime.evaluate("Zero", suite)
@@ -324,6 +335,7 @@ def test_a_sparse_outcome_has_no_win_rate_since_no_event_wins_most_units():
     assert dotime.compare(levels)["win_rate"].sum() == 1
 
 
+@pytest.mark.slow
 def test_over_suites_the_interval_of_effect_sign_is_that_of_a_share():
     suites = [trial(name="a"), trial(name="b", seed=1)]
     runs = [

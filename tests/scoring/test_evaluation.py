@@ -107,7 +107,6 @@ def test_results_are_saved_whole(tmp_path):
         dotime.Results.load(tmp_path / "plain.parquet")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [

@@ -12,8 +12,6 @@ from polars.testing import assert_frame_equal
 import dotime
 from tests.support import run_python
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def model():
@@ -30,6 +28,7 @@ def assert_identical(results, expected):
     assert (results.run, results.pooled) == (expected.run, expected.pooled)
 
 
+@pytest.mark.slow
 def test_workers_and_executors_give_the_serial_result(demo, model):
     expected = dotime.evaluate(model, demo)
     assert_identical(dotime.evaluate(model, demo, workers=2), expected)
@@ -39,6 +38,7 @@ def test_workers_and_executors_give_the_serial_result(demo, model):
             assert_identical(dotime.evaluate(model, demo, executor=executor), expected)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_serial_result():
     code = """
         import os, dotime
@@ -59,6 +59,7 @@ def test_a_dask_cluster_gives_the_serial_result():
     assert run_python(code) == "True True\nFalse\n"
 
 
+@pytest.mark.slow
 def test_tasks_carry_references_not_arrays(benchmark_folder):
     sizes = []
 
@@ -73,6 +74,7 @@ def test_tasks_carry_references_not_arrays(benchmark_folder):
     assert max(sizes) < 2000  # one of these episodes has 2,304 bytes of values
 
 
+@pytest.mark.slow
 def test_a_workers_failure_is_a_clear_error(demo):
     with pytest.raises(dotime.ModelError, match="episode 7: ZeroDivisionError"):
         dotime.evaluate(lambda problem: 1 / (problem.id - 7), demo[:20], workers=2)
@@ -80,6 +82,7 @@ def test_a_workers_failure_is_a_clear_error(demo):
         dotime.evaluate(lambda _: os._exit(1), demo[:2], workers=2)
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_killed_run():
     """They hold the pipes, so this returns only once they are gone."""
     code = """
@@ -92,6 +95,7 @@ def test_workers_end_with_a_killed_run():
     assert run_python(code, status=-signal.SIGKILL) == ""
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_where_it_stopped(demo, tmp_path):
     code = """
         import os, sys, dotime
@@ -224,6 +228,7 @@ def test_a_mended_failure_does_not_stay_in_a_checkpoint(demo, tmp_path):
     assert run(lambda problem: 0).pooled["n_failed"] == 0
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_a_checkpoint_changes_a_score(demo, tmp_path):
     def band(problem):
         middle = problem.history[-1, problem.query_target]

@@ -26,6 +26,7 @@ def band(problem):
     return {0.9: last + 1, np.float32(0.1): last - 0.5, 0.5: last}
 
 
+@pytest.mark.slow
 def test_quantiles_from_a_model_and_from_a_table(demo, tmp_path):
     results = dotime.evaluate(band, demo, checkpoint=tmp_path / "c")
     columns = results.queries.select("y_true", "hold", "scale", "history_mean")

@@ -83,6 +83,7 @@ def test_a_copy_of_the_copy_keeps_the_ids(test, public, tmp_path):
     assert dotime.predict("Mean", again)["episode"].to_list() == sorted(test.ids)[3:6]
 
 
+@pytest.mark.slow
 def test_a_recorded_failure_scores_as_one(test, public, tmp_path):
     def fragile(problem):
         return band(problem) if problem.history[0, 0] > 0 else 1 / 0
@@ -97,6 +98,7 @@ def test_a_recorded_failure_scores_as_one(test, public, tmp_path):
     assert_frame_equal(scored.queries, expected.queries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_batches", [False, True])
 def test_a_model_need_not_answer_where_evaluate_would_not_ask(in_batches, tmp_path):
     x = np.random.default_rng(0).normal(size=(8, 6, 2))
@@ -173,6 +175,7 @@ def test_failures_in_our_own_table_of_results_stay_failures(demo, as_csv, tmp_pa
     assert again.pooled == pytest.approx(results.pooled, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_a_table_does_not_fit_a_copy_that_is_numbered_afresh(tmp_path):
     x = np.random.default_rng(0).normal(size=(9, 6, 2))
     driven = np.broadcast_to((np.arange(6) >= 5)[:, None] & [True, False], x.shape)

@@ -182,6 +182,7 @@ def with_quantiles(demo):
     return dotime.evaluate(band, demo[:8], both_arms=True)
 
 
+@pytest.mark.slow
 def test_the_rows_of_results_score_as_the_results_did(demo, with_quantiles, tmp_path):
     rows = with_quantiles.queries
     answers = rows.select("episode", "query", "obs_prediction", "^quantile_.*$")

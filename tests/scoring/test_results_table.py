@@ -28,6 +28,7 @@ def runs():
     ]
 
 
+@pytest.mark.slow
 def test_a_folder_of_results_is_one_table_in_duckdb(runs, tmp_path):
     for number, run in enumerate(runs):
         run.save(tmp_path / f"{number}.parquet")
@@ -95,6 +96,7 @@ def test_of_a_list_the_first_ranks(runs):
     assert dotime.plot(board).axes[0].get_xlabel() == "upside down (lower is better)"
 
 
+@pytest.mark.slow
 def test_over_suites_a_loss_becomes_a_skill():
     suites = [trial(name=name, seed=seed) for seed, name in enumerate("ab")]
     runs = [dotime.evaluate(model, own) for model in ("AR1", linear(1)) for own in suites]
@@ -144,6 +146,7 @@ def test_a_missing_metric_names_the_model():
         dotime.compare(band, mean, metric=col("quantile_0.9") - col("quantile_0.1"))
 
 
+@pytest.mark.slow
 def test_by_takes_sql(runs):
     expected = runs[0].by((col("dose") > 0).alias("raised"), "horizon")
     assert_frame_equal(runs[0].by("DOSE > 0 AS raised, horizon"), expected)

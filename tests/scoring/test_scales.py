@@ -120,6 +120,7 @@ def test_where_no_query_has_a_history_all_are_flagged_and_scored(tmp_path):
     assert len(dotime.compare(tmp_path / "r.parquet", dotime.evaluate(lambda _: 20, suite))) == 2
 
 
+@pytest.mark.slow
 def test_true_quantiles_win_after_a_flat_history():
     x = np.zeros((200, 30, 2))
     x[:, 20:, 1] = np.random.default_rng(1).lognormal(0, 1, (200, 1))
@@ -133,6 +134,7 @@ def test_true_quantiles_win_after_a_flat_history():
     assert (scores(1) < np.minimum(scores(0.7), scores(1.4))).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1e-200, 1000, 1e200])
 def test_the_unit_of_measurement_moves_no_score(factor):
     x = np.random.default_rng(0).normal(size=(8, 12, 2))
@@ -172,6 +174,7 @@ def test_variables_are_matched_by_name():
     assert scales.to_list() == pytest.approx(x[:, :8, 1:].std(axis=1).mean(axis=0))
 
 
+@pytest.mark.slow
 def test_no_selection_query_or_input_moves_a_scale():
     x = np.random.default_rng(0).normal(size=(12, 10, 3)) * np.arange(1, 13)[:, None, None]
     x[::3, :6] = 0
@@ -195,6 +198,7 @@ def test_no_baseline_sees_the_answer_to_an_earlier_query_without_an_intervention
     assert queries["scale"].to_list() == pytest.approx([x[i, : 4 + i, 1].std() for i in range(3)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored_step", [None, 2, 11])
 def test_the_same_cells_score_the_same_however_they_were_asked_for(stored_step):
     x = np.random.default_rng(0).normal(size=(8, 12, 2))
@@ -209,6 +213,7 @@ def test_the_same_cells_score_the_same_however_they_were_asked_for(stored_step):
     assert_frame_equal(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [5, 9])
 def test_no_selection_moves_the_scale_of_a_history_that_ends_at_a_new_query(step):
     x = np.random.default_rng(0).normal(size=(6, 10, 1))
@@ -221,6 +226,7 @@ def test_no_selection_moves_the_scale_of_a_history_that_ends_at_a_new_query(step
     assert whole.equals(as_stored) == (step == 9)
 
 
+@pytest.mark.slow
 def test_a_query_with_no_history_is_scored_apart_from_the_rest_of_its_episode(tmp_path):
     x = np.random.default_rng(0).normal(size=(8, 9, 3)) + np.array([0, 0, 500])
     x[:3, :6, 2] = np.nan

@@ -9,8 +9,6 @@ import pytest
 
 import dotime
 
-pytestmark = pytest.mark.slow
-
 
 def one_step_suite(units, onsets, **more):
     x = np.random.default_rng(0).normal(size=(max(units) + 1, 20, 2))[units]

@@ -42,6 +42,7 @@ def test_the_true_risk_wins(risk, is_count):
     assert "scaled_rmse" in dotime.format_table(board)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1e-200, 1, 1e200])
 def test_the_scale_is_the_spread_of_the_known_cells_from_the_onset_on(factor, monkeypatch):
     monkeypatch.setattr("dotime.store.reader.CHUNK_EPISODES", 7)
@@ -83,6 +84,7 @@ def test_zeros_without_the_treatment_do_not_make_a_variable_sparse():
     assert not queries_of(dotime.from_arrays(x_obs, x_int, driven=driven))["sparse"].any()
 
 
+@pytest.mark.slow
 def test_the_default_metric_follows_the_variables_that_are_scored(tmp_path):
     outcomes = np.dstack([events((60, 9)), RNG(1).normal(size=(60, 9))])
     suite = trial(outcomes, 6, var_names=["dose", "stroke", "pressure"])
@@ -113,6 +115,7 @@ def test_an_event_that_is_recorded_only_at_the_end():
     assert (beside.default_metric, beside.pooled["n_queries_without_history"]) == ("scaled_mae", 50)
 
 
+@pytest.mark.slow
 def test_a_forecast_of_events_has_one_scale_whatever_is_asked():
     x = events((20, 10, 1))
     suite = dotime.from_arrays(x)
@@ -121,6 +124,7 @@ def test_a_forecast_of_events_has_one_scale_whatever_is_asked():
         assert queries_of(asked)["scale"].to_list() == pytest.approx([x.std()] * 20)
 
 
+@pytest.mark.slow
 def test_each_suite_of_a_table_keeps_its_own_metric():
     sparse = trial(events((60, 9)), 6, name="events")
     dense = trial(RNG(1).normal(size=(60, 9)), 6, name="levels")

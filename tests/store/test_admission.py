@@ -33,7 +33,6 @@ def profile(name, **params):
     return intervention(value={"kind": "profile", "name": name, "params": params})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [
@@ -87,7 +86,6 @@ def test_a_bad_manifest_is_refused(folder, change, message):
     refused(folder, rf"manifest\.json: .*{message}")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

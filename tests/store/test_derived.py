@@ -21,8 +21,6 @@ from tests.simulators import make
 from tests.store.far import _quiet_start, url_of  # noqa: F401
 from tests.support import assert_same_views, random_suite, row, suite_of, write_json, write_release
 
-pytestmark = pytest.mark.slow
-
 ASKED = {"episode": [0, 1], "var": [2, 2], "step": [8, 9]}
 
 
@@ -46,6 +44,7 @@ def zipped(folder):
     return archive if archive.exists() else shutil.make_archive(folder, "zip", folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "place", "read"),
     [
@@ -84,6 +83,7 @@ def index_rows(suite):
     return json.dumps(pq.read_table(suite.source.index).to_pylist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_the_carried_index_is_the_one_that_the_shards_give(tmp_path, monkeypatch, seed):
     monkeypatch.setattr("dotime.format.writer.SHARD_EPISODES", 7)
@@ -101,6 +101,7 @@ def test_the_carried_index_is_the_one_that_the_shards_give(tmp_path, monkeypatch
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["damaged", "outdated", "of other shards"])
 def test_a_carried_index_that_does_not_fit_is_worked_out_again(tmp_path, monkeypatch, fault):
     built, other = (dotime.build(make, [part], tmp_path / str(part)) for part in (1, 2))
@@ -127,6 +128,7 @@ def carry(folder, index, of):
     write_json(folder / "manifest.json", manifest)
 
 
+@pytest.mark.slow
 def test_validate_does_not_trust_a_carried_index(tmp_path):
     built = dotime.build(make, 1, tmp_path / "s")
     index = pq.read_table(built.source.index)
@@ -144,6 +146,7 @@ def test_validate_does_not_trust_a_carried_index(tmp_path):
     assert dotime.validate(built.path)
 
 
+@pytest.mark.slow
 def test_other_queries_of_a_selection_are_indexed_for_it_alone(demo):
     sql = "SELECT episode, n_vars - 1 AS var, length - 1 AS step FROM episodes WHERE episode != 60"
     few, every = demo.take([150, 60, 7]).with_queries(sql), demo.with_queries(sql)
@@ -153,6 +156,7 @@ def test_other_queries_of_a_selection_are_indexed_for_it_alone(demo):
     assert dotime.validate(few)
 
 
+@pytest.mark.slow
 def test_a_temporary_suite_goes_with_its_derived_files_when_nothing_refers_to_it():
     suite = dotime.from_arrays(**make(0))
     dotime.evaluate("Mean", suite)
@@ -169,6 +173,7 @@ def test_a_temporary_suite_goes_with_its_derived_files_when_nothing_refers_to_it
     assert not folder.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_temporary_suite_stays_for_readers_out_of_sight():
     pickled = pickle.dumps(dotime.from_arrays(**make(0)))

@@ -103,7 +103,6 @@ def test_generics_families_are_its_variants(tmp_path):
     assert set(found) == {"chain", "regime", "diverse", None}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "version", "words"),
     [
@@ -171,6 +170,7 @@ def test_a_damaged_shard_with_no_md5_is_named(tmp_path, damage):
         dotime.open_suite(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_self_query_is_of_a_dose_a_driver_or_the_history(tmp_path):
     x_obs, x_int = arms()
     steps, variables = [7, 7, 7, 4], [0, 1, 2, 2]

@@ -9,8 +9,6 @@ import dotime
 from dotime.baselines import Regressor
 from tests.baselines.test_regressor import Ridge
 
-pytestmark = pytest.mark.slow
-
 
 def noise(seed, n=12):
     return np.random.default_rng(seed).normal(size=(n, 40, 2))
@@ -28,6 +26,7 @@ def pairs():
     return plans(noise(0), units=np.arange(12) // 2)
 
 
+@pytest.mark.slow
 def test_other_plans_of_a_unit_are_dropped_in_the_suite_and_in_saved_copies(pairs, tmp_path):
     test, train = pairs[1::2], pairs[:4:2]
     saved_test, saved_train = test.save(tmp_path / "test"), train.save(tmp_path / "train")
@@ -75,6 +74,7 @@ def test_a_split_by_declared_units_is_never_refused():
     assert len(test.without(train)) == 1
 
 
+@pytest.mark.slow
 def test_any_model_is_refused_on_units_that_it_was_trained_on(pairs):
     train, test = pairs[:4:2], pairs[1::2]
     regressor = pickle.loads(pickle.dumps(Regressor(Ridge(), 1).fit(train)))

@@ -28,6 +28,7 @@ def kept(root):
     return {path.name: size_of(path) for path in derived_in(root / DERIVED / REMOTE)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_limit_holds_for_files_folders_and_wrong_estimates(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)

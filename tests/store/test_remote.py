@@ -26,7 +26,6 @@ from tests.support import (
     write_release,
 )
 
-pytestmark = pytest.mark.slow
 N_SHARDS = 24
 
 
@@ -60,6 +59,7 @@ def ids_of(batches):
     return [batch["id"].tolist() for batch in batches]
 
 
+@pytest.mark.slow
 def test_the_index_answers_with_no_shard(local, remote):
     for view in ("episodes", "queries", "interventions", "variables", "edges"):
         assert remote.query(f"FROM {view}").equals(local.query(f"FROM {view}"))
@@ -73,6 +73,7 @@ def test_the_index_answers_with_no_shard(local, remote):
     assert Far.fetched == ["dotime-index.bin"]
 
 
+@pytest.mark.slow
 def test_a_shard_is_fetched_once_when_it_is_first_needed(local, remote):
     assert remote[85] == local[85]
     assert fetched_shards() == [2]
@@ -82,6 +83,7 @@ def test_a_shard_is_fetched_once_when_it_is_first_needed(local, remote):
     assert fetched_shards() == [2, 12]
 
 
+@pytest.mark.slow
 def test_every_pass_over_a_suite_fits_a_quarter_of_it(local, remote, quarter, cache, tmp_path):
     assert dotime.evaluate("AR1", remote).pooled == dotime.evaluate("AR1", local).pooled
     assert remote.features(2).equals(local.features(2))
@@ -91,6 +93,7 @@ def test_every_pass_over_a_suite_fits_a_quarter_of_it(local, remote, quarter, ca
     assert 0 < bytes_kept(cache) <= quarter
 
 
+@pytest.mark.slow
 def test_a_query_of_more_than_fits_is_answered_within_the_limit(local, remote, quarter, cache):
     sql = "SELECT count(value), count(DISTINCT episode), max(value) FROM observations"
     assert remote.query(sql).equals(local.query(sql))
@@ -98,6 +101,7 @@ def test_a_query_of_more_than_fits_is_answered_within_the_limit(local, remote, q
     assert 0 < bytes_kept(cache) <= quarter
 
 
+@pytest.mark.slow
 def test_copies_that_are_in_use_leave_room_for_other_jobs(tmp_path, cache, monkeypatch):
     rng, suites = np.random.default_rng(0), []
     for name in "ab":
@@ -132,24 +136,28 @@ def test_a_job_that_cannot_fit_says_so_before_it_fetches(remote, quarter, monkey
     assert not fetched_shards()
 
 
+@pytest.mark.slow
 def test_random_reads_that_only_go_round_in_circles_are_stopped(remote, quarter):
     with pytest.raises(dotime.UsageError, match=r"at random .* through batches"):
         [remote[position] for position in np.random.default_rng(0).permutation(len(remote))]
     assert len(fetched_shards()) < 3 * N_SHARDS
 
 
+@pytest.mark.slow
 def test_what_a_lazy_frame_needs_is_not_evicted(local, remote, quarter):
     frame = remote[:40].scan("observations")
     list(remote[40:].batches(64))
     assert frame.collect().height == local[:40].scan("observations").collect().height
 
 
+@pytest.mark.slow
 def test_a_closed_connection_gives_its_room_back(remote, quarter):
     for first in range(0, 600, 200):
         with dotime.connect(remote[first : first + 200]) as connection:
             assert connection.sql("SELECT min(episode) FROM effects").fetchall() == [(first,)]
 
 
+@pytest.mark.slow
 def test_processes_share_the_limit(local, quarter, cache):
     code = """
         import sys, dotime, tests.store.far
@@ -181,6 +189,7 @@ def test_the_limit_is_read_as_people_write_it(monkeypatch, text, size):
         quota.cache_limit()
 
 
+@pytest.mark.slow
 def test_a_shuffled_epoch_fetches_each_shard_once_a_rank_and_mixes_them(remote, quarter, cache):
     seen = []
     for rank in range(2):
@@ -194,6 +203,7 @@ def test_a_shuffled_epoch_fetches_each_shard_once_a_rank_and_mixes_them(remote, 
     assert sorted(seen) == list(range(len(remote)))
 
 
+@pytest.mark.slow
 def test_a_resumed_epoch_fetches_nothing_that_it_skips(local, remote, cache):
     whole = ids_of(remote.batches(32, shuffle=True, seed=2))
     shutil.rmtree(cache / ".derived" / "remote")
@@ -236,6 +246,7 @@ def test_a_lasting_fault_names_the_shard_and_no_credential(remote, fault, error,
     assert bytes_kept(cache) == 0
 
 
+@pytest.mark.slow
 def test_a_garbled_index_is_fetched_again_and_a_forbidden_one_is_done_without(local, tmp_path):
     def forbid(_):
         raise PermissionError
@@ -256,6 +267,7 @@ def test_no_password_is_shown_however_it_is_spelt(local, tmp_path, password, ope
         opening(f"far://lab:{password}@host{tmp_path}")
 
 
+@pytest.mark.slow
 def test_no_credential_is_shown_or_stored(remote, cache, tmp_path):
     results = dotime.evaluate("Mean", remote[:50])
     results.save(tmp_path / "results.parquet")
@@ -288,6 +300,7 @@ def test_a_worker_needs_only_the_url(local, remote, tmp_path, monkeypatch):
     assert bytes_kept(tmp_path / "the worker's")
 
 
+@pytest.mark.slow
 def test_another_programs_suite_is_indexed_from_its_shards(tmp_path):
     folder = write_release(tmp_path / "theirs", [row(0), row(1)], [row(2)])
     assert_same_views(dotime.open_suite(url_of(folder)), dotime.open_suite(folder))
@@ -297,6 +310,7 @@ def test_another_programs_suite_is_indexed_from_its_shards(tmp_path):
         dotime.open_suite(url_of(folder))
 
 
+@pytest.mark.slow
 def test_writing_to_a_url_follows_the_rules_of_a_folder(demo, tmp_path):
     url = url_of(tmp_path / "s")
     old = demo[:9].save(url)
@@ -314,6 +328,7 @@ def test_writing_to_a_url_follows_the_rules_of_a_folder(demo, tmp_path):
         dotime.open_suite(url)
 
 
+@pytest.mark.slow
 def test_a_build_at_a_url_resumes_and_is_no_suite_until_it_is_whole(local, tmp_path):
     url, made = url_of(tmp_path / "prior"), []
     with pytest.raises(dotime.DataError, match="part 5 failed"):
@@ -342,6 +357,7 @@ def test_a_store_that_forbids_deleting_still_takes_a_build(tmp_path, monkeypatch
     assert "was written, but some files" in caplog.text
 
 
+@pytest.mark.slow
 def test_commands_take_urls(local, benchmark_folder, tmp_path):
     url = url_of(tmp_path / "converted")
     for arguments in (

@@ -42,6 +42,7 @@ def n_shared(one, other):
     return len(one) - len(one.without(other)), len(other) - len(other.without(one))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DRAWS)
 def test_an_added_dropped_or_reordered_column_hides_no_unit(kind):
     a, b, c = (draw(seed, length=100, kind=kind) for seed in range(3))
@@ -93,6 +94,7 @@ def test_an_age_a_driver_or_a_dose_that_strangers_share_is_no_evidence():
     assert n_shared(*suites) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "onset"),
     [("fractions", 1), ("rounded", 5), ("logarithms", 2), ("counts", 17), ("flags", 36)],

@@ -142,7 +142,6 @@ CALLS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_options_are_taken_wherever_a_url_is(guarded, benchmark_folder, monkeypatch, name):
     monkeypatch.chdir(benchmark_folder.parent)

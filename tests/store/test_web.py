@@ -26,7 +26,6 @@ from tests.support import (
     write_release,
 )
 
-pytestmark = pytest.mark.slow
 HUB_URL = "hf://datasets/lab/prior"
 
 
@@ -54,6 +53,7 @@ def url(request, site):
     return HUB_URL if request.param == "hf" else f"{site.url}/prior"
 
 
+@pytest.mark.slow
 def test_reading_needs_no_other_package_and_one_request_a_file(site, url):
     code = """
         import sys
@@ -75,6 +75,7 @@ def test_a_cut_or_stalled_shard_resumes_where_it_stopped(local, site, url, monke
     assert 0 < starts[0] < starts[1]
 
 
+@pytest.mark.slow
 def test_a_slow_shard_may_take_longer_than_the_timeout(local, site, monkeypatch):
     def trickle(handler):
         def deliver(body):
@@ -115,6 +116,7 @@ def redirected_and_refused(handler):
         handler.answer(302, Location=f"{handler.path}?moved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [status(403), status(404), page(200), redirected_and_refused])
 def test_a_missing_index_is_made_from_the_shards(local, site, answer):
     site.fail("dotime-index", answer, always=True)
@@ -230,6 +232,7 @@ READERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
 @pytest.mark.parametrize("job", READERS)
 @pytest.mark.parametrize("scheme", ["http", "far"])
@@ -262,6 +265,7 @@ def test_ctrl_c_stops_a_stalled_read(local, site, scheme, job):
             reader.kill()
 
 
+@pytest.mark.slow
 def test_leaving_a_loop_does_not_wait_for_a_stalled_shard_or_block_the_next_read(local, site):
     suite = dotime.open_suite(f"{site.url}/prior")
     site.fail("shard-00001", stall)
@@ -274,6 +278,7 @@ def test_leaving_a_loop_does_not_wait_for_a_stalled_shard_or_block_the_next_read
     assert site.asked("shard-00001")[1].headers["Range"] is None  # the first never timed out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="limits the size of files")
 @pytest.mark.parametrize("scheme", ["http", "far"])
 def test_a_full_disk_is_not_called_a_failed_download(local, site, cache, scheme):

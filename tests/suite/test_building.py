@@ -12,8 +12,6 @@ from dotime.format import writer
 from tests.simulators import make, simulate
 from tests.support import ROOT, assert_same_views, run_python, snapshot
 
-pytestmark = pytest.mark.slow
-
 
 class Counting:
     """Runs `make`, notes each part, and fails at one of them."""
@@ -33,6 +31,7 @@ def interrupted(out, n_parts=10, at=7, make=make):
         dotime.build(Counting(make, at), n_parts, out, name="prior")
 
 
+@pytest.mark.slow
 def test_a_built_suite_is_its_parts_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_EPISODES", 25)
     suite = dotime.build(make, 3, tmp_path / "prior", license="CC0-1.0", description="Small")
@@ -47,6 +46,7 @@ def test_a_built_suite_is_its_parts_in_order(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["prior"]
 
 
+@pytest.mark.slow
 def test_nothing_claims_a_licence_that_was_not_given(tmp_path):
     suite = dotime.build(make, 1, tmp_path / "s")
     assert suite.query("SELECT license FROM suites").item() is None
@@ -54,6 +54,7 @@ def test_nothing_claims_a_licence_that_was_not_given(tmp_path):
     assert suite.save(tmp_path / "u", license="MIT").save(tmp_path / "v").meta.license == "MIT"
 
 
+@pytest.mark.slow
 def test_the_files_do_not_depend_on_the_workers(tmp_path):
     dotime.build(make, 5, tmp_path / "one", name="s")
     dotime.build(lambda part: make(part), 5, tmp_path / "two", name="s", workers=2)
@@ -70,6 +71,7 @@ def test_parts_may_be_settings_and_give_episodes_or_nothing(demo, tmp_path):
     assert suite[0].x_obs.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_a_failed_build_leaves_no_suite_and_resumes_after_a_sample(tmp_path):
     interrupted(tmp_path / "s", at=9)
     assert not (tmp_path / "s").exists()
@@ -81,6 +83,7 @@ def test_a_failed_build_leaves_no_suite_and_resumes_after_a_sample(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clean", "s"]
 
 
+@pytest.mark.slow
 def test_a_killed_build_resumes(tmp_path):
     code = """
         import os, sys, dotime
@@ -95,6 +98,7 @@ def test_a_killed_build_resumes(tmp_path):
     assert counting.parts == [0, 1, 2, 9, 10, 11]
 
 
+@pytest.mark.slow
 def test_damaged_work_and_changed_parts_are_made_again(tmp_path):
     interrupted(tmp_path / "s")
     work = tmp_path / ".s.dotime-build"
@@ -109,6 +113,7 @@ def test_damaged_work_and_changed_parts_are_made_again(tmp_path):
     assert snapshot(tmp_path / "s") == snapshot(tmp_path / "clean")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edited", [lambda part: make(part + 100), lambda part: make(part) | {"hidden": [], "edges": []}]
 )
@@ -120,6 +125,7 @@ def test_an_edited_simulator_is_refused_and_the_work_stays(tmp_path, edited):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edited", range(8))
 def test_an_edit_to_any_of_eight_finished_parts_is_refused(tmp_path, edited):
     interrupted(tmp_path / "s", at=8)
@@ -127,6 +133,7 @@ def test_an_edit_to_any_of_eight_finished_parts_is_refused(tmp_path, edited):
         dotime.build(lambda part: make(part + 100 * (part == edited)), 10, tmp_path / "s")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("emptied", [lambda array: array[:0], lambda _: [], lambda _: np.array([])])
 def test_a_part_of_arrays_may_be_empty(tmp_path, emptied):
     def rejecting(part):
@@ -139,6 +146,7 @@ def test_a_part_of_arrays_may_be_empty(tmp_path, emptied):
         dotime.build(rejecting, 1, tmp_path / "nothing")
 
 
+@pytest.mark.slow
 def test_an_edit_to_one_kind_of_a_grid_is_refused(tmp_path):
     parts = [{"kind": kind, "seed": 10 * kind + seed} for kind in range(3) for seed in range(10)]
 
@@ -151,6 +159,7 @@ def test_an_edit_to_one_kind_of_a_grid_is_refused(tmp_path):
         dotime.build(lambda part: by_kind(part, edited=1), parts, tmp_path / "s")
 
 
+@pytest.mark.slow
 def test_parts_that_are_generators_or_a_scripts_dataclasses_resume(tmp_path):
     code = """
         import dataclasses, sys, dotime, numpy as np
@@ -176,6 +185,7 @@ def test_parts_that_are_generators_or_a_scripts_dataclasses_resume(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_task_that_outlives_its_build_cannot_get_into_the_next(tmp_path):
     has_started, may_end = threading.Event(), threading.Event()
 
@@ -201,6 +211,7 @@ def test_a_task_that_outlives_its_build_cannot_get_into_the_next(tmp_path):
     assert dotime.validate(suite)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_and_a_suite_of_nothing_are_explained(tmp_path):
     with pytest.raises(dotime.DataError, match="a worker died while part 0 and the next"):
         dotime.build(lambda _: os._exit(9), 2, tmp_path / "s", workers=2)
@@ -247,6 +258,7 @@ def count_units(suite):
     return suite.query("SELECT count(DISTINCT unit) FROM episodes").item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "episodes",
     [
@@ -268,6 +280,7 @@ def test_parts_that_number_their_own_units_are_refused_early_and_can_be_mended(t
     assert count_units(dotime.build(mended, 3, tmp_path / "s")) == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_number_that_recurs_after_resuming_costs_only_the_parts_that_have_it(tmp_path, workers):
     def numbered(part, clashing=None):
@@ -281,6 +294,7 @@ def test_a_number_that_recurs_after_resuming_costs_only_the_parts_that_have_it(t
     assert count_units(dotime.build(numbered, 9, tmp_path / "s")) == 360
 
 
+@pytest.mark.slow
 def test_plans_of_stated_units_and_chance_agreements_are_no_slip(tmp_path):
     units = {"episodes": {"unit": [f"patient {number}" for number in range(40)]}}
     suite = dotime.build(lambda part: other_doses(part) | units, 3, tmp_path / "plans")
@@ -341,6 +355,7 @@ def test_a_suite_is_replaced_only_when_asked_and_only_by_a_whole_one(tmp_path):
     assert set(snapshot(old.path)) == listed
 
 
+@pytest.mark.slow
 def test_convert_gives_the_same_suite_on_any_workers(benchmark_folder, demo, tmp_path):
     for number, source in enumerate([benchmark_folder, dotime.export(demo[:9], tmp_path / "tidy")]):
         one = dotime.convert(source, out=tmp_path / f"one-{number}")

@@ -25,8 +25,6 @@ from tests.support import (
     write_release,
 )
 
-pytestmark = pytest.mark.slow
-
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
@@ -49,6 +47,7 @@ def after(texts, label):
     return texts[texts.index(label) + 1]
 
 
+@pytest.mark.slow
 def test_a_whole_suite_keeps_its_bytes_so_that_results_compare(demo, tmp_path):
     folder = export(demo, tmp_path / "up")
     files = snapshot(folder)
@@ -59,6 +58,7 @@ def test_a_whole_suite_keeps_its_bytes_so_that_results_compare(demo, tmp_path):
     assert len(board) == 2
 
 
+@pytest.mark.slow
 def test_a_remote_suite_and_one_that_lost_its_index_are_exported(demo, tmp_path):
     remote = demo[:9].save(f"memory://{tmp_path.name}")
     local = demo[:9].save(tmp_path / "local")
@@ -69,6 +69,7 @@ def test_a_remote_suite_and_one_that_lost_its_index_are_exported(demo, tmp_path)
         assert bool(list(copy.path.glob("dotime-index*"))) == has_index
 
 
+@pytest.mark.slow
 def test_a_selection_with_other_queries_exports_what_it_shows(demo, tmp_path):
     cells = "SELECT episode, 0 AS var, unnest([58, 59]) AS step FROM episodes"
     suite = demo.filter("front_door")[:7].with_queries(cells).with_inputs(history=5, graph=False)
@@ -213,6 +214,7 @@ def card_examples(folder):
     return {token.content.split()[1]: token.content for token in tokens if token.type == "fence"}
 
 
+@pytest.mark.slow
 def test_the_cards_examples_run_and_the_first_needs_only_duckdb(demo, tmp_path):
     folder = export(demo[5:8], tmp_path / "up")
     examples = card_examples(folder)
@@ -255,6 +257,7 @@ def test_with_an_address_croissant_lists_every_file(
     assert "--url" not in caplog.text
 
 
+@pytest.mark.slow
 def test_too_many_files_for_the_hub_get_a_remedy_that_works(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(hub, "HUB_FOLDER_FILES", 7)
     suite = dotime.build(make, 3, tmp_path / "s", license="MIT")
@@ -264,6 +267,7 @@ def test_too_many_files_for_the_hub_get_a_remedy_that_works(tmp_path, monkeypatc
     assert "has 7 files, and the Hugging Face Hub takes at most 7" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_replacement_leaves_no_old_shard_and_keeps_other_files(demo, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_EPISODES", 4)
     folder = export(demo[:12], tmp_path / "up")
@@ -289,6 +293,7 @@ def test_a_failure_leaves_the_folder_as_it_was(demo, tmp_path, monkeypatch, exis
     assert (tmp_path / "up").exists() == exists
 
 
+@pytest.mark.slow
 def test_a_killed_replacement_leaves_no_old_card_and_can_be_run_again(demo, tmp_path):
     folder = export(demo[:3], tmp_path / "up")
     code = """

@@ -72,7 +72,6 @@ def test_an_unfinished_download_is_not_a_suite_yet(filled):
     assert dotime.query(COVERED).rows() == [("mine", 2)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("file", ["manifest.json", "shard-0000.parquet"])
 @pytest.mark.parametrize("folder", ["mine-1.10.0", "dot-Wide-v1-1.0.0"])
 def test_a_damaged_suite_is_never_passed_over(filled, folder, file):

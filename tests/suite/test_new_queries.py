@@ -86,7 +86,6 @@ def test_variables_and_episodes_can_be_named(demo, benchmark_folder):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "message"),
     [

@@ -46,6 +46,7 @@ def test_the_output_does_not_change_while_the_conversion_version_stays(benchmark
     assert found == DIGESTS[on_demand.CONVERSION_VERSION]
 
 
+@pytest.mark.slow
 def test_a_new_version_makes_both_again(benchmark_folder, monkeypatch):
     def folders():
         return {dotime.load_benchmark("demo").path, dotime.open_suite(benchmark_folder).path}

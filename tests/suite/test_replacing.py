@@ -18,8 +18,6 @@ from dotime.suite import inventory
 from tests.simulators import make
 from tests.support import python_command, snapshot
 
-pytestmark = pytest.mark.slow
-
 SUITE_FILES = ["dotime-index.bin", "manifest.json", "shard-0000.parquet"]
 
 
@@ -27,6 +25,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_the_folder_and_its_other_files_stay_where_they_are(demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     demo[:5].save(".")
@@ -42,6 +41,7 @@ def test_the_folder_and_its_other_files_stay_where_they_are(demo, tmp_path, monk
     assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o640] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_names", [False, True])
 def test_a_kill_at_any_step_leaves_one_whole_suite(demo, tmp_path, monkeypatch, keep_names):
     monkeypatch.setattr(writer, "SHARD_EPISODES", 2)
@@ -88,6 +88,7 @@ def test_cleaning_the_cache_spares_live_writers(demo, cache):
             assert (live.exists(), dead.exists()) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_failed_clean_up_does_not_fail_a_published_build(tmp_path, monkeypatch, caplog):
     def forbid(_):
         raise PermissionError("no deleting")
@@ -175,6 +176,7 @@ def stress(folder, seconds):
     return [json.loads(worker.communicate()[0]) for worker in workers]
 
 
+@pytest.mark.slow
 def test_three_writers_and_a_reader_see_no_wrong_row_and_no_damage(demo, tmp_path):
     demo[:2].save(tmp_path / "s")
     for seen in stress(tmp_path / "s", 3):
@@ -184,6 +186,7 @@ def test_three_writers_and_a_reader_see_no_wrong_row_and_no_damage(demo, tmp_pat
     assert len(names(tmp_path / "s")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["manifest.json", "shard-0000.parquet"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"PAR1")])
 def test_a_damaged_suite_that_was_made_on_the_way_is_rebuilt(cache, benchmark_folder, file, damage):
@@ -204,6 +207,7 @@ def test_a_folder_name_that_is_not_utf8_is_named(demo, tmp_path):
             act()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems forbid these names")
 def test_a_name_that_duckdb_cannot_take_matters_only_for_the_cache(demo, tmp_path):
     saved = demo[:2].save(tmp_path / "a\\[b]")

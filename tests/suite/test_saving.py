@@ -99,6 +99,7 @@ def test_save_refuses_what_validate_would_fault(demo, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_masked_cell_and_a_nan_are_both_saved_as_missing(demo, tmp_path):
     episode = demo[0]
     episode.obs_mask = np.ones(episode.x_obs.shape, bool)

@@ -26,7 +26,6 @@ def test_a_seed_gives_the_episodes_that_it_gave_in_the_first_release(demo):
     assert demo.sample(5, seed=3).ids == [16, 35, 36, 47, 159]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("stratify", [None, "structure", ["site", "structure"]])
 def test_parts_and_folds_cover_the_suite_and_keep_units_whole(grouped, seed, stratify):

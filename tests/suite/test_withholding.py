@@ -48,6 +48,7 @@ def with_other_secrets(episode, problem, rng):
     return replace(episode, scm_id=secret)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_no_withheld_value_changes_a_byte_of_the_copy(seed, tmp_path):
     rng, limits = np.random.default_rng(seed), LIMITS[seed // 2]
@@ -188,6 +189,7 @@ def test_a_history_that_holds_another_answer_is_refused(make, is_exposed, tmp_pa
         assert len(make().save(tmp_path / "public", answers=False)) == len(make())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("series", [LEVELS, EVENTS, LOG_COUNTS], ids=["levels", "events", "logs"])
 def test_strangers_in_one_hospital_expose_nothing(series, tmp_path):
     onsets = np.random.default_rng(0).integers(10, 50, len(series))
@@ -212,6 +214,7 @@ def sliding(series, length, stride, *, has_units=True):
     return dotime.from_arrays(x_int=x + driven, driven=driven, targets=[0], episodes=units)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("series", "length", "stride", "has_units", "is_exposed"),
     [

@@ -26,7 +26,6 @@ def asked(suite, cells):
     return suite.with_queries(cells).query("SELECT y_true FROM queries").item()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "value"),
     [
@@ -47,7 +46,6 @@ def test_in_sql_numbers_are_ids_and_text_is_names(numbered):
     assert asked(numbered, "SELECT suite, '1' AS episode, '2' AS var, 2 AS step FROM suites") == 12
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "cells",
     [

@@ -92,7 +92,6 @@ def test_different_zones_are_one_clock():
         assert window(runs(BERLIN), doses(start)) == (2, 3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("step", [0.1, 1 / 3])
 @pytest.mark.parametrize("narrow", ["clock", "widened clock", "window"])
 def test_float32_times_meet_their_float64_twins(step, narrow):
@@ -151,7 +150,6 @@ def test_nanoseconds_that_a_float_would_lose_are_refused(kind, as_csv):
     assert window(*tables(10**9)) == (2, 3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -364,7 +362,6 @@ def test_python_times_with_and_without_a_zone_do_not_mix(pd):
             window(runs(BERLIN), table)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "row", "cause"),
     [

@@ -11,8 +11,6 @@ from dotime.views import attributes
 from tests.store.far import _quiet_start, fetched_shards, url_of  # noqa: F401
 from tests.support import assert_same_rows, row, write_release
 
-pytestmark = pytest.mark.slow
-
 
 def suite_with(folder, *own, name="mine"):
     rows = [row(n, metadata={"query_time_idx": [7]} | keys) for n, keys in enumerate(own)]
@@ -45,6 +43,7 @@ def test_a_column_has_the_type_that_holds_all_its_values(tmp_path, values, dtype
     assert (column.dtype, column.to_list()) == (dtype, expected)
 
 
+@pytest.mark.slow
 def test_any_key_is_a_column_that_where_can_name(tmp_path):
     keys = ["a/b~0", "*", "0", 'q"; --', "$.x", "{0}", "cells", "parsed", "dose (mg)", "größe"]
     suite = suite_with(tmp_path, {}, {key: number for number, key in enumerate(keys)})
@@ -53,6 +52,7 @@ def test_any_key_is_a_column_that_where_can_name(tmp_path):
         assert list(suite.where('"{}" = ?'.format(key.replace('"', '""')), [number]).ids) == [1]
 
 
+@pytest.mark.slow
 def test_where_takes_attributes_beside_our_columns(tmp_path):
     weights = [60, 80.5, math.nan, 90]
     suite = suite_with(tmp_path, *({"weight": weight} for weight in weights), {})
@@ -66,6 +66,7 @@ def test_where_takes_attributes_beside_our_columns(tmp_path):
             suite.where(condition)
 
 
+@pytest.mark.slow
 def test_numbers_among_text_are_not_compared_as_text_by_mistake(tmp_path):
     suite = suite_with(tmp_path, {"weight": 8}, {"weight": 100}, {"weight": "unknown"})
     for condition in ("weight > 70", col("weight") > 70):
@@ -106,6 +107,7 @@ def test_names_are_distinct_and_only_clashing_keys_are_renamed():
                 assert names[key] == key
 
 
+@pytest.mark.slow
 def test_several_suites_share_their_columns(tmp_path, demo):
     first = suite_with(tmp_path, {"age": 1, "site": 2, "own": True}, name="a")
     second = suite_with(tmp_path, {"site": "north", "age": 1.5}, name="b")
@@ -123,11 +125,13 @@ def test_past_the_limit_the_most_common_attributes_are_kept(tmp_path, monkeypatc
     assert columns(suite).columns == ["common", "rare 0"]
 
 
+@pytest.mark.slow
 def test_interferes_description_can_be_queried(benchmark_folder):
     suite = dotime.open_suite(benchmark_folder)
     assert len(suite.where("model_description LIKE '%Cowan' AND variant = 'Low'")) == 2
 
 
+@pytest.mark.slow
 def test_an_export_has_the_view_and_converts_back(tmp_path):
     suite = suite_with(tmp_path, {"weight": 60.5, "length": 3}, {"site": "north"})
     folder = dotime.export(suite, tmp_path / "tidy")
@@ -135,6 +139,7 @@ def test_an_export_has_the_view_and_converts_back(tmp_path):
     assert columns(dotime.convert(folder, out=tmp_path / "again")).equals(columns(suite))
 
 
+@pytest.mark.slow
 def test_a_remote_suites_attributes_need_no_shard(tmp_path):
     saved = suite_with(tmp_path, {"weight": 60}, {"weight": 80}).save(tmp_path / "saved")
     remote = dotime.open_suite(url_of(saved.path), cache_dir=tmp_path / "another cache")
@@ -143,6 +148,7 @@ def test_a_remote_suites_attributes_need_no_shard(tmp_path):
     assert not fetched_shards()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
 def test_a_csvs_attributes_get_their_types(tmp_path, demo, separator, mark):
     lines = [
@@ -166,6 +172,7 @@ def test_a_csvs_attributes_get_their_types(tmp_path, demo, separator, mark):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sql",
     ["SELECT Age FROM episodes", "SELECT e.age FROM episodes e", "FROM queries WHERE age > 1"],
@@ -176,6 +183,7 @@ def test_an_attribute_sought_in_another_view_is_pointed_to(tmp_path, sql):
         suite.query(sql)
 
 
+@pytest.mark.slow
 def test_an_unknown_column_is_not_called_an_attribute(tmp_path):
     with pytest.raises(dotime.UsageError, match="weight") as caught:
         suite_with(tmp_path, {"age": 41}).query("SELECT weight FROM episodes")

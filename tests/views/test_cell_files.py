@@ -51,6 +51,7 @@ def on_plain_tables(suite, sql):
         return plain.sql(sql).pl()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sql", "shards"),
     [
@@ -160,6 +161,7 @@ def test_a_first_scan_is_right_and_prepares_only_its_shards(suite, cache, narrow
     assert_same_rows(first, narrow(rows.collect().lazy()).collect())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", ["observations", "effects"])
 @pytest.mark.parametrize("episodes", [range(6), [5, 1, 2]])
 def test_pages_of_rows_are_parts_of_the_whole_view(tmp_path, cache, view, episodes):
@@ -190,6 +192,7 @@ def test_a_line_of_a_label_is_not_taken_for_a_filter(suite):
     assert len(rows) == 480
 
 
+@pytest.mark.slow
 def test_a_selection_prepares_only_its_shards(suite, cache):
     part = suite.take([2, 7])
     assert part.query("SELECT count(*) FROM observations").item() == 120
@@ -198,6 +201,7 @@ def test_a_selection_prepares_only_its_shards(suite, cache):
     assert copied(cache) == {1, 3}
 
 
+@pytest.mark.slow
 def test_a_damaged_or_deleted_copy_is_made_again(suite, cache):
     frame = suite.scan("observations")
     expected = suite.query("FROM observations")
@@ -213,6 +217,7 @@ def test_a_damaged_or_deleted_copy_is_made_again(suite, cache):
     assert_same_rows(pickle.loads(pickle.dumps(frame)).collect(), expected)
 
 
+@pytest.mark.slow
 def test_another_process_checks_only_the_copies_that_it_reads(suite):
     suite.query("FROM observations")
     code = """
@@ -224,6 +229,7 @@ def test_another_process_checks_only_the_copies_that_it_reads(suite):
     assert run_python(code, suite.path).strip() == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_a_full_disk_gives_the_same_rows(cache, monkeypatch, seed):
     suite, _ = random_suite(seed)
@@ -243,6 +249,7 @@ def test_a_full_disk_gives_the_same_rows(cache, monkeypatch, seed):
     assert not list(suite.source.stored.root.glob(".derived/cells/*"))
 
 
+@pytest.mark.slow
 def test_a_frame_gives_each_row_once_after_the_disk_has_room_again(suite, monkeypatch):
     frame = suite.scan("observations")
     with monkeypatch.context() as patch:
@@ -251,6 +258,7 @@ def test_a_frame_gives_each_row_once_after_the_disk_has_room_again(suite, monkey
     assert len(suite.query("FROM observations")) == len(frame.collect()) == 480
 
 
+@pytest.mark.slow
 def test_a_cache_that_fills_up_is_left_clean(suite, cache, monkeypatch):
     write_cells = cells.write_cells
 
@@ -294,6 +302,7 @@ def test_the_copies_are_no_larger_than_the_suite(cache, dtype, shares_noise):
     assert size_of(suite.source.stored.root / ".derived/cells") <= size_of(suite.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [None, np.arange(30_000) / 10])
 def test_the_copy_of_a_long_series_is_no_larger_than_the_suite(cache, times):
     x_obs, x_int = np.random.default_rng(0).normal(size=(2, 1, 30_000, 2)).astype(np.float32)
@@ -306,6 +315,7 @@ def test_the_copy_of_a_long_series_is_no_larger_than_the_suite(cache, times):
     assert size_of(suite.source.stored.root / ".derived/cells") <= size_of(suite.path)
 
 
+@pytest.mark.slow
 def test_an_effect_is_null_where_it_overflows_or_the_run_diverged(tmp_path, cache):
     huge = np.full((10, 3), 1e308)
     rows = [

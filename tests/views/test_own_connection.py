@@ -34,6 +34,7 @@ def assert_has_comments(connection):
         }
 
 
+@pytest.mark.slow
 def test_the_views_join_a_users_tables_and_change_no_setting(suite):
     own = duckdb.connect(config={"threads": 1, "default_order": "desc"})
     own.execute("CREATE TABLE mine AS SELECT 3 AS episode")
@@ -66,6 +67,7 @@ def test_a_users_table_of_results_survives(demo):
     assert (count(own, "results"), own.sql("FROM dotime_results").fetchall()) == (5, [(7,)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read_only", [False, True])
 def test_a_users_database_file_is_left_as_it_was(suite, tmp_path, read_only):
     with duckdb.connect(tmp_path / "own.duckdb") as own:
@@ -77,6 +79,7 @@ def test_a_users_database_file_is_left_as_it_was(suite, tmp_path, read_only):
         assert [table[2] for table in own.sql("SHOW ALL TABLES").fetchall()] == ["episodes"]
 
 
+@pytest.mark.slow
 def test_a_connection_that_cannot_take_the_views_is_refused(suite):
     closed = duckdb.connect()
     closed.close()
@@ -85,12 +88,14 @@ def test_a_connection_that_cannot_take_the_views_is_refused(suite):
             dotime.connect(suite, connection=connection)
 
 
+@pytest.mark.slow
 def test_every_column_has_its_comment(suite):
     assert_has_comments(dotime.connect(suite))
     sql = "SELECT comment FROM duckdb_columns() WHERE table_name = 'effects' AND column_name = ?"
     assert VIEW_COLUMNS["effects"].columns["exact"].description in suite.query(sql, ["exact"])[:, 0]
 
 
+@pytest.mark.slow
 def test_a_database_file_outlives_the_suites_and_the_cache(suite, cache, tmp_path):
     suites = {"it's all": suite, "some": suite.take([0, 3])}
     expected = {view: dotime.query(f"FROM {view}", suites=suites) for view in VIEWS}
@@ -104,6 +109,7 @@ def test_a_database_file_outlives_the_suites_and_the_cache(suite, cache, tmp_pat
             assert_same_rows(pl.DataFrame(database.sql(f"FROM {view}")), rows)
 
 
+@pytest.mark.slow
 def test_a_database_file_appears_whole_or_not_at_all(suite, tmp_path, monkeypatch):
     file = tmp_path / "out" / "bench.duckdb"
     before = dotime.export(suite, file, to="duckdb", views=["episodes"]).read_bytes()

@@ -16,8 +16,6 @@ from dotime.views import catalog as pool
 from dotime.views import query
 from tests.support import row, run_python, write_release
 
-pytestmark = pytest.mark.slow
-
 STATE = """
     SELECT table_name FROM duckdb_tables() WHERE table_name NOT LIKE 'unprepared%' UNION ALL
     SELECT view_name FROM duckdb_views() WHERE NOT internal UNION ALL
@@ -43,6 +41,7 @@ def suite(tmp_path, cache):
     return dotime.open_suite(write_release(tmp_path / "s", [row(0), row(1)], [row(2), row(3)]))
 
 
+@pytest.mark.slow
 def test_queries_that_only_read_share_a_connection(suite, idle):
     assert suite[::2].query("SELECT count(*) FROM episodes").item() == 2
     (first,) = idle
@@ -51,6 +50,7 @@ def test_queries_that_only_read_share_a_connection(suite, idle):
     assert idle == [first]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc")
 def test_a_large_query_gives_its_memory_back(suite, idle, monkeypatch):
     def private_megabytes():
@@ -68,6 +68,7 @@ def test_a_large_query_gives_its_memory_back(suite, idle, monkeypatch):
     assert kept.connection.sql(limit).fetchall() == duckdb.connect().sql(limit).fetchall()
 
 
+@pytest.mark.slow
 def test_selections_labels_and_queries_are_not_mixed_up(suite, idle):
     asked = suite.with_queries("SELECT episode, 0 AS var, 7 AS step FROM episodes")
     parts = [suite, asked, suite[:2], suite.take([0, 3]), suite.take([0, 1, 3])]
@@ -77,6 +78,7 @@ def test_selections_labels_and_queries_are_not_mixed_up(suite, idle):
         assert len(idle) <= pool.MAX_IDLE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sql",
     [
@@ -114,6 +116,7 @@ def test_a_seed_is_not_left_over(suite, seed):
     assert len(draws) == 2
 
 
+@pytest.mark.slow
 def test_a_file_of_your_own_is_read_afresh(suite, tmp_path):
     for value in (1, 2):
         pl.DataFrame({"a": [value]}).write_parquet(tmp_path / "f.parquet")
@@ -123,6 +126,7 @@ def test_a_file_of_your_own_is_read_afresh(suite, tmp_path):
             assert suite.query(f"FROM '{tmp_path / name}'").item() == value
 
 
+@pytest.mark.slow
 def test_two_threads_never_have_one_connection(suite):
     suite.query("FROM episodes")
     together = threading.Barrier(6)
@@ -139,6 +143,7 @@ def test_two_threads_never_have_one_connection(suite):
     assert answers == tuple({4 + number} for number in range(6))
 
 
+@pytest.mark.slow
 def test_a_suite_that_changed_on_disk_is_noticed(suite):
     sql = "SELECT count(*) FROM observations"
     assert suite.query(sql).item() == 240
@@ -150,6 +155,7 @@ def test_a_suite_that_changed_on_disk_is_noticed(suite):
     assert dotime.query(sql, suites=suite.path).item() == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["", "views", "index"])
 def test_a_cache_that_was_cleaned_is_filled_again(suite, cache, folder):
     asked = suite.with_queries("SELECT episode, 0 AS var, 7 AS step FROM episodes")
@@ -159,6 +165,7 @@ def test_a_cache_that_was_cleaned_is_filled_again(suite, cache, folder):
         assert each.query(sql).equals(before)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_inherits_no_idle_connection_and_both_processes_exit(suite):
     program = """

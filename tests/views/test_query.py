@@ -13,7 +13,6 @@ from dotime.views.selection import VIEWS
 from tests.support import assert_engines_agree, assert_same_rows, row, write_release
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "sql",
     [
@@ -36,7 +35,6 @@ def test_a_select_that_lacks_only_its_group_by_gets_one(demo, sql):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sql", "message"),
     [
@@ -124,7 +122,6 @@ def test_odd_paths_read_only_the_intended_files(tmp_path, name, neighbour):
     assert [path.name for path in out.iterdir()] == ["episodes.parquet"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("condition", ["x > 100", "x <> 1", "x = 'nan'::DOUBLE", "x < 100"])
 def test_filters_on_nan_match_an_in_memory_table(demo, tmp_path, condition):
     frame = pl.DataFrame({"x": [1.0, math.nan, 1.0]})

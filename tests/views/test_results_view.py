@@ -8,8 +8,6 @@ import dotime
 from dotime.cli import main
 from tests.support import ROOT, assert_same_rows, row, run_python, write_release
 
-pytestmark = pytest.mark.slow
-
 JOINED = "SELECT suite, count(*) FROM results JOIN episodes USING (suite, episode) ORDER BY 1"
 
 
@@ -24,6 +22,7 @@ def own_suite(folder, seeds=range(6), **manifest):
     return dotime.open_suite(write_release(folder, rows, **manifest))
 
 
+@pytest.mark.slow
 def test_the_mean_scaled_error_is_the_leaderboards_score(runs, cache):
     sql = "SELECT model, var_name, avg(scaled_error) FROM results WHERE scored ORDER BY 1 DESC"
     found = dotime.query(sql, results=runs)
@@ -31,6 +30,7 @@ def test_the_mean_scaled_error_is_the_leaderboards_score(runs, cache):
     np.testing.assert_allclose(found[:, 2], [run.pooled["scaled_mae"] for run in runs])
 
 
+@pytest.mark.slow
 def test_results_are_joined_only_to_the_queries_that_were_scored(runs, demo):
     sql = "SELECT count(*) FROM results JOIN queries USING (suite, episode, query)"
     assert dotime.query(sql, results=runs).item() == 120
@@ -43,6 +43,7 @@ def test_results_are_joined_only_to_the_queries_that_were_scored(runs, demo):
         dotime.query(sql, results=run)
 
 
+@pytest.mark.slow
 def test_query_scan_and_connect_give_the_same_rows(runs, demo):
     rows = dotime.scan("results", results=runs).collect()
     assert rows["obs_prediction"].null_count() == 60
@@ -56,6 +57,7 @@ def test_query_scan_and_connect_give_the_same_rows(runs, demo):
         ]
 
 
+@pytest.mark.slow
 def test_saved_results_give_the_same_rows_as_the_objects(tmp_path):
     suite = own_suite(tmp_path / "suite")
     runs = [dotime.evaluate(model, suite) for model in ("Mean", "Zero")]
@@ -70,6 +72,7 @@ def test_saved_results_give_the_same_rows_as_the_objects(tmp_path):
         dotime.query("FROM results", results=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_rows_take_the_label_of_their_suite(runs, demo):
     assert dotime.query(JOINED, results=runs).rows() == [("demo", 120)]
     assert dotime.query(JOINED, results=runs, suites={"a": demo}).rows() == [("a", 120)]
@@ -77,6 +80,7 @@ def test_the_rows_take_the_label_of_their_suite(runs, demo):
     assert dotime.query(JOINED, results=runs, suites=parts).rows() == [("a", 20), ("b", 60)]
 
 
+@pytest.mark.slow
 def test_results_never_join_the_episodes_of_other_data(tmp_path):
     suite = own_suite(tmp_path / "scored")
     newer = own_suite(tmp_path / "newer", range(1, 7), version="2.0.0")
@@ -90,6 +94,7 @@ def test_results_never_join_the_episodes_of_other_data(tmp_path):
         dotime.query(JOINED, results=run, suites=suite[2:].save(tmp_path / "copy"))
 
 
+@pytest.mark.slow
 def test_results_can_be_queried_without_their_suite_but_not_joined(tmp_path, cache):
     run = dotime.evaluate("Mean", own_suite(tmp_path / "scored"))
     for _ in range(2):
@@ -102,6 +107,7 @@ def test_results_can_be_queried_without_their_suite_but_not_joined(tmp_path, cac
         own_suite(cache / "mine-1.0.0", range(1, 7))  # other data under the same name
 
 
+@pytest.mark.slow
 def test_runs_that_nothing_tells_apart_are_refused_until_they_are_named(runs, demo):
     short = dotime.evaluate("Mean", demo[:60].with_inputs(history=2))
     sql = "SELECT model, count(*) FROM results ORDER BY 1"
@@ -113,6 +119,7 @@ def test_runs_that_nothing_tells_apart_are_refused_until_they_are_named(runs, de
     assert dotime.query(sql, results=[runs[0], rest]).rows() == [("Mean", 70)]
 
 
+@pytest.mark.slow
 def test_a_users_own_table_called_results_is_left_alone(runs, demo):
     connection = duckdb.connect()
     for given in (runs, runs[0]):
@@ -155,6 +162,7 @@ def test_the_command_takes_files_and_folders_of_any_format(runs, tmp_path):
             dotime.query("FROM results", results=old)
 
 
+@pytest.mark.slow
 def test_querying_saved_results_imports_nothing_that_scores(runs, tmp_path):
     runs[0].save(tmp_path / "mean.parquet")
     code = """

@@ -11,8 +11,6 @@ from dotime.places import Folder
 from dotime.views.scans import scan_index
 from tests.support import row, write_release
 
-pytestmark = pytest.mark.slow
-
 
 def spoilt(seed):
     cells = row(seed)
@@ -24,6 +22,7 @@ def summary(report):
     return [(failure.rule, failure.count, failure.episodes) for failure in report.failures]
 
 
+@pytest.mark.slow
 def test_a_bad_value_in_the_last_row_of_the_last_shard_is_found(tmp_path):
     good = [row(seed) for seed in range(300)]
     report = dotime.validate(write_release(tmp_path, good, [*good, spoilt(0)]))
@@ -32,6 +31,7 @@ def test_a_bad_value_in_the_last_row_of_the_last_shard_is_found(tmp_path):
     assert "shard-0001.parquet: release rule x_obs_is_finite fails for 1 row" in repr(report)
 
 
+@pytest.mark.slow
 def test_a_report_counts_across_shards_and_names_the_first_episodes(tmp_path):
     suite = dotime.open_suite(write_release(tmp_path, *([row(), spoilt(1)] for _ in range(7))))
     assert summary(dotime.validate(suite)) == [("x_obs_is_finite", 7, [1, 3, 5, 7, 9])]
@@ -101,6 +101,7 @@ def test_the_index_contract_checks_values(tmp_path, column, value, rule):
     assert summary(report) == [(rule, 1, [2])]
 
 
+@pytest.mark.slow
 def test_every_episode_is_checked_as_stored_and_as_decoded(demo):
     asked = demo[:9].with_queries("SELECT episode, 0 AS var, length - 1 AS step FROM episodes")
     for suite in (demo, demo[5:50:3], asked):
@@ -110,6 +111,7 @@ def test_every_episode_is_checked_as_stored_and_as_decoded(demo):
     assert dotime.validate(demo[:0]).rows_checked == {"release": 0}
 
 
+@pytest.mark.slow
 def test_faults_keep_their_episodes_when_a_shard_is_cut_up(tmp_path, monkeypatch):
     monkeypatch.setattr("dotime.format.shards.BATCH_BYTES", 1000)
     rows = [row(0), row(1), row(2, y_true=[9.0]), row(3), row(4), spoilt(5)]
@@ -119,6 +121,7 @@ def test_faults_keep_their_episodes_when_a_shard_is_cut_up(tmp_path, monkeypatch
     assert summary(dotime.validate(suite.take([11, 0, 8]))) == [(wrong, 1, [8]), (nan, 1, [11])]
 
 
+@pytest.mark.slow
 def test_each_shard_is_hashed_once_whether_or_not_it_was_opened(tmp_path, monkeypatch):
     folder, hashed, md5_of = write_release(tmp_path, [row(0)], [row(1)]), [], shards.md5_of
     monkeypatch.setattr(shards, "md5_of", lambda path: hashed.append(path.name) or md5_of(path))

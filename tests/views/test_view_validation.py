@@ -13,8 +13,6 @@ from dotime.suite import view_validation
 from dotime.views.selection import VIEWS
 from tests.support import random_suite, row, write_release
 
-pytestmark = pytest.mark.slow
-
 
 def summary(report):
     return [(one.table, one.rule, one.count, one.episodes) for one in report.failures]
@@ -43,6 +41,7 @@ def test_the_models_are_public_and_check_values(demo):
         dotime.schemas.Effects.validate(changed(rows, 1, effect=99.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_view_is_valid_as_any_kind_of_frame(suite, view):
     rows = suite.scan(view).collect()
@@ -109,6 +108,7 @@ def test_wrong_calls_say_what_to_do(demo):
         dotime.validate(rows.with_columns(col("suite").cast(pl.Int64)), view="queries")
 
 
+@pytest.mark.slow
 def test_an_export_is_checked_file_by_file(suite, tmp_path):
     folder = dotime.export(suite, tmp_path / "tidy")
     report = dotime.validate(folder)
@@ -130,6 +130,7 @@ def test_an_export_is_checked_file_by_file(suite, tmp_path):
         dotime.validate(folder)
 
 
+@pytest.mark.slow
 def test_a_suites_own_views_are_checked_a_shard_at_a_time(tmp_path, monkeypatch):
     folder = write_release(tmp_path, [row(0), row(1), row(2)], [row(3)], [row(4), row(5)])
     suite, scan, scanned = dotime.open_suite(folder), view_validation.scan, []
@@ -150,6 +151,7 @@ def test_a_suites_own_views_are_checked_a_shard_at_a_time(tmp_path, monkeypatch)
     assert report.failures[0].file.endswith("shard-0002.parquet")
 
 
+@pytest.mark.slow
 def test_the_command_checks_views_only_when_asked(tmp_path):
     folder = str(write_release(tmp_path, [row(0)]))
     for words, n_rows in [([], 2), (["--view", "observations"], 62)]:
@@ -164,6 +166,7 @@ def test_a_suite_that_does_not_decode_is_reported_without_its_views(tmp_path):
     assert "Invalid JSON" in report.failures[0].rule
 
 
+@pytest.mark.slow
 def test_a_views_file_must_be_parquet(demo, tmp_path):
     rows = demo.query("FROM queries")
     rows.write_parquet(tmp_path / "rows.pq")

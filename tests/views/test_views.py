@@ -27,7 +27,6 @@ def test_sql_polars_and_the_arrays_agree(seed):
     assert dotime.validate(suite).failures == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_interventions_view_is_the_callable(seed):
     suite, _ = random_suite(seed)
