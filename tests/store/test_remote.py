@@ -313,7 +313,8 @@ def test_another_programs_suite_is_indexed_from_its_shards(tmp_path):
 @pytest.mark.slow
 def test_writing_to_a_url_follows_the_rules_of_a_folder(demo, tmp_path):
     url = url_of(tmp_path / "s")
-    old = demo[:9].save(url)
+    demo[:9].save(url)
+    old = dotime.open_suite(url)  # in an empty cache; that of `demo` may hold these episodes
     with pytest.raises(dotime.UsageError, match="already holds a suite"):
         demo[:2].save(url)
     (tmp_path / "s" / "notes.txt").write_text("mine")
