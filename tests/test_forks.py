@@ -24,6 +24,7 @@ WORKING = {
     "selections": "suite.where('tier > 0').take([1]), suite.split(0.5), suite.without(suite[:2])",
     "inputs": "next(suite.with_inputs(history=2).batches(2)), next(suite.problems())",
     "save": "suite.save('saved')",
+    "Regressor": "dotime.baselines.Regressor(Ridge()).fit(suite)",
 }
 REFUSED = {
     "compare": "dotime.compare(results, results_too)",
@@ -33,6 +34,7 @@ REFUSED = {
     "plot": "dotime.plot(suite)",
     "plot an episode": "dotime.plot(suite[0], predictions=results)",
     "plot a board": "dotime.plot(board)",
+    "predict": "dotime.predict('Mean', suite)",
     "score": "dotime.score(frame, suite)",
     "validate": "dotime.validate(suite)",
     "scan": "suite.scan('edges')",
@@ -41,7 +43,6 @@ REFUSED = {
     "with_queries": "suite.with_queries('FROM queries')",
     "from_arrays with a frame": "dotime.from_arrays(**make(0, 9), episodes=times)",
     "frames": "next(suite.problems()).frames()",
-    "Regressor": "dotime.baselines.Regressor(Ridge()).fit(suite)",
     "Results": "dotime.Results.load('results.parquet')",
     "Results.save": "results.save('again.parquet')",
     "Results.by": "results.by('structure')",
