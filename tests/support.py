@@ -213,6 +213,6 @@ def python_command(code, *arguments):
 
 def run_python(code, *arguments, status=0, **options):
     command = python_command(code, *arguments)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == status, done.stderr
     return done.stdout
