@@ -107,6 +107,7 @@ def on_plain_tables(suite, sql):
         ("CREATE VIEW v AS FROM effects; FROM v WHERE episode = 6", {3}),
         ("PREPARE p AS SELECT count(*) FROM effects; EXECUTE p", EVERY_SHARD),
         ("FROM effects WHERE episode = (year(now()) > 0)::INT", EVERY_SHARD),
+        ("SELECT step AS age FROM effects WHERE episode = 1", {0}),
         ("SELECT column_name FROM (DESCRIBE observations)", set()),
         ("SELECT count(*) AS observations FROM episodes", set()),
     ],

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from dotime.store.index import IndexFile
 
 MAX_THREADS = 6  # each takes about 100 MB
-# A copy may exceed its shard's size by this, since tiny files are mostly footer.
 SHARDS_SHARE = 0.25  # Copies leave at least this share of the cache limit unclaimed.
+# A copy may exceed its shard's size by this, since tiny files are mostly footer.
 FOOTER_BYTES = 1 << 15
 
 

@@ -22,7 +22,9 @@ from dotime.views.syntax import Node
 # A filter of only these words means the same when DuckDB prints it and parses it again.
 _PLAIN_FILTER = re.compile(r"(?:episode|suite|AND|OR|IN|-?\d+|'[\w .@-]*'|[<>=!(), ])+")
 # These change between the plan and the run, and the optimizer treats them as constants.
-_CLOCKS = re.compile(r"\b(?:now|today|age|local\w*|\w*current\w*|\w*_timestamp)\b", re.IGNORECASE)
+_CLOCKS = re.compile(
+    r"\b(?:(?:now|today|age|\w*current\w*|\w*_timestamp)\W*\(|current_|localtime)", re.IGNORECASE
+)
 # Only these optimizers run for the plan. Others could remove the scan of the empty table.
 _PUSHING_OPTIMIZERS = (
     *("expression_rewriter", "filter_pullup", "filter_pushdown"),
