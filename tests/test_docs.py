@@ -77,7 +77,7 @@ def reader(tmp_path, cache, monkeypatch):
         for seed, name in enumerate(["Deterministic/Lorenz1", "Deterministic/LotkaVoltera3"]):
             write_json(tmp_path / "in" / f"{name}.json", interfere_document(seed, **driven))
         shutil.make_archive("InterfereBenchmark", "zip", "in")
-    rows = [row(seed, structure="back_door") for seed in range(4)]
+    rows = [row(seed, structure="back_door") for seed in range(100)]
     suite = (
         REAL if SHARED.exists() else write_release(tmp_path / "s", rows, name="dot-Continuous-v1")
     )

@@ -113,7 +113,8 @@ def redirected_and_refused(handler):
     if "moved" in handler.path:
         handler.answer(403)
     else:
-        handler.answer(302, Location=f"{handler.path}?moved")
+        # The server hangs up after any fault, and the next request must not race with that.
+        handler.answer(302, Location=f"{handler.path}?moved", Connection="close")
 
 
 @pytest.mark.slow
