@@ -139,13 +139,11 @@ QUERIES = {
     ),
     "join to some episodes": (
         "SELECT regime, avg(value) FROM observations JOIN episodes USING (suite, episode) "
-        "WHERE onset_step < 70 AND scm_id % 10 = 0 GROUP BY ALL",
+        "WHERE effect > 1 GROUP BY ALL",
         lambda view: (
             view("observations")
             .join(
-                view("episodes")
-                .filter(col("onset_step") < 70, col("scm_id") % 10 == 0)
-                .select(KEYS),
+                view("episodes").filter(col("effect") > 1).select(KEYS),
                 on=KEYS,
             )
             .group_by("regime")

@@ -263,8 +263,8 @@ def test_a_frame_gives_each_row_once_after_the_disk_has_room_again(suite, monkey
 def test_a_cache_that_fills_up_is_left_clean(suite, cache, monkeypatch):
     write_cells = cells.write_cells
 
-    def fill_the_cache(shard, index, dtype, folder):
-        write_cells(shard, index, dtype, folder)
+    def fill_the_cache(shard, index, dtype, folder, is_alone):
+        write_cells(shard, index, dtype, folder, is_alone)
         if folder.is_relative_to(cache):
             raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -135,7 +135,7 @@ class CellFiles:
     def _check_or_make(self, suite: OpenedSuite, shards: list[int]) -> None:
         threads = FETCHES if self.is_remote else min(usable_cores(), MAX_THREADS)
         index = cache(partial(open_index, suite))
-        make = partial(self._copy_of, suite, index)
+        make = partial(self._copy_of, suite, index, len(shards) == 1)
         total = sum(suite.counts[shard] for shard in shards)
         with (
             closing(look_ahead(make, shards, threads=threads, ahead=threads)) as folders,
@@ -147,7 +147,7 @@ class CellFiles:
                 self._check_interrupt()
 
     def _copy_of(
-        self, suite: OpenedSuite, index: Callable[[], "IndexFile"], shard: int
+        self, suite: OpenedSuite, index: Callable[[], "IndexFile"], is_alone: bool, shard: int
     ) -> Path | None:
         """Find or make the shard's copy. Return its folder, or None if there is no room."""
 
@@ -159,7 +159,7 @@ class CellFiles:
                 # A copy only saves time, so it must not take the disk's last space.
                 has_room = shutil.disk_usage(folder).free > 2 * file.stat().st_size
                 if has_room:
-                    write_cells(file, index().columns(shard), suite.dtype, folder)
+                    write_cells(file, index().columns(shard), suite.dtype, folder, is_alone)
             suite.current(shard)  # This raises if the shard changed while it was read.
             is_over_limit = cache_limit() and size_of(folder) > self._claimed.get(shard, math.inf)
             if is_over_limit or not has_room:

@@ -166,21 +166,26 @@ def _bitmap(flags: Array) -> pa.Buffer:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def write_cells(shard: Path, index: Columns, dtype: str, folder: Path) -> None:
-    """Write the shard's cells into the folder, as one Parquet file for each table."""
+def write_cells(shard: Path, index: Columns, dtype: str, folder: Path, is_alone: bool) -> None:
+    """Write the shard's cells into the folder, as one Parquet file for each table.
+
+    If no other shard is being written, a second thread makes the next batches meanwhile. With many
+    shards that would only take memory.
+    """
     is_long = bool((index.length > LONG_EPISODE_STEPS).any())
     is_compact = is_long or _fast_size(index, dtype) > shard.stat().st_size
     batches = cells_of_shard(shard, index, dtype)
-    # The next batches are made while this one is written.
     arriving = look_ahead(lambda _: next(batches, None), count(), threads=1, ahead=3)
     with closing(batches), closing(arriving), ExitStack() as files:
         writers: dict[CellTable, _Writer] = {}
-        while cells := next(arriving):
+        while cells := next(arriving if is_alone else batches, None):
             table, batch = cells
             if table not in writers:
                 writer = _Writer(folder, table, batch.schema, is_compact, is_long)
                 writers[table] = files.enter_context(closing(writer))
             writers[table].write(batch)
+    # Arrow would otherwise keep what each shard's thread freed, which adds up over a suite.
+    pa.default_memory_pool().release_unused()
 
 
 def _fast_size(index: Columns, dtype: str) -> float:
