@@ -13,7 +13,7 @@ from dotime.interfere.episodes import write_files
 from dotime.places import StorageOptions, place_of
 from dotime.store.cache import cache_root
 from dotime.suite.hub import write_upload
-from dotime.suite.locate import SuiteLike, SuitesLike, sources_of
+from dotime.suite.locate import SuiteLike, SuitesLike, is_one_suite, sources_of
 from dotime.suite.opening import as_suite
 from dotime.suite.protection import refuse_overwrite
 from dotime.tables.keys import listed
@@ -83,7 +83,7 @@ def export(
             suite, folder, listed(views) or VIEWS, cache_dir, storage_options, overwrite=overwrite
         )
         return folder
-    if not isinstance(suite, str | os.PathLike) and not hasattr(suite, "source"):
+    if not is_one_suite(suite):
         raise UsageError(f'an export to "{to}" takes one suite, not {type(suite).__name__}')
     suite = cast("SuiteLike", suite)
     if to == "hub":
@@ -127,9 +127,8 @@ def _export_database(
     *,
     overwrite: bool,
 ) -> None:
-    is_one = isinstance(suites, str | os.PathLike) or hasattr(suites, "source")
     # A single suite is opened in the same way as for the other formats.
-    opened = as_suite(suites, cache_dir, storage_options) if is_one else suites  # type: ignore[arg-type]
+    opened = as_suite(suites, cache_dir, storage_options) if is_one_suite(suites) else suites  # type: ignore[arg-type]
     sources = sources_of(opened, cache_root(cache_dir), storage_options)
     refuse_overwrite([("--out", file)], suites=[str(one.stored.folder) for one in sources])
     if file.exists() and not overwrite:

@@ -114,11 +114,16 @@ def source_of(suite: SuiteLike, root: Path, options: StorageOptions = None) -> S
     return suite.source
 
 
+def is_one_suite(suites: object) -> bool:
+    """Return whether this names or is a single suite, rather than a collection of them."""
+    return isinstance(suites, str | os.PathLike) or hasattr(suites, "source")
+
+
 def sources_of(suites: SuitesLike, root: Path, options: StorageOptions = None) -> list[Selection]:
     """Open the suites of one query, and give each a distinct label."""
     if suites is None:
         return _all_cached(root)
-    if isinstance(suites, str | os.PathLike) or hasattr(suites, "source"):
+    if is_one_suite(suites):
         return [source_of(suites, root, options)]  # type: ignore[arg-type]
     if isinstance(suites, Mapping):
         sources = [

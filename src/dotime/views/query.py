@@ -11,6 +11,7 @@ import duckdb
 import polars as pl
 
 from dotime.errors import UsageError, wrong_kind
+from dotime.format.view_columns import KEYS
 from dotime.interrupts import stoppable
 from dotime.views.catalog import Catalog, borrowed
 from dotime.views.engine import copy_frame, identifier, release_memory
@@ -130,7 +131,7 @@ def _catalog_for(
 def _attribute_hint(catalog: Catalog, error: duckdb.Error) -> str:
     """Say where to find a column that a query lacks, if it is one of the user's attributes."""
     missing = re.search(r'(?:Referenced column|not have a column named) "([^"]+)"', str(error))
-    if missing is None or missing[1].lower() in ("suite", "episode"):
+    if missing is None or missing[1].lower() in KEYS:
         return ""
     try:
         catalog.add(["attributes"])

@@ -14,14 +14,14 @@ from polars.lazyframe.resolver import FilterExpr, LazyFrameResolver, ResolvedLaz
 
 from dotime.errors import StorageError, unknown
 from dotime.format.episode_columns import EPISODE_COLUMNS
-from dotime.format.view_columns import VIEW_COLUMNS
+from dotime.format.view_columns import KEYS, VIEW_COLUMNS
 from dotime.views.cell_files import CellFiles, Part, prefixes
 from dotime.views.cell_tables import CELL_VIEWS
 from dotime.views.definitions import cached_view
 from dotime.views.query import run_query
 from dotime.views.selection import VIEWS, Selection, current
 
-KEY_NAMES = ("suite", "episode")
+KEY_NAMES = tuple(KEYS)
 
 _expression = cache(pl.sql_expr)
 _collections = count()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from dotime.core.input_limits import InputLimits
 from dotime.errors import UsageError, first_few
+from dotime.format.view_columns import VIEW_COLUMNS
 from dotime.store.admission import OpenedSuite
 
 if TYPE_CHECKING:
@@ -16,17 +17,7 @@ if TYPE_CHECKING:
 
     from dotime.store.query_override import QueryOverride
 
-VIEWS = (
-    "observations",
-    "episodes",
-    "queries",
-    "effects",
-    "interventions",
-    "variables",
-    "edges",
-    "attributes",
-    "suites",
-)
+VIEWS = tuple(VIEW_COLUMNS)
 
 
 @dataclass(frozen=True)
